@@ -12,7 +12,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(INSTALL) --python .venv --editable ".[dev]"
+	$(INSTALL) --python .venv --overrides torch-overrides.txt --editable ".[dev]"
 	touch $@
 
 # mosaicml-streaming, the tests' oracle for MDS, needs transformers 4 and so has an environment of its own.
