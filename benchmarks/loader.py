@@ -16,7 +16,7 @@ from benchmarks.common import web_lengths, write_corpus
 from flexbert.config.data import LoaderConfig
 from flexbert.data.collate import MaskedLMCollator
 from flexbert.data.loader import RankBatches
-from flexbert.data.order.plan import Plan, first_era
+from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.data.tokenizer import load_tokenizer, masker_for
 
@@ -27,7 +27,7 @@ def ours(folder, tokenizer):
     dataset = {"local": str(folder), "max_seq_len": LENGTH, "shuffle": True, "mlm_probability": 0.3}
     config = LoaderConfig(dataset=dataset, sequence_packing=True)
     sources = open_sources(config)
-    plan = Plan(sources, first_era(config, sources, ROWS * RANKS))
+    plan = Plan(sources, first_phase(config, sources, ROWS * RANKS))
     batches = RankBatches(
         plan, MaskedLMCollator(plan, masker_for(tokenizer), config.dataset), 96, rank=0, world_size=RANKS
     )

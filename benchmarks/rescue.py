@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.common import web_lengths
 from flexbert.data.order.line import Order
-from flexbert.data.order.rest import Rest
+from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.order.upstream_order import UpstreamRun, used_documents
 from flexbert.data.storage.index import LengthIndex, Meta
 
@@ -24,9 +24,9 @@ def main():
         run = UpstreamRun(Order(1024), 0, samples, TOKENS, 8, 96, 576, counts_padding=True)
         started = time.perf_counter()
         used, doubt = used_documents(run, index)
-        rest = Rest.write(Path(folder) / "rest", index, run.order.cut, used, {"epoch": 0})
+        unseen = UnseenDocuments.write(Path(folder) / "rest", index, run.order.cut, used, {"epoch": 0})
         seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(f"{seconds:.1f} s, {peak / 1e6:.2f} GB at the peak, a file of {rest.path.stat().st_size / 1e6:.0f} MB")
+        print(f"{seconds:.1f} s, {peak / 1e6:.2f} GB at the peak, a file of {unseen.path.stat().st_size / 1e6:.0f} MB")
         print(f"{used.sum():,} documents used, {doubt:,} in doubt")
 
 

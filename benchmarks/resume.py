@@ -27,8 +27,8 @@ SETTINGS = [
 
 def resume_and_time(step):
     from flexbert.main import main
+    from flexbert.training import restoring
     from flexbert.training.callbacks import stepping
-    from flexbert.training.resume import restoring
 
     restore = restoring.restore
 

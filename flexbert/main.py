@@ -36,14 +36,14 @@ def train(config: RunConfig, watchdog: Watchdog) -> None:
     with phase("Importing torch and Composer"), quick_imports():
         from composer.utils import dist
 
+        from flexbert.checkpoint.remote_folder import run_folder_of
+        from flexbert.checkpoint.start import choose_start
         from flexbert.training.callbacks.stopping import fit
         from flexbert.training.inputs import open_inputs
         from flexbert.training.modeling import build_task
         from flexbert.training.ranks import connect, disconnect, on_rank_zero
-        from flexbert.training.remote_run_folder import run_folder_of
-        from flexbert.training.resume.course import plot_course
-        from flexbert.training.resume.restoring import restore
-        from flexbert.training.resume.start import choose_start
+        from flexbert.training.restoring import restore
+        from flexbert.training.run_plan import plan_run
         from flexbert.training.trainer import build_trainer
     watchdog.stop.take_signals()
 
@@ -56,10 +56,10 @@ def train(config: RunConfig, watchdog: Watchdog) -> None:
         if folder:
             on_rank_zero(folder.lock)
         start = on_rank_zero(lambda: choose_start(config))
-        course = plot_course(config, inputs.train, start, dist.get_world_size())
+        run_plan = plan_run(config, inputs.train, start, dist.get_world_size())
         if folder:
-            on_rank_zero(lambda: folder.make_way(start.step, start.path, config.save_overwrite))
-    if course.is_finished:
+            on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))
+    if run_plan.is_finished:
         log.info(f"This run has already finished: step {start.step} is at or past max_duration, {config.max_duration}.")
         return
     if folder:
@@ -68,10 +68,10 @@ def train(config: RunConfig, watchdog: Watchdog) -> None:
     with phase("Building the model"):
         task = build_task(config, inputs, start, device)
     with phase("Building the trainer"):
-        trainer = build_trainer(config, task, inputs, course, folder, device, watchdog.stop)
+        trainer = build_trainer(config, task, inputs, run_plan, folder, device, watchdog.stop)
         restore(trainer.state, start)
 
-    log.info(f"Training from step {start.step + 1} until {course.timeline}")
+    log.info(f"Training from step {start.step + 1} until {run_plan.timeline}")
     fit(trainer, eval_first=config.eval_first and not start.resumes_itself)
     disconnect()
     log.info(f"Finished at step {trainer.state.timestamp.batch.value}.")

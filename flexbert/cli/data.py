@@ -67,7 +67,7 @@ def batch(
 ) -> None:
     """Show the documents of any step, past or future, without training."""
     from flexbert.config.load import load_config
-    from flexbert.training.resume.lookup import describe_step
+    from flexbert.training.lookup import describe_step
 
     description = describe_step(load_config(config, overrides or []), step, world_size)
     print(json.dumps(description) if as_json else _as_text(description))

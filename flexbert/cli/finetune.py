@@ -45,7 +45,8 @@ def finetune(
     seed: int = 17,
 ) -> None:
     """Fine-tune on your own files. It writes OUT/config.yaml, which `composer train.py` can run too."""
-    from flexbert.finetune.run_config import SCORES_NAME, write_config
+    from flexbert.checkpoint.format import SCORES_NAME
+    from flexbert.finetune.run_config import write_config
     from flexbert.main import main
 
     task = given(

@@ -45,8 +45,8 @@ def average(
     last: Annotated[int | None, Option(min=2, help="Of a run's folder, the newest so many; all by default.")] = None,
 ) -> None:
     """Merge checkpoints by the mean of their weights."""
+    from flexbert.checkpoint.format import list_checkpoints
     from flexbert.convert.average import average_models
-    from flexbert.convert.checkpoint import list_checkpoints
     from flexbert.convert.export import export_for_flexbert
     from flexbert.convert.read import read_model
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from flexbert.convert.checkpoint import open_checkpoint
+from flexbert.checkpoint.format import open_checkpoint
 from flexbert.convert.read import from_checkpoint
-from flexbert.data.order.era import Era
+from flexbert.data.order.phase import DataPhase
 
 
 def describe_checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = open_checkpoint(path, verify=True)
-    own, clock = checkpoint.own, checkpoint.timestamp
+    own, clock = checkpoint.flexbert_state, checkpoint.timestamp
     distinct = {tensor.data_ptr(): tensor.numel() for tensor in checkpoint.weights.values()}
     description = {
         "path": str(checkpoint.path),
@@ -25,11 +25,13 @@ def describe_checkpoint(path: Path) -> dict[str, Any]:
     }
     if not own:
         return description | {"data_position": None, "config": {"model": from_checkpoint(checkpoint).description()}}
-    era = Era.from_dict(own["eras"][-1]).moved_to(checkpoint.step)
-    sources = {name: {"cursor": cursor, "fingerprint": era.fingerprints[name]} for name, cursor in era.cursors.items()}
+    phase = DataPhase.from_dict(own["eras"][-1]).moved_to(checkpoint.step)
+    sources = {
+        name: {"cursor": cursor, "fingerprint": phase.fingerprints[name]} for name, cursor in phase.cursors.items()
+    }
     position = {
-        "run_position": era.position,
-        "next_batch_size": era.batch_size_at(checkpoint.step + 1),
+        "run_position": phase.position,
+        "next_batch_size": phase.batch_size_at(checkpoint.step + 1),
         "sources": sources,
     }
     return description | {"data_position": position, "config": own["config"]}

@@ -8,13 +8,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from flexbert.checkpoint.fetch import local_copy
+from flexbert.checkpoint.format import BEST_NAME, Checkpoint, open_checkpoint
+from flexbert.checkpoint.mosaic_names import is_mosaic_bert, with_our_names
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
 from flexbert.config.section import parse
 from flexbert.convert import huggingface
-from flexbert.convert.checkpoint import BEST_NAME, Checkpoint, open_checkpoint
-from flexbert.convert.mosaic_names import is_mosaic_bert, with_our_names
-from flexbert.convert.remote_checkpoints import local_copy
 from flexbert.convert.stored import FORMAT_VERSION, StoredModel
 from flexbert.data.tokenizer import TOKENIZER_FILES
 from flexbert.errors import UserError, check_format
@@ -35,7 +35,7 @@ def read_model(path_or_hub_name: str | Path) -> StoredModel:
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
-    if own := checkpoint.own:
+    if own := checkpoint.flexbert_state:
         return _described(str(checkpoint.path), own["model"], checkpoint.weights, own["tokenizer"])
     return _from_upstream(checkpoint)
 

@@ -38,7 +38,7 @@ class MaskedLMCollator:
         if tokens.min() < 0 or tokens.max() >= self.masker.vocabulary_size:
             raise self._unknown_token(samples, tokens, layout["cu_seqlens"])
         keys = np.repeat(self._mask_keys(samples), samples["length"])
-        rate = self.dataset.masking_rate(self.plan.era.position_after(step - 1))
+        rate = self.dataset.masking_rate(self.plan.phase.position_after(step - 1))
         masked = self.masker(tokens, keys, layout["position_ids"], rate)
         return {**self._cut_at_separators(layout, tokens), **masked._asdict()}
 
@@ -51,7 +51,7 @@ class MaskedLMCollator:
 
     def _read(self, samples: np.ndarray) -> np.ndarray:
         pieces = [np.empty(0, np.int64)] * len(samples)
-        starts = (samples["piece"].astype(np.int64) * self.plan.era.order.max_seq_len).tolist()
+        starts = (samples["piece"].astype(np.int64) * self.plan.phase.order.max_seq_len).tolist()
         lengths = samples["length"].tolist()
         for number in np.unique(samples["source"]):
             places = np.flatnonzero(samples["source"] == number)
@@ -75,7 +75,7 @@ class MaskedLMCollator:
         return stream_layout(np.diff(np.union1d(layout["cu_seqlens"], starts)))
 
     def _mask_keys(self, samples: np.ndarray) -> np.ndarray:
-        seed, names = self.plan.era.order.shuffle_seed, self.plan.names
+        seed, names = self.plan.phase.order.shuffle_seed, self.plan.names
         passes = list(zip(samples["source"].tolist(), samples["epoch"].tolist(), strict=True))
         key_of_pass = {(source, epoch): key_of("masks", seed, names[source], epoch) for source, epoch in set(passes)}
         return draw(np.array([key_of_pass[each] for each in passes]), names_of(samples))

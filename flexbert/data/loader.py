@@ -49,7 +49,7 @@ class RankBatches(Dataset[StepBatch]):
 
     def __getitem__(self, step: int) -> StepBatch:
         samples = self.plan.samples(step, one_pass=self.one_pass)
-        microbatch_tokens = self.microbatch_size * self.plan.era.order.max_seq_len
+        microbatch_tokens = self.microbatch_size * self.plan.phase.order.max_seq_len
         parts = deal(samples["length"], self.world_size, microbatch_tokens)[self.rank]
         pack = partial(StepBatch.pack, step, self.plan.digest(samples), int(samples["length"].sum()))
         filler = self.collate.filler(FILLER_LENGTHS)

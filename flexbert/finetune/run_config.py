@@ -8,8 +8,6 @@ import yaml
 from flexbert.errors import UserError
 from flexbert.files import write_files
 
-SCORES_NAME = "metrics.json"
-
 
 def write_config(
     out: Path,

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flexbert.convert.checkpoint import BEST_NAME, list_checkpoints
+from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, list_checkpoints
 from flexbert.convert.read import read_model
 from flexbert.data.hashing import digest_of
 from flexbert.errors import FlexBertError, UserError
 from flexbert.files import write_json
 from flexbert.finetune.benchmarks import BENCHMARKS, SUITES
 from flexbert.finetune.gpus import free_gpus
-from flexbert.finetune.run_config import SCORES_NAME, write_config
+from flexbert.finetune.run_config import write_config
 from flexbert.progress import phase
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from flexbert.config.algorithms import EMAOptions, RopeScheduleOptions
 from flexbert.config.duration import Duration
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Timeline, clocks_of_step, elapsed
 from flexbert.errors import UserError
 from flexbert.training.task import Task
-from flexbert.training.timeline import Timeline, clocks_of_step, elapsed
 
 
 class EMA(Algorithm):

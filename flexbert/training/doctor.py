@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 from composer.utils import dist
 
+from flexbert.checkpoint.format import list_checkpoints
+from flexbert.checkpoint.start import choose_start
 from flexbert.config.run import RunConfig
-from flexbert.convert.checkpoint import list_checkpoints
 from flexbert.convert.weights import check_weights
-from flexbert.data.order.plan import Plan, first_era
+from flexbert.data.order.plan import Plan, first_phase
 from flexbert.errors import FlexBertError
 from flexbert.kernels.select import choose_kernels
 from flexbert.parallel import usable_cores
@@ -25,8 +26,7 @@ from flexbert.training.fsdp import parallelism_config
 from flexbert.training.inputs import Inputs, open_inputs
 from flexbert.training.modeling import new_task
 from flexbert.training.ranks import connect, peer_to_peer_hint, precision_on
-from flexbert.training.resume.course import plot_course
-from flexbert.training.resume.start import choose_start
+from flexbert.training.run_plan import plan_run
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.float32}
 _SAMPLED_DOCUMENTS = 2000
@@ -91,7 +91,7 @@ class Doctor:
         )
         for loader, sources in zip(self.config.loaders_in_use, (inputs.train, inputs.evaluation), strict=False):
             for name, source in sources.items():
-                plan = Plan({name: source}, first_era(loader, {name: source}, _SAMPLED_DOCUMENTS))
+                plan = Plan({name: source}, first_phase(loader, {name: source}, _SAMPLED_DOCUMENTS))
                 samples = plan.samples(1, one_pass=True)[:_SAMPLED_DOCUMENTS]
                 inputs.collator(self.config, plan, loader)(samples, 1)
                 lost = 1 - plan.lines[0].tokens / source.index.meta.tokens
@@ -108,7 +108,7 @@ class Doctor:
         parallelism_config(config, self.device)
         start = choose_start(config, verify=dist.get_global_rank() == 0)
         if self.inputs:
-            plot_course(config, self.inputs.train, start, dist.get_world_size())
+            plan_run(config, self.inputs.train, start, dist.get_world_size())
             if start.checkpoint:
                 check_weights(self.model, start.checkpoint.weights, start.path)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []

@@ -6,11 +6,11 @@ from composer.utils import dist
 
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Timeline, clocks_of_step
 from flexbert.data.loader import Loader, RankBatches
-from flexbert.data.order.plan import Plan, first_era
+from flexbert.data.order.plan import Plan, first_phase
 from flexbert.training.inputs import Inputs
 from flexbert.training.task import data_spec
-from flexbert.training.timeline import Timeline, clocks_of_step
 
 
 def label_of(source: str) -> str:
@@ -40,7 +40,7 @@ def build_evaluators(
     rank, world_size = dist.get_global_rank(), dist.get_world_size()
     evaluators = []
     for name, source in inputs.evaluation.items():
-        plan = Plan({name: source}, first_era(config.eval_loader, {name: source}, batch_size))
+        plan = Plan({name: source}, first_phase(config.eval_loader, {name: source}, batch_size))
         collate = inputs.collator(config, plan, config.eval_loader)
         batches = RankBatches(plan, collate, microbatch_size, rank, world_size, one_pass=True)
         steps = range(1, plan.steps_in_one_pass() + 1)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from composer.devices import Device
 
+from flexbert.checkpoint.start import Start
 from flexbert.config.run import CompileOptions, RunConfig
 from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.grow import grow
@@ -14,7 +15,6 @@ from flexbert.convert.weights import load_weights
 from flexbert.model.tasks import MODELS, model_task
 from flexbert.training.hf_bert import HuggingFaceTask, new_hf_model
 from flexbert.training.inputs import Inputs
-from flexbert.training.resume.start import Start
 from flexbert.training.task import FineTuningTask, MaskedLMTask, Task
 
 log = logging.getLogger(__name__)

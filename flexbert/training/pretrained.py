@@ -1,12 +1,12 @@
 """The pretrained model and the tokenizer that a config names."""
 
+from flexbert.checkpoint.format import whole_checkpoints
+from flexbert.checkpoint.start import should_resume
 from flexbert.config.run import RunConfig
-from flexbert.convert.checkpoint import whole_checkpoints
 from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
 from flexbert.progress import phase
-from flexbert.training.resume.start import should_resume
 
 
 def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> Tokenizer:

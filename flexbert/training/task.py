@@ -83,8 +83,8 @@ def data_spec(loader: Loader, device: torch.device, count_padding: bool) -> Data
             # Composer divides by the sum of these weights. Scaled up, an empty microbatch can
             # weigh 1, which avoids a zero and is far too little to shift the mean.
             return {"loss_generating": max(1, batch.targets << 32)}
-        era = loader.batches.plan.era
-        total = era.batch_size_at(batch.step) * era.order.max_seq_len if count_padding else batch.global_tokens
+        phase = loader.batches.plan.phase
+        total = phase.batch_size_at(batch.step) * phase.order.max_seq_len if count_padding else batch.global_tokens
         return total if loader.batches.rank == 0 else 0  # Composer sums over the ranks
 
     return DataSpec(

@@ -9,6 +9,7 @@ from composer.devices import Device
 from composer.loggers import LoggerDestination
 from composer.utils import dist
 
+from flexbert.checkpoint.folder import RunFolder
 from flexbert.config.run import RunConfig
 from flexbert.data.loader import Loader, RankBatches, Steps
 from flexbert.data.tokenizer import portable_files
@@ -17,7 +18,7 @@ from flexbert.training.algorithms import build_algorithms
 from flexbert.training.callbacks.agreement import Agreement
 from flexbert.training.callbacks.marks import EvaluationProgress, Marks
 from flexbert.training.callbacks.monitors import build_callbacks
-from flexbert.training.callbacks.rehearsal import Rehearsal
+from flexbert.training.callbacks.rehearsal import DryRun
 from flexbert.training.callbacks.reporting import Reporter
 from flexbert.training.callbacks.saving import Saver
 from flexbert.training.callbacks.scoring import Scorer
@@ -29,8 +30,7 @@ from flexbert.training.fsdp import parallelism_config
 from flexbert.training.inputs import Inputs
 from flexbert.training.optimizer import build_optimizer
 from flexbert.training.ranks import on_rank_zero, precision_on
-from flexbert.training.resume.course import Course
-from flexbert.training.run_folder import RunFolder
+from flexbert.training.run_plan import RunPlan
 from flexbert.training.task import Task, data_spec
 from flexbert.watch.metrics_file import MetricsFile
 from flexbert.watch.stop import StopRequests
@@ -40,28 +40,30 @@ def build_trainer(
     config: RunConfig,
     task: Task,
     inputs: Inputs,
-    course: Course,
+    run_plan: RunPlan,
     folder: RunFolder | None,
     device: Device,
     stop: StopRequests,
 ) -> Trainer:
     place = device._device
     precision = precision_on(device, config)
-    plan = course.plan
-    timeline = course.timeline
+    plan = run_plan.plan
+    timeline = run_plan.timeline
     assert place is not None
     collate = inputs.collator(config, plan, config.train_loader)
-    rehearsal = Rehearsal(collate, plan.era.order.max_seq_len, place, precision)
+    rehearsal = DryRun(collate, plan.phase.order.max_seq_len, place, precision)
     microbatch_size = rehearsal.microbatch_size(config, device.module_to_device(task))
     batches = RankBatches(plan, collate, microbatch_size, dist.get_global_rank(), dist.get_world_size())
-    loader = Loader(batches, Steps(course.start.step + 1, config.skip_steps), config.train_loader, device.name == "gpu")
+    loader = Loader(
+        batches, Steps(run_plan.start.step + 1, config.skip_steps), config.train_loader, device.name == "gpu"
+    )
 
     agreement = Agreement(stop)
     reporter = Reporter(config, task.architecture, plan, timeline, agreement)
-    loggers = _start_logging(config, reporter, folder, course.start.step)
+    loggers = _start_logging(config, reporter, folder, run_plan.start.step)
     saver = scorer = None
     if folder:
-        extras = _extras(config, task, inputs, course)
+        extras = _extras(config, task, inputs, run_plan)
         saver = Saver(folder, config.save_interval, timeline, agreement, extras, before_save=reporter.flush)
     if config.task:
         sets = cast(dict[str, Examples], inputs.evaluation)
@@ -70,7 +72,7 @@ def build_trainer(
     callbacks: list[Callback | None] = [
         Marks(),
         rehearsal,
-        Stepping(plan, course.schedule),
+        Stepping(plan, run_plan.schedule),
         agreement,
         EvaluationProgress(),
         *build_callbacks(config.callbacks),
@@ -118,8 +120,8 @@ def _start_logging(
     return loggers
 
 
-def _extras(config: RunConfig, task: Task, inputs: Inputs, course: Course) -> Callable[[], dict[str, Any]]:
+def _extras(config: RunConfig, task: Task, inputs: Inputs, run_plan: RunPlan) -> Callable[[], dict[str, Any]]:
     """What our checkpoints hold besides Composer's state. Only the model's description can change during a run."""
     tokenizer = portable_files(inputs.tokenizer) if inputs.tokenizer.is_fast else {}
-    fixed = {"config": config.to_dict(), "eras": [era.to_dict() for era in course.eras], "tokenizer": tokenizer}
+    fixed = {"config": config.to_dict(), "eras": [phase.to_dict() for phase in run_plan.phases], "tokenizer": tokenizer}
     return lambda: {**fixed, "model": task.description()}

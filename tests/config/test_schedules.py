@@ -4,9 +4,9 @@ import pytest
 
 from flexbert.config.duration import Duration
 from flexbert.config.optimization import SchedulerConfig
+from flexbert.config.timeline import Timeline
 from flexbert.errors import UserError
-from flexbert.training.schedules import Schedule
-from flexbert.training.timeline import Timeline
+from flexbert.optim.schedules import Schedule
 
 
 def schedule_of(max_duration="100ba", **options):

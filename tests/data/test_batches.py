@@ -12,7 +12,7 @@ from flexbert.data.hashing import draw
 from flexbert.data.loader import Loader, RankBatches
 from flexbert.data.masking import Masker
 from flexbert.data.order.dealing import deal
-from flexbert.data.order.plan import Plan, first_era
+from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from tests.support.corpus import MASK, VOCABULARY
 
@@ -61,7 +61,7 @@ def test_the_extreme_rates(rate, count):
 def batches_of(project, *overrides, **layout):
     loader = project.config(*overrides).train_loader
     sources = open_sources(loader)
-    plan = Plan(sources, first_era(loader, sources, 8))
+    plan = Plan(sources, first_phase(loader, sources, 8))
     return RankBatches(plan, MaskedLMCollator(plan, MASKER, loader.dataset), **layout)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from flexbert.data.order.line import Line, Order
-from flexbert.data.order.rest import Rest
+from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.order.upstream_order import UpstreamRun, used_documents
 from flexbert.data.storage.index import Cut, IndexInMemory
 from flexbert.data.storage.shards import ShardFiles
@@ -57,11 +57,11 @@ def test_counters_that_do_not_fit_the_data_are_refused():
 def test_the_line_gives_the_rest_and_then_whole_epochs(tmp_path, order):
     generator = np.random.default_rng(0)
     index, used = IndexInMemory(generator.integers(1, 50, 3001)), generator.random(3001) < 0.7
-    line = Line("default", index, order, Rest.write(tmp_path / "rest", index, Cut(32), used, {"epoch": 3}))
+    line = Line("default", index, order, UnseenDocuments.write(tmp_path / "rest", index, Cut(32), used, {"epoch": 3}))
     samples = line.take(line.start_of(3), 5 * line.epoch_size)
     for epoch, expected in ((3, np.flatnonzero(~used)), (4, np.arange(3001))):
         assert sorted(samples["index"][(samples["epoch"] == epoch) & (samples["piece"] == 0)]) == expected.tolist()
 
     (tmp_path / "copy").write_bytes((tmp_path / "rest").read_bytes()[:-9] + b"\0" * 9)
     with pytest.raises(UserError, match="damaged"):
-        Rest.open(tmp_path / "copy")
+        UnseenDocuments.open(tmp_path / "copy")

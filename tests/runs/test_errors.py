@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from flexbert.convert.checkpoint import open_checkpoint
+from flexbert.checkpoint.format import open_checkpoint
 from tests.support import faults
 from tests.support.corpus import make_documents, write_dataset, write_tokenizer
 

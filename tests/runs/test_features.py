@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import flexbert
-from flexbert.convert.checkpoint import open_checkpoint
-from flexbert.convert.mosaic_names import with_our_names
+from flexbert.checkpoint.format import open_checkpoint
+from flexbert.checkpoint.mosaic_names import with_our_names
 from tests.data.test_batches import batches_of
 from tests.support import faults
 from tests.support.corpus import write_dataset

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from flexbert.data.order.plan import Plan, first_era
+from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.errors import UserError
 from tests.data.test_batches import batches_of
@@ -33,7 +33,7 @@ def streams(key=None, **weights):
 
 def plan_of(project, *overrides):
     loader = project.config(*overrides).train_loader
-    return Plan(sources := open_sources(loader), first_era(loader, sources, 8))
+    return Plan(sources := open_sources(loader), first_phase(loader, sources, 8))
 
 
 def totals(plan, steps, weigh_by="length"):

@@ -85,7 +85,7 @@ def test_continued_pretraining_with_a_larger_vocabulary_outlives_its_source(proj
 def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(project, modernbert_base):
     from flexbert.config.load import load_config
     from flexbert.data.collate import MaskedLMCollator
-    from flexbert.data.order.plan import Plan, first_era
+    from flexbert.data.order.plan import Plan, first_phase
     from flexbert.data.sources import open_sources
     from flexbert.data.tokenizer import masker_for
 
@@ -98,7 +98,7 @@ def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(pr
     log = project.train(*settings, config=config).log
 
     loader = load_config(config, settings).train_loader
-    plan = Plan(sources := open_sources(loader), first_era(loader, sources, 1))
+    plan = Plan(sources := open_sources(loader), first_phase(loader, sources, 1))
     batch = MaskedLMCollator(plan, masker_for(tokenizer), loader.dataset)(plan.samples(1), 1)
     labels = torch.full((1, 160), -100)
     labels[0, batch["target_indices"]] = torch.from_numpy(batch["labels"])

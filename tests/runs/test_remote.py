@@ -70,12 +70,12 @@ def test_two_ranks_train_and_evaluate_through_faults_and_a_kill_as_from_a_local_
 
 
 def test_a_late_start_fetches_no_more_than_an_early_one_and_not_the_corpus(project, s3, bucket):
-    from flexbert.data.order.plan import Plan, first_era
+    from flexbert.data.order.plan import Plan, first_phase
 
     documents, fetched = upload_large_corpus(project, s3, bucket), {}
     for step in (10, 1_000_000):
         s3.sent, source = 0, {"default": open_remote(project, bucket, local=f"at{step}")}
-        wanted = Plan(source, first_era(project.config().train_loader, source, 4)).samples(step)["index"]
+        wanted = Plan(source, first_phase(project.config().train_loader, source, 4)).samples(step)["index"]
         assert np.array_equal(source["default"].files.read(wanted), [documents[index] for index in wanted])
         fetched[step] = s3.sent
     # A document takes a page of its shard's offsets, and one or two of tokens.

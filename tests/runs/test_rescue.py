@@ -10,9 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import flexbert
+from flexbert.checkpoint.format import open_checkpoint
 from flexbert.config.load import load_config
 from flexbert.config.optimization import OptimizerConfig
-from flexbert.convert.checkpoint import open_checkpoint
 from flexbert.kernels.packing import Packing
 from tests.support.project import command
 

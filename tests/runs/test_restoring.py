@@ -46,7 +46,7 @@ def test_a_new_stage_resets_once_and_not_at_each_restart(project):
 
 
 def test_restart_override_gives_the_configs_decay(project):
-    from flexbert.convert.checkpoint import open_checkpoint
+    from flexbert.checkpoint.format import open_checkpoint
 
     project.train(*STAGE, "restart_override=true", "optimizer.lr=1e-3", "optimizer.weight_decay=1e-6")
     groups = open_checkpoint(project.folder / "stage").state["optimizers"]["StableAdamW"]["param_groups"]

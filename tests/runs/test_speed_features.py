@@ -27,7 +27,7 @@ def test_an_option_for_speed_changes_neither_batches_nor_losses(project, overrid
 
 @pytest.mark.parametrize(("memory", "expected"), [(20, 0), (33, 1), (32 * 21, 20), (10**6, 37)])
 def test_auto_finds_the_largest_microbatch_that_fits(project, memory, expected):
-    from flexbert.training.callbacks.rehearsal import Rehearsal
+    from flexbert.training.callbacks.rehearsal import DryRun
     from flexbert.training.task import MaskedLMTask
     from tests.data.test_batches import batches_of
 
@@ -37,7 +37,7 @@ def test_auto_finds_the_largest_microbatch_that_fits(project, memory, expected):
 
     model = FlexBertForMaskedLM(project.config().model.architecture)
     model.bert.register_forward_pre_hook(run_out_of_memory)
-    rehearsal = Rehearsal(batches_of(project, microbatch_size=1).collate, 32, torch.device("cpu"), "fp32")
+    rehearsal = DryRun(batches_of(project, microbatch_size=1).collate, 32, torch.device("cpu"), "fp32")
     assert rehearsal.search_memory(MaskedLMTask(model, False), most=37) == expected
     assert all(parameter.grad is None for parameter in model.parameters())
 

@@ -10,7 +10,7 @@ import flexbert
 from flexbert.data.collate import MaskedLMCollator
 from flexbert.data.loader import RankBatches
 from flexbert.data.masking import Masker
-from flexbert.data.order.plan import Plan, first_era
+from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.watch.metrics_file import MetricsFile
 from tests.support.corpus import MASK, VOCABULARY, make_documents, write_dataset
@@ -21,7 +21,7 @@ NO_WARMUP = "train_loader.batch_size_warmup_tokens=null"
 
 def score_in_one_piece(project, checkpoint, loader, batch_size, step):
     sources = open_sources(loader)
-    plan = Plan(sources, first_era(loader, sources, batch_size))
+    plan = Plan(sources, first_phase(loader, sources, batch_size))
     collate = MaskedLMCollator(plan, Masker(VOCABULARY, MASK, range(5)), loader.dataset)
     (batch,) = RankBatches(plan, collate, 999, one_pass=True)[step].microbatches()
     model = flexbert.load_model(project.folder / "run" / checkpoint)

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 
 from flexbert import cli
+from flexbert.checkpoint.format import open_checkpoint
 from flexbert.config.load import load_config
-from flexbert.convert.checkpoint import open_checkpoint
 from flexbert.watch.metrics_file import read_backwards
 from tests.support.corpus import make_documents, write_dataset, write_tokenizer
 from tests.support.jobs import Job

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flexbert.data.hashing import draw, key_of
-from flexbert.data.order.rest import Rest
+from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.storage.index import BLOCK, Cut, LengthIndex
 
 WINDOW_BLOCKS = 1024
@@ -50,12 +50,12 @@ class _Window(NamedTuple):
 
 
 class Line:
-    def __init__(self, source: str, index: LengthIndex, order: Order, rest: Rest | None = None) -> None:
-        """In the epoch of `rest`, the documents that are left stand at the end, and the line begins with them."""
+    def __init__(self, source: str, index: LengthIndex, order: Order, unseen: UnseenDocuments | None = None) -> None:
+        """In the epoch of `unseen`, the documents that are left stand at the end, and the line begins with them."""
         self.source = source
         self.index = index
         self.order = order
-        self.rest = rest
+        self.unseen = unseen
         self._totals = index.block_totals(order.cut)
         self.tokens, self.samples = self._totals.sum(axis=1).tolist()
         self._whole_size = self.tokens if order.sequence_packing else self.samples
@@ -95,8 +95,8 @@ class Line:
         if self._last_epoch and self._last_epoch.number == number:
             return self._last_epoch
         totals = self._totals
-        if self.rest and self.rest.epoch == number:
-            totals = self.rest.block_totals(self.index, self.order.cut)
+        if self.unseen and self.unseen.epoch == number:
+            totals = self.unseen.block_totals(self.index, self.order.cut)
         block_sizes = totals[0 if self.order.sequence_packing else 1]
         count = totals.shape[1]
         windows = -(-count // WINDOW_BLOCKS)
@@ -123,8 +123,8 @@ class Line:
         blocks = blocks[blocks < self._totals.shape[1]]
         lengths = self.index.read_blocks(blocks)
         documents = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: len(lengths)]
-        if self.rest and self.rest.epoch == epoch_number:
-            lengths = np.where(self.rest.is_used(documents), 0, lengths)
+        if self.unseen and self.unseen.epoch == epoch_number:
+            lengths = np.where(self.unseen.is_used(documents), 0, lengths)
         names, lengths = _cut_into_samples(documents, lengths, self.order.cut)
         shuffled = np.argsort(self._sort_keys(epoch_number, names))
         names, lengths = names[shuffled], lengths[shuffled]

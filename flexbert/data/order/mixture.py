@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flexbert.config.data import DatasetConfig
-from flexbert.data.order.era import Shares
+from flexbert.data.order.phase import Shares
 
 
 class Size(NamedTuple):

@@ -9,8 +9,8 @@ import rich.console
 from rich.progress import Progress
 
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock, Timeline
 from flexbert.progress import format_seconds
-from flexbert.training.timeline import Clock, Timeline
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ _HEADROOM = 0.05  # of a GPU's memory, for fragmentation and NCCL's buffers
 _CPU_MICROBATCH_TOKENS = 8192  # a CPU gains nothing from more, and cannot survive running out of memory
 
 
-class Rehearsal(Callback):
+class DryRun(Callback):
     def __init__(self, collate: Collator, max_seq_len: int, device: torch.device, precision: str) -> None:
         self.collate = collate
         self.device = device

@@ -9,12 +9,12 @@ from composer.loggers import LoggerDestination
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Timeline, clocks_of_step
 from flexbert.data.order.plan import Plan
 from flexbert.errors import FlexBertError
 from flexbert.model.flops import training_flops
 from flexbert.training.callbacks.agreement import Agreement
 from flexbert.training.callbacks.console import Console
-from flexbert.training.timeline import Timeline, clocks_of_step
 from flexbert.watch.metrics_file import MetricsFile
 
 _COMPOSER_BOOKKEEPING = ("time/", "trainer/device_", "loss/train/total")

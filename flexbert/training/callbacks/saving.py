@@ -6,14 +6,14 @@ from typing import Any
 
 from composer import Callback, Logger, State
 
+from flexbert.checkpoint.folder import RunFolder
+from flexbert.checkpoint.format import FORMAT_VERSION, checkpoint_name
 from flexbert.config.duration import Duration
-from flexbert.convert.checkpoint import FORMAT_VERSION, checkpoint_name
+from flexbert.config.timeline import Timeline, clocks_of_step
 from flexbert.progress import phase
 from flexbert.training.algorithms import EMA
 from flexbert.training.callbacks.agreement import Agreement
 from flexbert.training.ranks import on_rank_zero
-from flexbert.training.run_folder import RunFolder
-from flexbert.training.timeline import Timeline, clocks_of_step
 from flexbert.watch import slurm
 
 

@@ -9,17 +9,16 @@ import torch
 from composer import Callback, Logger, State
 from composer.utils import dist
 
+from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME
 from flexbert.config.task import TaskConfig
-from flexbert.convert.checkpoint import BEST_NAME
+from flexbert.config.timeline import Timeline
 from flexbert.files import write_json
 from flexbert.finetune.examples import Examples
 from flexbert.finetune.metrics import LOWER_IS_BETTER, deciding_metric, score
-from flexbert.finetune.run_config import SCORES_NAME
 from flexbert.model.padded import Output
 from flexbert.training.callbacks.saving import Saver
 from flexbert.training.evaluation import label_of
 from flexbert.training.ranks import on_rank_zero
-from flexbert.training.timeline import Timeline
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from composer.utils import dist
 
 from flexbert.data.hashing import key_of
 from flexbert.data.order.plan import Plan
-from flexbert.training.schedules import Schedule
+from flexbert.optim.schedules import Schedule
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 from composer import Callback, Event, Logger, State, Trainer
 from composer.utils import dist
 
+from flexbert.config.timeline import Timeline
 from flexbert.data.loader import Loader
 from flexbert.errors import ExitCode, FlexBertError
 from flexbert.progress import activity
 from flexbert.training.callbacks.agreement import Agreement
-from flexbert.training.timeline import Timeline
 from flexbert.watch import slurm
 
 

@@ -8,13 +8,12 @@ from typing import Any
 from composer import Logger, State
 from composer.loggers import LoggerDestination
 
+from flexbert.checkpoint.format import WANDB_ID_NAME
 from flexbert.config.monitoring import TensorBoardOptions, WandBOptions
 from flexbert.config.run import RunConfig
 from flexbert.errors import FlexBertError, import_extra
 from flexbert.files import atomic_write
 from flexbert.progress import phase
-
-WANDB_ID_NAME = "wandb-run-id"
 
 
 class Tracker(LoggerDestination):

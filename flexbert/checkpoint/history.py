@@ -4,16 +4,16 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
+from flexbert.checkpoint.format import Checkpoint
+from flexbert.checkpoint.rescue import find_unseen, rescue, upstream_layout
+from flexbert.checkpoint.start import Start
 from flexbert.config.run import RunConfig
-from flexbert.convert.checkpoint import Checkpoint
 from flexbert.data.order.changes import carry_on, differences
-from flexbert.data.order.era import Era, Warmup, batch_size_warmup
-from flexbert.data.order.plan import first_era
-from flexbert.data.order.rest import Rest
+from flexbert.data.order.phase import DataPhase, Warmup, batch_size_warmup
+from flexbert.data.order.plan import first_phase
+from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
 from flexbert.errors import UserError
-from flexbert.training.resume.rescue import find_rest, rescue, upstream_layout
-from flexbert.training.resume.start import Start
 
 log = logging.getLogger(__name__)
 
@@ -22,45 +22,49 @@ _CUTTING_KEYS = {"max_seq_len", "sequence_packing", "long_documents"}
 
 
 class History(NamedTuple):
-    eras: list[Era]  # the last one gives the steps still to come
-    rest: Rest | None = None
+    phases: list[DataPhase]  # the last one gives the steps still to come
+    unseen: UnseenDocuments | None = None
 
 
 def data_history(config: RunConfig, sources: Sources, start: Start, world_size: int) -> History:
     warmup = _warmup(config, world_size, config.device_train_microbatch_size)
     batch_size, subset = config.global_train_batch_size, config.train_subset_num_batches
-    wanted = first_era(config.train_loader, sources, batch_size, warmup, subset)
+    wanted = first_phase(config.train_loader, sources, batch_size, warmup, subset)
     checkpoint = start.checkpoint
     if checkpoint is None or start.weights_only:
         return History([wanted])
-    if not checkpoint.own:
+    if not checkpoint.flexbert_state:
         return _after_upstream(config, sources, start, checkpoint, wanted)
 
-    eras = [Era.from_dict(stored) for stored in checkpoint.own["eras"]]
-    rest = None
-    if wanted.warmup and eras[-1].warmup and not start.renews_warmup:
-        wanted = replace(wanted, warmup=eras[-1].warmup)  # it was worked out for the first start's devices
+    phases = [DataPhase.from_dict(stored) for stored in checkpoint.flexbert_state["eras"]]
+    unseen = None
+    if wanted.warmup and phases[-1].warmup and not start.renews_warmup:
+        wanted = replace(wanted, warmup=phases[-1].warmup)  # it was worked out for the first start's devices
     if start.restarts_data:
-        _warn_of_repeats(eras[-1], wanted)
-        eras.append(replace(wanted, steps_before=checkpoint.step, position=eras[-1].position_after(checkpoint.step)))
+        _warn_of_repeats(phases[-1], wanted)
+        phases.append(
+            replace(wanted, steps_before=checkpoint.step, position=phases[-1].position_after(checkpoint.step))
+        )
     else:
-        _check_same_data(eras[-1], wanted, start, config)
-        rest = find_rest(config, checkpoint, eras[-1])
-        eras = carry_on(eras, checkpoint.step, wanted, sources, rest)
+        _check_same_data(phases[-1], wanted, start, config)
+        unseen = find_unseen(config, checkpoint, phases[-1])
+        phases = carry_on(phases, checkpoint.step, wanted, sources, unseen)
     if start.reset_time:
-        eras = [replace(eras[-1].moved_to(checkpoint.step), steps_before=0, position=0)]
-    return History(eras, rest)
+        phases = [replace(phases[-1].moved_to(checkpoint.step), steps_before=0, position=0)]
+    return History(phases, unseen)
 
 
-def _after_upstream(config: RunConfig, sources: Sources, start: Start, checkpoint: Checkpoint, wanted: Era) -> History:
+def _after_upstream(
+    config: RunConfig, sources: Sources, start: Start, checkpoint: Checkpoint, wanted: DataPhase
+) -> History:
     if not start.reset_time:
         wanted = replace(wanted, steps_before=checkpoint.step, position=checkpoint.timestamp["token"])
     if wanted.warmup and not start.renews_warmup:
         wanted = replace(wanted, warmup=_warmup(config, *upstream_layout(checkpoint)))
     if start.restarts_data:
         return History([wanted])
-    era, rest = rescue(config, sources, checkpoint, wanted)
-    return History([era], rest)
+    phase, unseen = rescue(config, sources, checkpoint, wanted)
+    return History([phase], unseen)
 
 
 def _warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> Warmup:
@@ -72,7 +76,7 @@ def _warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> W
     return batch_size_warmup(smallest, increment, world_size, full, tokens)
 
 
-def _check_same_data(stored: Era, wanted: Era, start: Start, config: RunConfig) -> None:
+def _check_same_data(stored: DataPhase, wanted: DataPhase, start: Start, config: RunConfig) -> None:
     found = differences(stored, wanted)
     can_go_on = set(found) <= _CUTTING_KEYS
     if not found or (can_go_on and start.reset_data is False):
@@ -85,7 +89,7 @@ def _check_same_data(stored: Era, wanted: Era, start: Start, config: RunConfig) 
     raise UserError(f"Cannot go on from {start.path}: {'; '.join(found.values())}. Change that back, or {fix}.")
 
 
-def _warn_of_repeats(stored: Era, wanted: Era) -> None:
+def _warn_of_repeats(stored: DataPhase, wanted: DataPhase) -> None:
     same_data = set(stored.fingerprints.items()) & set(wanted.fingerprints.items())
     if same_data and not {"shuffle", "shuffle_seed"} & set(differences(stored, wanted)):
         log.warning(

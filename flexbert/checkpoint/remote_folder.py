@@ -4,13 +4,11 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from flexbert.checkpoint.fetch import fetch, remote_checkpoints
+from flexbert.checkpoint.folder import RunFolder
+from flexbert.checkpoint.format import BEST_NAME, LATEST_NAME, SCORES_NAME, WANDB_ID_NAME, list_checkpoints
 from flexbert.config.run import RunConfig
-from flexbert.convert.checkpoint import BEST_NAME, LATEST_NAME, list_checkpoints
-from flexbert.convert.remote_checkpoints import fetch, remote_checkpoints
-from flexbert.finetune.run_config import SCORES_NAME
 from flexbert.remote import Entry, Remote, filesystem_of, is_url
-from flexbert.training.callbacks.trackers import WANDB_ID_NAME
-from flexbert.training.run_folder import RunFolder
 from flexbert.watch import metrics_file
 
 log = logging.getLogger(__name__)
@@ -34,8 +32,9 @@ class RemoteRunFolder(RunFolder):
             (self.path / name).unlink(missing_ok=True)
             fetch(self.remote, entries, name, self.path)
 
-    def make_way(self, step: int, loaded: Path | None, overwrite: bool) -> None:
-        super().make_way(step, loaded, overwrite)  # it has seen a copy of the newest whole one, and would object
+    def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
+        # It has seen a copy of the newest whole one, and would object.
+        super().set_aside_later_checkpoints(step, loaded, overwrite)
         for saved_at, name in remote_checkpoints(self.remote.listing()):
             if saved_at > step:
                 log.warning(f"Moving {self.remote / name} to superseded/")

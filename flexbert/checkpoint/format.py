@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flexbert.convert.mosaic_names import is_mosaic_bert, with_our_names
+from flexbert.checkpoint.mosaic_names import is_mosaic_bert, with_our_names
 from flexbert.errors import FlexBertError, UserError, check_format
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 LATEST_NAME = "latest-rank0.pt"
 BEST_NAME = "best-rank0.pt"
+SCORES_NAME = "metrics.json"  # of the best checkpoint
+WANDB_ID_NAME = "wandb-run-id"
 _NAME = re.compile(r"ep(\d+)-ba(\d+)-rank0\.pt")
 
 
@@ -57,12 +59,12 @@ class Checkpoint:
         except OSError as error:
             raise FlexBertError(f"Cannot read {path}: {error.strerror}. Check its filesystem.") from None
         checkpoint = cls(path, _state_in(content, path))
-        if checkpoint.own:
-            check_format(str(path), checkpoint.own["format_version"], FORMAT_VERSION)
+        if checkpoint.flexbert_state:
+            check_format(str(path), checkpoint.flexbert_state["format_version"], FORMAT_VERSION)
         return checkpoint
 
     @property
-    def own(self) -> dict[str, Any]:
+    def flexbert_state(self) -> dict[str, Any]:
         """What flexbert adds to Composer's format. Empty if upstream wrote the file."""
         return self.state.get("flexbert", {})
 

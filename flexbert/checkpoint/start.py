@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from flexbert.config.run import RunConfig
-from flexbert.convert.checkpoint import (
+from flexbert.checkpoint.fetch import fetch_newest, local_copy
+from flexbert.checkpoint.format import (
     LATEST_NAME,
     Checkpoint,
     list_checkpoints,
     open_checkpoint,
     whole_checkpoints,
 )
-from flexbert.convert.remote_checkpoints import fetch_newest, local_copy
+from flexbert.config.run import RunConfig
 from flexbert.errors import UserError
 from flexbert.remote import Remote, is_url
 
@@ -87,7 +87,9 @@ def _has_finished(config: RunConfig) -> bool:
     if not config.run_folder or config.save_overwrite:
         return False
     newest = next(whole_checkpoints(config.run_folder, verify=False), None)
-    return bool(newest and newest.own.get("finished") and newest.own["config"] == config.to_dict())
+    return bool(
+        newest and newest.flexbert_state.get("finished") and newest.flexbert_state["config"] == config.to_dict()
+    )
 
 
 def _newest_own(folder: Path, verify: bool) -> Checkpoint | None:
@@ -106,12 +108,12 @@ def _is_first_start_from(newest: Checkpoint, config: RunConfig) -> bool:
     """Whether `load_path` names this very file, and no run has yet gone on from it with these options."""
     if not config.load_path or Path(config.load_path).expanduser().resolve() != newest.path.resolve():
         return False
-    return any(newest.own.get("config", {}).get(key) != getattr(config, key) for key in _FIRST_START_KEYS)
+    return any(newest.flexbert_state.get("config", {}).get(key) != getattr(config, key) for key in _FIRST_START_KEYS)
 
 
 def _resume(newest: Checkpoint, config: RunConfig) -> Start:
     """An option that the checkpoint's run already had has done its work. One set since then applies, once."""
-    earlier = newest.own.get("config", {})
+    earlier = newest.flexbert_state.get("config", {})
     return Start(
         newest.path,
         resumes_itself=True,

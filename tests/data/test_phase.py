@@ -4,25 +4,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flexbert.data.order.era import Era, batch_size_warmup
 from flexbert.data.order.line import Order
+from flexbert.data.order.phase import DataPhase, batch_size_warmup
 
 
 def era_with(warmup, batch_size, max_seq_len=1, packing=True):
-    return Era(Order(max_seq_len, packing), batch_size, warmup, ((0, {"a": 1.0}),), {"a": ""}, {"a": 0})
+    return DataPhase(Order(max_seq_len, packing), batch_size, warmup, ((0, {"a": 1.0}),), {"a": ""}, {"a": 0})
 
 
 @given(st.integers(1, 6), st.integers(1, 4), st.integers(1, 3), st.integers(1, 40), st.integers(1, 5000), st.booleans())
 def test_the_closed_form_equals_stepping(smallest, increment, world_size, full, tokens, packing):
     warmup = batch_size_warmup(smallest, increment, world_size, full, tokens)
-    era, position = era_with(warmup, full, 8, packing), 0
+    phase, position = era_with(warmup, full, 8, packing), 0
     for step in range(1, 120):
         size = next((size for until, size in warmup if position < until), full)
         position += 8 * size
-        assert (era.batch_size_at(step), era.position_after(step)) == (size, position)
-        assert era.cursors_after(step) == {"a": position if packing else position // 8}
-    assert era.moved_to(17).cursors_after(119) == era.cursors_after(119)
-    assert era.batch_size_at(10**9) == full
+        assert (phase.batch_size_at(step), phase.position_after(step)) == (size, position)
+        assert phase.cursors_after(step) == {"a": position if packing else position // 8}
+    assert phase.moved_to(17).cursors_after(119) == phase.cursors_after(119)
+    assert phase.batch_size_at(10**9) == full
 
 
 def test_a_warmup_that_starts_at_the_full_size_is_none():
@@ -30,8 +30,8 @@ def test_a_warmup_that_starts_at_the_full_size_is_none():
 
 
 def test_each_size_of_the_warmup_lasts_equally_many_steps():
-    era = era_with(batch_size_warmup(1, 1, 2, 8, 120), 8)
-    assert [era.batch_size_at(step) for step in range(1, 33)] == [2] * 10 + [4] * 10 + [6] * 10 + [8] * 2
+    phase = era_with(batch_size_warmup(1, 1, 2, 8, 120), 8)
+    assert [phase.batch_size_at(step) for step in range(1, 33)] == [2] * 10 + [4] * 10 + [6] * 10 + [8] * 2
 
 
 @pytest.mark.parametrize("case", range(3))

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from flexbert.convert.checkpoint import LATEST_NAME, Checkpoint, DamagedCheckpoint, step_of
+from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, step_of
 from flexbert.data.hashing import digest_of
 from flexbert.errors import FlexBertError, UserError
 from flexbert.files import cache_folder, locked

@@ -3,15 +3,15 @@
 from functools import partial
 from typing import Any
 
+from flexbert.checkpoint.history import data_history
+from flexbert.checkpoint.rescue import find_unseen
+from flexbert.checkpoint.start import choose_start
 from flexbert.config.run import RunConfig
-from flexbert.data.order.era import Era
+from flexbert.data.order.phase import DataPhase
 from flexbert.data.order.plan import Plan
 from flexbert.data.sources import Sources, open_sources
 from flexbert.errors import UserError
 from flexbert.training.pretrained import find_tokenizer
-from flexbert.training.resume.history import data_history
-from flexbert.training.resume.rescue import find_rest
-from flexbert.training.resume.start import choose_start
 
 
 def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, Any]:
@@ -20,17 +20,17 @@ def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, An
     sources = open_sources(config.train_loader, partial(find_tokenizer, config))
     start = choose_start(config, resume=True, verify=False)
     if start.continued and step <= start.step:
-        eras = [Era.from_dict(stored) for stored in start.continued.own.get("eras", [])]
-        rest = next((find_rest(config, start.continued, era) for era in eras if era.rest), None)
+        phases = [DataPhase.from_dict(stored) for stored in start.continued.flexbert_state.get("eras", [])]
+        unseen = next((find_unseen(config, start.continued, phase) for phase in phases if phase.rest), None)
     else:
-        eras, rest = data_history(config, sources, start, world_size)
-    era = next((era for era in reversed(eras) if era.steps_before < step), None)
-    if era is None:
+        phases, unseen = data_history(config, sources, start, world_size)
+    phase = next((phase for phase in reversed(phases) if phase.steps_before < step), None)
+    if phase is None:
         raise UserError(f"Step {step} was trained by upstream, which keeps no record of its batches.")
 
-    plan = Plan(_sources_of(era, sources, step), era, rest)
+    plan = Plan(_sources_of(phase, sources, step), phase, unseen)
     samples = plan.samples(step)
-    fields = ["index", *(["piece"] if era.order.cut.split else []), "epoch", "length"]
+    fields = ["index", *(["piece"] if phase.order.cut.split else []), "epoch", "length"]
     documents = [
         {"source": plan.names[source], **dict(zip(fields, values, strict=True))}
         for source, *values in samples[["source", *fields]].tolist()
@@ -43,10 +43,10 @@ def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, An
     }
 
 
-def _sources_of(era: Era, sources: Sources, step: int) -> Sources:
-    names = {name for _, weights in era.shares for name in weights}
+def _sources_of(phase: DataPhase, sources: Sources, step: int) -> Sources:
+    names = {name for _, weights in phase.shares for name in weights}
     for name in sorted(names):
-        if name not in sources or sources[name].index.meta.fingerprint != era.fingerprints[name]:
+        if name not in sources or sources[name].index.meta.fingerprint != phase.fingerprints[name]:
             raise UserError(
                 f"Step {step} was trained on other data for the source '{name}'. Use the config of that time."
             )

@@ -12,10 +12,10 @@ import torch
 from composer import State
 from composer.core import Serializable
 
-from flexbert.convert.checkpoint import Checkpoint
+from flexbert.checkpoint.format import Checkpoint
+from flexbert.checkpoint.start import Start
 from flexbert.errors import UserError
 from flexbert.training.optimizer import hyperparameters
-from flexbert.training.resume.start import Start
 
 log = logging.getLogger(__name__)
 

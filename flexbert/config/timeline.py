@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from composer import State
-
 from flexbert.config.duration import Duration
 
 _COUNTERS = {"ba": "batch", "sp": "sample", "tok": "token"}
@@ -52,7 +50,7 @@ def elapsed(clock: Clock, unit: str) -> int:
     return clock[_COUNTERS[unit]]
 
 
-def clocks_of_step(state: State) -> tuple[Clock, Clock]:
+def clocks_of_step(state: Any) -> tuple[Clock, Clock]:
     """Before and after the step that has just been trained."""
     assert state.previous_timestamp is not None
     return state.previous_timestamp.state_dict(), state.timestamp.state_dict()

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 
 from flexbert.config.optimization import SchedulerConfig
+from flexbert.config.timeline import Clock, Timeline, elapsed
 from flexbert.errors import UserError
-from flexbert.training.timeline import Clock, Timeline, elapsed
 
 log = logging.getLogger(__name__)
 

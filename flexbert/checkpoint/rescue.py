@@ -5,13 +5,13 @@ import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from flexbert.checkpoint.format import Checkpoint
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
-from flexbert.convert.checkpoint import Checkpoint
 from flexbert.data.hashing import digest_of
-from flexbert.data.order.era import Era
 from flexbert.data.order.line import Line
-from flexbert.data.order.rest import Rest
+from flexbert.data.order.phase import DataPhase
+from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.order.upstream_order import UpstreamRun, used_documents
 from flexbert.data.sources import Sources
 from flexbert.errors import FlexBertError, UserError
@@ -21,8 +21,10 @@ from flexbert.progress import phase
 log = logging.getLogger(__name__)
 
 
-def rescue(config: RunConfig, sources: Sources, checkpoint: Checkpoint, wanted: Era) -> tuple[Era, Rest]:
-    """The era that starts with the documents that upstream had yet to use in its epoch."""
+def rescue(
+    config: RunConfig, sources: Sources, checkpoint: Checkpoint, wanted: DataPhase
+) -> tuple[DataPhase, UnseenDocuments]:
+    """The phase that starts with the documents that upstream had yet to use in its epoch."""
     if config.train_loader.dataset.streaming or list(sources) != [DEFAULT_SOURCE] or wanted.order.epoch_limit:
         raise UserError(
             f"{checkpoint.path} holds no data position, and upstream's order cannot be worked out with streaming: "
@@ -52,18 +54,18 @@ def rescue(config: RunConfig, sources: Sources, checkpoint: Checkpoint, wanted: 
                 with phase("Working out which documents upstream had used"):
                     used, doubt = used_documents(run, index)
                     facts = {"epoch": run.epoch, "used": int(used.sum()), "doubt": doubt}
-                    Rest.write(path, index, wanted.order.cut, used, facts)
+                    UnseenDocuments.write(path, index, wanted.order.cut, used, facts)
     except OSError as error:
         raise FlexBertError(f"Cannot write {path}: {error.strerror}.") from None
 
-    rest = Rest.open(path)
+    unseen = UnseenDocuments.open(path)
     log.info(
         "Upstream had used {used:,} of the {documents:,} documents in epoch {epoch}, if this config's data and "
         "shuffle_seed are the ones that it had. The rest come first. The uncertainty: up to about {doubt:,} "
-        "documents are repeated, and as many missed.".format(**rest.header)
+        "documents are repeated, and as many missed.".format(**unseen.header)
     )
-    cursor = Line(DEFAULT_SOURCE, index, wanted.order, rest).start_of(rest.epoch)
-    return replace(wanted, cursors={DEFAULT_SOURCE: cursor}, rest={"name": path.name, "epoch": rest.epoch}), rest
+    cursor = Line(DEFAULT_SOURCE, index, wanted.order, unseen).start_of(unseen.epoch)
+    return replace(wanted, cursors={DEFAULT_SOURCE: cursor}, rest={"name": path.name, "epoch": unseen.epoch}), unseen
 
 
 def upstream_layout(checkpoint: Checkpoint) -> tuple[int, int]:
@@ -74,16 +76,16 @@ def upstream_layout(checkpoint: Checkpoint) -> tuple[int, int]:
     return metadata["world_size"], int(metadata["device_train_microbatch_size"])
 
 
-def find_rest(config: RunConfig, checkpoint: Checkpoint, era: Era) -> Rest | None:
-    """The file that an era names, if it is still there. A run in a new folder takes a copy."""
-    if not era.rest:
+def find_unseen(config: RunConfig, checkpoint: Checkpoint, data_phase: DataPhase) -> UnseenDocuments | None:
+    """The file that a phase names, if it is still there. A run in a new folder takes a copy."""
+    if not data_phase.rest:
         return None
-    own = _home(config) / era.rest["name"]
-    beside = checkpoint.path.parent / era.rest["name"]
+    own = _home(config) / data_phase.rest["name"]
+    beside = checkpoint.path.parent / data_phase.rest["name"]
     if beside.exists() and not own.exists() and own.parent.is_dir():
         with beside.open("rb") as original, atomic_write(own) as copy:
             shutil.copyfileobj(original, copy)
-    return next((Rest.open(path) for path in (own, beside) if path.exists()), None)
+    return next((UnseenDocuments.open(path) for path in (own, beside) if path.exists()), None)
 
 
 def _home(config: RunConfig) -> Path:

@@ -1,6 +1,6 @@
 """Which stretch of each source's line a step takes, in closed form.
 
-An era is a run of steps under one set of data settings. A checkpoint holds the run's eras, so its
+A phase is a run of steps under one set of data settings. A checkpoint holds the run's phases, so its
 data state is a few integers, and any past step can be shown again.
 """
 
@@ -19,15 +19,15 @@ Shares = tuple[tuple[int, dict[str, float]], ...]
 
 
 @dataclass(frozen=True)
-class Era:
+class DataPhase:
     order: Order
     batch_size: int
     warmup: Warmup
     shares: Shares
     fingerprints: dict[str, str]
-    cursors: dict[str, int]  # each source's offset on its line, at the era's start
+    cursors: dict[str, int]  # each source's offset on its line, at the phase's start
     steps_before: int = 0
-    position: int = 0  # the run position at the era's start: the sum of batch size x max_seq_len
+    position: int = 0  # the run position at the phase's start: the sum of batch size x max_seq_len
     rest: dict[str, Any] | None = None  # after a rescue: the `name` of its file, and its `epoch`
 
     def position_after(self, step: int) -> int:
@@ -54,7 +54,7 @@ class Era:
                 moved[source] += stretch * Fraction(weight) / total
         return {source: cursor + math.floor(moved[source]) for source, cursor in self.cursors.items()}
 
-    def moved_to(self, step: int) -> "Era":
+    def moved_to(self, step: int) -> "DataPhase":
         """The same settings, starting after `step`."""
         return replace(self, steps_before=step, position=self.position_after(step), cursors=self.cursors_after(step))
 
@@ -62,7 +62,7 @@ class Era:
         return asdict(self)
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Era":
+    def from_dict(cls, stored: dict[str, Any]) -> "DataPhase":
         return cls(**{**stored, "order": Order(**stored["order"])})
 
 

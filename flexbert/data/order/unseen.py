@@ -21,14 +21,16 @@ _HEADER_BYTES = 4096
 
 
 @dataclass
-class Rest:
+class UnseenDocuments:
     path: Path
     header: dict[str, Any]
     totals: np.ndarray
     used_bits: np.ndarray
 
     @classmethod
-    def write(cls, path: Path, index: LengthIndex, cut: Cut, used: np.ndarray, facts: dict[str, Any]) -> "Rest":
+    def write(
+        cls, path: Path, index: LengthIndex, cut: Cut, used: np.ndarray, facts: dict[str, Any]
+    ) -> "UnseenDocuments":
         used_bits = np.packbits(used, bitorder="little")
         body = _totals_left(index, cut, used_bits).astype("<i8").tobytes() + used_bits.tobytes()
         header = {**facts, "format_version": FORMAT_VERSION, "documents": len(used), "cut": str(cut)}
@@ -38,7 +40,7 @@ class Rest:
         return cls.open(path)
 
     @classmethod
-    def open(cls, path: Path) -> "Rest":
+    def open(cls, path: Path) -> "UnseenDocuments":
         try:
             content = np.memmap(path, np.uint8, "r")
             header = json.loads(content[:_HEADER_BYTES].tobytes())

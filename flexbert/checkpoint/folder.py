@@ -11,7 +11,7 @@ from typing import IO, Any, cast
 
 import torch
 
-from flexbert.convert.checkpoint import LATEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints
+from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints
 from flexbert.errors import FlexBertError, UserError
 from flexbert.files import atomic_write, point_link, remove_partial_files, try_lock
 from flexbert.progress import activity
@@ -49,7 +49,7 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write to the save_folder {self.path}: {error.strerror}.") from None
 
-    def make_way(self, step: int, loaded: Path | None, overwrite: bool) -> None:
+    def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
         """Ensure that no checkpoint after `step` is left to be overwritten, or resumed by mistake."""
         later = [path for saved_at, path in list_checkpoints(self.path) if saved_at > step]
         damaged = []
@@ -134,6 +134,6 @@ def _is_damaged(path: Path) -> bool:
 
 def _is_ours(path: Path) -> bool:
     try:
-        return bool(Checkpoint.open(path).own)
+        return bool(Checkpoint.open(path).flexbert_state)
     except FlexBertError:
         return False

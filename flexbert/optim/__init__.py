@@ -1,0 +1,1 @@
+"""Optimizers by parameter role, learning-rate schedules, clipping and the moving average."""

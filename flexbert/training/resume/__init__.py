@@ -1,1 +1,0 @@
-"""Where a run starts, and what it takes from a checkpoint."""
