@@ -1,11 +1,8 @@
-"""Writing files so that a kill or a full disk never leaves half of one, and locking them."""
+"""Writing files so that a kill or a full disk never leaves half of one."""
 
-import fcntl
 import json
-import logging
 import os
 import shutil
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,9 +10,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from flexbert.errors import FlexBertError, UserError
-from flexbert.progress import activity
-
-log = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -75,36 +69,8 @@ def point_link(link: Path, target: str) -> None:
 
 def remove_partial_files(folder: Path) -> None:
     """Clear away what killed writers left. The caller must be the folder's only writer."""
-    for path in _partial_files(folder):
+    for path in partial_files(folder):
         path.unlink(missing_ok=True)
-
-
-def try_lock(file: IO[Any]) -> bool:
-    """Take the file's lock if it is free. The kernel lets go when the process dies, however it dies."""
-    try:
-        # Unlike flock, a POSIX lock is not inherited by forked workers, which may outlive a killed parent.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError as error:
-        log.warning(f"Going on without a lock on {file.name}: its filesystem has none ({error.strerror}).")
-    return True
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait for the lock on `path`, and hold it."""
-    with path.open("a") as file:
-        if not try_lock(file):
-            log.info(f"Waiting for the process that holds {path}")
-            written = 0
-            while not try_lock(file):
-                time.sleep(0.1)
-                with suppress(OSError):  # the holder's progress is ours too
-                    before = written
-                    written = sum(each.stat().st_size for each in _partial_files(path.parent))
-                    activity.ticks += written != before
-        yield
 
 
 def is_writable(folder: Path) -> bool:
@@ -120,8 +86,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flexbert"
 
 
-def _partial_files(folder: Path) -> Iterator[Path]:
+def partial_files(folder: Path) -> Iterator[Path]:
     return folder.glob(f".*{PARTIAL_SUFFIX}")
+
+
+def final_name(name: str) -> str:
+    """The name that a file has once it is whole."""
+    return name[1:].rsplit(".", 2)[0] if name.endswith(PARTIAL_SUFFIX) else name
 
 
 def _partial_name(path: Path) -> Path:

@@ -6,7 +6,8 @@ from pathlib import Path
 from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, step_of
 from flexbert.data.hashing import digest_of
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import cache_folder, locked
+from flexbert.files import cache_folder
+from flexbert.locks import locked
 from flexbert.progress import phase
 from flexbert.remote import Entry, Remote
 

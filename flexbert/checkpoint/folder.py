@@ -2,10 +2,7 @@
 
 import io
 import logging
-import os
 import shutil
-import socket
-import time
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -13,7 +10,8 @@ import torch
 
 from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import atomic_write, point_link, remove_partial_files, try_lock
+from flexbert.files import atomic_write, point_link, remove_partial_files
+from flexbert.locks import Held, Lock
 from flexbert.progress import activity
 
 log = logging.getLogger(__name__)
@@ -27,27 +25,23 @@ class RunFolder:
         self.path = path
         self.keep = keep
         self._spared: set[Path] = set()
+        self._lock = Lock(path / LOCK_NAME)
 
     def lock(self) -> None:
-        """Held until this process ends."""
+        """Held until `unlock`, or until this process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / LOCK_NAME).open("a+")
-            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-            while not try_lock(self._lock):
-                if time.monotonic() > deadline:
-                    self._lock.seek(0)
-                    raise UserError(
-                        f"Another job is running in {self.path} ({self._lock.read().strip()}). "
-                        "Stop it, or choose another save_folder."
-                    )
-                time.sleep(0.1)
+            self._lock.acquire(LOCK_PATIENCE_SECONDS)
             remove_partial_files(self.path)
-            job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
-            self._lock.truncate(0)
-            print(f"process {os.getpid()} on {socket.gethostname()}{job}", file=self._lock, flush=True)
+        except Held as holder:
+            raise UserError(
+                f"Another job is running in {self.path} ({holder}). Stop it, or choose another save_folder."
+            ) from None
         except OSError as error:
             raise UserError(f"Cannot write to the save_folder {self.path}: {error.strerror}.") from None
+
+    def unlock(self) -> None:
+        self._lock.release()
 
     def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
         """Ensure that no checkpoint after `step` is left to be overwritten, or resumed by mistake."""

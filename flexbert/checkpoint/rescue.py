@@ -15,7 +15,8 @@ from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.order.upstream_order import UpstreamRun, used_documents
 from flexbert.data.sources import Sources
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import atomic_write, cache_folder, locked
+from flexbert.files import atomic_write, cache_folder
+from flexbert.locks import locked
 from flexbert.progress import phase
 
 log = logging.getLogger(__name__)

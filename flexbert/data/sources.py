@@ -16,7 +16,8 @@ from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
-from flexbert.files import cache_folder, is_writable, locked
+from flexbert.files import cache_folder, is_writable
+from flexbert.locks import locked
 from flexbert.parallel import usable_cores
 from flexbert.progress import phase
 from flexbert.remote import Remote

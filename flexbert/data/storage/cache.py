@@ -1,70 +1,90 @@
 """A folder of fetched data that many processes share, within a size limit."""
 
-import fcntl
 import os
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from flexbert.errors import FlexBertError
-from flexbert.files import atomic_write
+from flexbert.files import atomic_write, final_name
+from flexbert.locks import locked
 
 Result = TypeVar("Result")
 FOLDER_NAME = "flexbert-cache"
-_LOCKS = 256
+_MOST_STRIPES = 16
+_ITEMS_IN_A_STRIPE = 64  # at least, so that a stripe evicts much as the whole cache would
 
 
 class Cache:
-    """It only ever removes files from its own folder, the least recently used first."""
+    """It only ever removes files from its own folder, the least recently used first.
 
-    def __init__(self, folder: Path, limit: int | None) -> None:
+    Items fall into stripes by their names. Each stripe has its part of the limit, a count of its bytes, and one
+    writer at a time, so the limit holds however many processes there are.
+    """
+
+    def __init__(self, folder: Path, limit: int | None, largest_item: int) -> None:
         self.folder = folder
         self.limit = limit
-        self._added = limit or 0  # since this process last looked at the whole folder
+        self._stripes = max(1, min(_MOST_STRIPES, (limit or 0) // (_ITEMS_IN_A_STRIPE * largest_item)))
+        self._locks = folder / ".locks"
 
     def use(self, name: str, fetch: Callable[[], bytes], read: Callable[[Path], Result]) -> Result:
         """Read an item, which one process fetches if it is not there."""
         path = self.folder / name
         try:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):  # another process may evict it at any moment
                 if self.limit:
                     os.utime(path)
                 return read(path)
-            with self._locked(name):
-                while True:
-                    with suppress(FileNotFoundError):  # another process may evict it at any moment
-                        return read(path)
-                    content = fetch()
-                    self._make_room(len(content))
-                    with atomic_write(path) as file:
-                        file.write(content)
+            self._locks.mkdir(parents=True, exist_ok=True)
+            with locked(self._locks / name):
+                with suppress(FileNotFoundError):
+                    return read(path)
+                content = fetch()
+                if not self.limit:
+                    return read(_store(path, content))
+                stripe = self._stripe_of(name)
+                with locked(self._locks / f"stripe{stripe}"):
+                    self._make_room(stripe, len(content), self.limit // self._stripes)
+                    return read(_store(path, content))
         except OSError as error:
             raise FlexBertError(
                 f"Cannot use the cache in {self.folder}: {error.strerror}. Make room, or lower cache_limit."
             ) from None
 
-    def _make_room(self, size: int) -> None:
-        self._added += size
-        if not self.limit or self._added < self.limit / 100:
-            return
-        self._added, items = 0, []
+    def _make_room(self, stripe: int, size: int, limit: int) -> None:
+        """The count rises before the write, so a kill leaves it too high, which the next eviction mends."""
+        count = self._locks / f"stripe{stripe}-of-{self.limit}.bytes"
+        try:
+            used = int(count.read_text())
+        except (FileNotFoundError, ValueError):
+            used = limit
+        if used + size > limit:
+            used = self._evict(stripe, down_to=int(0.9 * limit) - size)
+        count.write_text(str(used + size))
+
+    def _evict(self, stripe: int, down_to: int) -> int:
+        """Returns the bytes that are left. What killed writers left behind counts too, and goes in its turn."""
+        items = []
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):
-                if not entry.name.startswith("."):
+                if self._stripe_of(final_name(entry.name)) == stripe and entry.is_file():
                     items.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        excess = size + sum(item[1] for item in items) - 0.9 * self.limit  # the rest is for what others are adding
-        for _, item_size, path in sorted(items):
-            if excess <= 0:
+        used = sum(size for _, size, _ in items)
+        for _, size, path in sorted(items):
+            if used <= down_to:
                 break
             Path(path).unlink(missing_ok=True)
-            excess -= item_size
+            used -= size
+        return used
 
-    @contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
-        (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".locks" / str(zlib.crc32(name.encode()) % _LOCKS)).open("a") as file:
-            with suppress(OSError):  # without locks, an item is at worst fetched twice
-                fcntl.flock(file, fcntl.LOCK_EX)  # unlike a POSIX lock, it holds between threads
-            yield
+    def _stripe_of(self, name: str) -> int:
+        return zlib.crc32(name.encode()) % self._stripes
+
+
+def _store(path: Path, content: bytes) -> Path:
+    with atomic_write(path) as file:
+        file.write(content)
+    return path

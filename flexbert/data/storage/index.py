@@ -10,6 +10,7 @@ It lives in `flexbert-index/` beside the shards, or in the cache folder where th
 
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from flexbert.errors import UserError
-from flexbert.files import atomic_write, cache_folder, locked
+from flexbert.files import atomic_write, cache_folder
+from flexbert.locks import locked
 from flexbert.progress import phase
 
 log = logging.getLogger(__name__)
@@ -127,7 +129,7 @@ def writing_in(homes: list[Path]) -> Iterator[Path]:
     for home in homes:
         try:
             home.mkdir(parents=True, exist_ok=True)
-            (home / "lock").open("a").close()
+            tempfile.TemporaryFile(dir=home).close()
         except OSError as error:
             log.info(f"Cannot write to {home}: {error.strerror}")
             continue

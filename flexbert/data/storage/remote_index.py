@@ -15,7 +15,7 @@ from flexbert.data.storage.indexing import open_index
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import IO_THREADS
 from flexbert.errors import check_format
-from flexbert.files import locked
+from flexbert.locks import locked
 
 log = logging.getLogger(__name__)
 

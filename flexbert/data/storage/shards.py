@@ -63,7 +63,7 @@ class ShardFiles:
     @cached_property
     def cache(self) -> Cache:
         home = self.folder if is_writable(self.folder) else cache_folder() / "shards" / digest_of(self.origin)
-        return Cache(home / FOLDER_NAME, self.cache_limit)
+        return Cache(home / FOLDER_NAME, self.cache_limit, max(shard.raw.size for shard in self.shards))
 
     def layout(self, number: int) -> mds.Layout:
         return mds.layout_of(self.shards[number].columns, self.raw_dtype)

@@ -1,0 +1,176 @@
+"""A lock between threads, processes and nodes, which asks nothing of a filesystem but an atomic rename.
+
+The kernel's locks cannot be trusted on a cluster: Lustre may have none (`noflock`) or keep them to each node
+(`localflock`), and NFSv3 keeps a dead node's until it reboots. So a lock is a folder that holds one file, its
+holder's. Renaming a folder succeeds only onto an empty one or none, which picks one winner. The file has a name of
+its own, so removing a dead holder's can never remove its successor's.
+"""
+
+import errno
+import json
+import logging
+import os
+import shutil
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil
+
+from flexbert.files import partial_files
+from flexbert.progress import activity
+
+log = logging.getLogger(__name__)
+
+RENEWAL_SECONDS = 1.0
+LEASE_SECONDS = 60.0  # a holder on another node that is silent for this long is taken for dead
+_WATCH_RENEWALS = 5  # however old its last sign of life: clocks differ, and filesystems pause
+
+
+@dataclass(frozen=True)
+class Holder:
+    """The process that has a lock."""
+
+    host: str
+    container: str  # a process id means nothing outside its namespace
+    pid: int
+    since: float
+    job: str | None
+    attempt: int
+
+    @classmethod
+    def this_process(cls) -> "Holder":
+        container = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
+        job, attempt = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        return cls(socket.gethostname(), container, os.getpid(), time.time(), job, attempt)
+
+    def is_alive(self) -> bool | None:
+        """None if that cannot be told from here."""
+        me = self.this_process()
+        if (self.host, self.container) != (me.host, me.container):
+            was_requeued = self.job is not None and self.job == me.job and self.attempt < me.attempt
+            return False if was_requeued else None
+        try:
+            process = psutil.Process(self.pid)
+            return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < self.since + 2
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            return None
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}" + (f", Slurm job {self.job}" if self.job else "")
+
+
+class Held(Exception):
+    """A living process has the lock. The message names it."""
+
+
+class Lock:
+    """One claim on the lock called `path`. While it is held, a thread renews its lease."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = path.with_name(f"{path.name}.held")
+        self._file = self.folder / uuid.uuid4().hex
+        self._released = threading.Event()
+
+    @property
+    def is_held(self) -> bool:
+        """False also once another node has taken this process for dead, as after a long suspension."""
+        return self._file.exists()
+
+    def acquire(self, patience: float = float("inf")) -> None:
+        """Wait for the lock. Raises `Held` once its holder is known to be alive after `patience` seconds."""
+        started = heard_at = time.monotonic()
+        last_sign, announced, written = None, False, 0
+        while not self._take():
+            now = time.monotonic()
+            if seen := self._look():
+                file, holder, renewed = seen
+                alive = holder.is_alive() if holder else None
+                if (file, renewed) != last_sign:
+                    alive = True if alive is None and last_sign else alive
+                    last_sign, heard_at = (file, renewed), now
+                silence = now - heard_at
+                expired = max(silence, time.time() - renewed) > LEASE_SECONDS
+                if alive is False or (alive is None and expired and silence > _WATCH_RENEWALS * RENEWAL_SECONDS):
+                    file.unlink(missing_ok=True)
+                    continue
+                if alive and now - started >= patience:
+                    raise Held(str(holder))
+                if not announced and now - started > 2:
+                    announced = True
+                    log.info(f"Waiting for {holder or 'the process'}, which holds {self.folder}")
+            if announced:
+                with suppress(OSError):  # the holder's progress is ours too
+                    before, written = written, sum(each.stat().st_size for each in partial_files(self.folder.parent))
+                    activity.ticks += written != before
+            time.sleep(min(0.002 + (now - started) / 4, RENEWAL_SECONDS / 4))
+        self._released = threading.Event()
+        threading.Thread(target=self._renew, args=[self._released], name="lease", daemon=True).start()
+
+    def release(self) -> None:
+        self._released.set()
+        self._file.unlink(missing_ok=True)
+        with suppress(OSError):  # the next holder may be in already
+            self.folder.rmdir()
+
+    def _take(self) -> bool:
+        with suppress(FileNotFoundError):
+            if self._holders():  # looking is cheaper than trying
+                return False
+        claim = self.folder.with_name(f".{self._file.name}.claim")
+        claim.mkdir()
+        try:
+            (claim / self._file.name).write_text(json.dumps(asdict(Holder.this_process())))
+            with suppress(PermissionError):  # so that whoever shares the parent can clear a dead holder away
+                shutil.copymode(claim.parent, claim)
+            claim.rename(self.folder)
+        except OSError as error:
+            shutil.rmtree(claim, ignore_errors=True)
+            # NFS may repeat a rename that has succeeded, and report the failure of the second.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+                raise
+            return self.is_held
+        return True
+
+    def _holders(self) -> list[Path]:
+        return list(self.folder.iterdir())
+
+    def _look(self) -> tuple[Path, Holder | None, float] | None:
+        """The holder's file, what it says, and when it was last renewed."""
+        try:
+            file = self._holders()[0]
+            with file.open("rb") as opened:  # opening makes NFS ask its server
+                renewed, content = os.fstat(opened.fileno()).st_mtime, opened.read()
+        except (FileNotFoundError, IndexError):
+            return None
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return None
+        try:
+            return file, Holder(**json.loads(content)), renewed
+        except (ValueError, TypeError):  # a power cut may leave the file empty
+            return file, None, renewed
+
+    def _renew(self, released: threading.Event) -> None:
+        while not released.wait(RENEWAL_SECONDS):
+            with suppress(OSError):
+                os.utime(self._file)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for the lock called `path`, and hold it."""
+    lock = Lock(path)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
