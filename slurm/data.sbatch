@@ -18,7 +18,8 @@
 set -euo pipefail
 
 # ---- Environment: load modules, and put `flexbert` on the PATH.
-checkout=$(dirname "$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/.*Command=\([^ ]*\).*/\1/p' | sed -n 1p)")/..
+for pause in 1 2 4 8 15 30 60 0; do job=$(scontrol show job "$SLURM_JOB_ID") && break || sleep $pause; done # it may be busy
+checkout=$(dirname "$(echo "$job" | sed -n 's/.*Command=\([^ ]*\).*/\1/p' | sed -n 1p)")/..
 [[ -x $checkout/.venv/bin/flexbert ]] && PATH=$checkout/.venv/bin:$PATH
 # ---- End of the environment.
 

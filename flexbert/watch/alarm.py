@@ -94,6 +94,8 @@ class Alarm:
         _wait_for(lambda: all(map(is_settled, self._heartbeats(everyone))), ANSWER_SECONDS)
         diagnosis = Diagnosis(headline, name, self._heartbeats(everyone))
         summary = diagnosis.summary()
+        if len(culprits := diagnosis.culprits()) < self.world_size:
+            slurm.blame(culprits)
         path = (self.run_folder or Path()) / f"stall-report-{time.strftime('%Y%m%d-%H%M%S')}.txt"
         try:
             path.write_text(f"{summary}\n\n{'=' * 79}\n{diagnosis.details()}\n")

@@ -1,6 +1,7 @@
 """What a rank and slurm/train.sbatch tell each other, through the folder that the script names."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,17 @@ def record_save() -> None:
 def record_exit(code: int) -> None:
     """The launcher's own exit code is its lowest rank's, which may only be a victim."""
     _touch(f"exit-{int(code)}")
+
+
+def blame(ranks: Iterable[int]) -> None:
+    """The script leaves out a host whose ranks are blamed in several attempts."""
+    for rank in ranks:
+        _touch(f"blamed-rank{rank}")
+
+
+def gpus_on_this_node() -> int:
+    """As the script counted them, or Slurm for another script."""
+    return int(os.environ.get("FLEXBERT_GPUS") or os.environ.get("SLURM_GPUS_ON_NODE") or 0)
 
 
 def _touch(name: str) -> None:

@@ -1,4 +1,4 @@
-"""The job scripts, on a real two-node Slurm cluster on loopback."""
+"""The job scripts, on a real Slurm cluster on loopback."""
 
 import os
 import re
@@ -81,6 +81,7 @@ def test_one_sbatch_survives_a_time_limit_and_a_dead_node(project):
 
     assert f"Resumed at step {stopped_at}," in job.output and "waiting for rank 1" in job.output
     project.assert_identical("run", "unbroken")
+    assert [path.read_text() for path in sorted(project.folder.glob("logs/*/attempt*/blamed-hosts"))] == ["", "n2\n"]
     assert all(path.stat().st_size for path in project.folder.glob("logs/*/attempt*/rank*.log"))
     assert len(list(project.folder.glob("logs/*/attempt*/rank*.log"))) == 6 and not processes_in(project.folder)
 
@@ -143,3 +144,51 @@ def test_a_job_array_shares_the_preparation_of_data(project):
     parts = [re.findall(r"Tokenizing part (\d) of 3 took", Path(f"task{task}.out").read_text()) for task in (1, 2)]
     assert parts == [["1", "3"], ["2"]]
     assert len(NoStreamingDataset(project.folder / "made/train")) == 3 * 999
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """For tests of the script alone: puts a shell script on the PATH, and returns a copy of train.sbatch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    (tmp_path / "bin").mkdir()
+
+    def write(name, text):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/bash\n{text}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+        return shutil.copy(ROOT / "slurm/train.sbatch", tmp_path)
+
+    return write
+
+
+FINISH = 'touch "$FLEXBERT_ATTEMPT_DIR/exit-0"'
+
+
+@pytest.mark.parametrize("option", ["--exclusive", "--gres=gpu:1", "--gpus-per-node=fake:2", "--export=PATH"])
+def test_the_ranks_get_the_nodes_gpus_and_the_scripts_variables(stand_in, option):
+    script = stand_in("composer", f'echo "$1 $2 on $CUDA_VISIBLE_DEVICES of $FLEXBERT_GPUS"; {FINISH}')
+    job = Submitted("config.yaml", script=script, options=["--partition=gpu", option])
+    job.ended(restarts=0, phrase="The run has finished.")
+    assert "--nproc 2 on 0,1 of 2" in job.output
+
+
+def test_a_scontrol_that_times_out_is_asked_again(stand_in):
+    # Every other call fails, so each of the script's questions meets a timeout.
+    timed_out = "echo 'slurm_load_jobs error: Socket timed out on send/recv operation' >&2; exit 1"
+    stand_in("scontrol", f'if mkdir busy 2>/dev/null; then {timed_out}; fi; rmdir busy; exec /usr/bin/scontrol "$@"')
+    script = stand_in("composer", f"[[ $SLURM_RESTART_COUNT && $MASTER_ADDR == 127.0.0.1 ]] && {FINISH}")
+    job = Submitted("config.yaml", script=script)
+    wait_until(lambda: "The run has finished." in job.output, lambda: job.output, pause=0.2)
+    assert "No answer to 'scontrol requeue" in job.output and "Attempt 1" in job.output
+
+
+@pytest.mark.parametrize(("nodes", "phrase"), [(1, "Excluding n1,"), (2, "Keeping n1,")])
+def test_a_host_that_is_blamed_twice_is_left_out_if_the_job_can_do_without(stand_in, nodes, phrase):
+    blame = '[[ $SLURMD_NODENAME == n1 ]] && touch "$FLEXBERT_ATTEMPT_DIR/blamed-rank$SLURM_NODEID"'
+    script = stand_in("composer", f"if ((SLURM_RESTART_COUNT < 2)); then {blame}; else {FINISH}; fi")
+    job = Submitted("config.yaml", script=script, nodes=nodes, options=["--exclude=g1"])
+    job.ended(2, phrase)
+    assert job.output.index("Attempt 1 on n") < job.output.index(phrase)
+    assert ("Attempt 2 on n2," in job.output, job.field("ExcNodeList")) == (
+        (True, "g1,n1") if nodes == 1 else (False, "g1")
+    )
