@@ -1,5 +1,7 @@
 """The arithmetic of a training step, for MFU. Only matrix products count, and only over real tokens."""
 
+from collections import Counter
+
 import numpy as np
 
 from flexbert.config.model import FlexBertConfig
@@ -10,7 +12,7 @@ def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) ->
     width = config.hidden_size
     tokens = int(lengths.sum())
     layers = config.layers
-    pairs = {window: _attended_pairs(lengths, window) for window in {layer.window for layer in layers}}
+    pairs = {window: int(_attended_pairs(lengths, window).sum()) for window in {layer.window for layer in layers}}
     mlp_matrices = sum(3 if "glu" in layer.mlp else 2 for layer in layers)
     multiply_adds = {
         "attention projections": tokens * len(layers) * 4 * width * width,
@@ -21,7 +23,17 @@ def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) ->
     return {operation: 6.0 * count for operation, count in multiply_adds.items()}
 
 
-def _attended_pairs(lengths: np.ndarray, window: int | None) -> int:
+def document_costs(config: FlexBertConfig, lengths: np.ndarray) -> np.ndarray:
+    """What each document costs the blocks, in multiply-adds for each unit of their width."""
+    layers = config.layers
+    mlp_matrices = sum(3 if "glu" in layer.mlp else 2 for layer in layers)
+    a_token = len(layers) * 4 * config.hidden_size + mlp_matrices * config.intermediate_size
+    windows = Counter(layer.window for layer in layers)
+    pairs = sum(count * _attended_pairs(lengths, window) for window, count in windows.items())
+    return a_token * lengths.astype(np.int64) + 2 * pairs
+
+
+def _attended_pairs(lengths: np.ndarray, window: int | None) -> np.ndarray:
     lengths = lengths.astype(np.int64)
     beyond = np.zeros_like(lengths) if window is None else np.maximum(lengths - window, 1)
-    return int((lengths * lengths - beyond * (beyond - 1)).sum())
+    return lengths * lengths - beyond * (beyond - 1)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flexbert.config.load import load_config
 from flexbert.data.collate import MaskedLMCollator
 from flexbert.data.hashing import draw
 from flexbert.data.loader import Loader, RankBatches
@@ -14,7 +15,9 @@ from flexbert.data.masking import Masker
 from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
+from flexbert.model.flops import document_costs, training_flops
 from tests.support.corpus import MASK, VOCABULARY
+from tests.support.project import ROOT
 
 MASKER = Masker(VOCABULARY, MASK, range(5))
 
@@ -115,3 +118,16 @@ def test_the_masks_never_change():
     assert (
         hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in masked)).hexdigest()[:12] == "1177fa919e55"
     )
+
+
+def test_dealing_by_cost_evens_out_the_flops_of_long_documents():
+    model = load_config(ROOT / "yamls/modernbert/base-context-extension.yaml").model.architecture
+    lengths = np.minimum(np.random.default_rng(0).lognormal(6, 1.1, 3000).astype(np.int32) + 1, 8192)
+
+    def busiest(costs):
+        hands = [lengths[np.concatenate(rank)] for rank in deal(lengths, 64, 2 * 8192, costs)]
+        assert sorted(np.concatenate(hands)) == sorted(lengths)
+        flops = [sum(training_flops(model, hand, int(0.3 * hand.sum())).values()) for hand in hands]
+        return max(flops) / np.mean(flops)
+
+    assert busiest(document_costs(model, lengths)) < 1.01 < 1.04 < busiest(None)

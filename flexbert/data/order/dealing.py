@@ -8,13 +8,16 @@ import numpy as np
 TOLERANCE = 1.01
 
 
-def deal(lengths: np.ndarray, world_size: int, microbatch_tokens: int) -> list[list[np.ndarray]]:
+def deal(
+    lengths: np.ndarray, world_size: int, microbatch_tokens: int, costs: np.ndarray | None = None
+) -> list[list[np.ndarray]]:
     """For each rank, for each microbatch, its places in `lengths`.
 
-    All ranks get the same number of microbatches: the fewest that keeps each within 1% of
-    `microbatch_tokens`, since users tune that size to fill their memory.
+    Ranks get equal `costs`, which are integers that grow with the lengths, or else equal tokens. All get the same
+    number of microbatches: the fewest that keeps each within 1% of `microbatch_tokens`, since users tune that size
+    to fill their memory.
     """
-    hands = _to_lightest(np.argsort(-lengths, kind="stable"), lengths, world_size)
+    hands = _to_lightest(np.argsort(-lengths, kind="stable"), lengths if costs is None else costs, world_size)
     limit = microbatch_tokens * TOLERANCE
     count = max(1, math.ceil(max(lengths[hand].sum() for hand in hands) / limit))
     while True:
