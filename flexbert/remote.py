@@ -1,11 +1,13 @@
 """Remote storage through fsspec, with a limit on every wait and a name for every failure."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,10 +39,32 @@ def filesystem_of(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        return fsspec.core.url_to_fs(url)
+        return fsspec.core.url_to_fs(url, **(_s3_options() if url.startswith(("s3://", "s3a://")) else {}))
     except (ImportError, ValueError) as error:
         fix = how_to_install("s3") if url.startswith("s3") else "Check the URL, or install fsspec's package for it."
         raise UserError(f"Cannot open {url}: {error}. {fix}") from None
+
+
+def _s3_options() -> dict[str, Any]:
+    """As in Composer and streaming: `S3_ENDPOINT_URL` names the store, and public buckets need no credentials."""
+    endpoint = {"endpoint_url": url} if (url := os.environ.get("S3_ENDPOINT_URL")) else {}
+    return endpoint | ({} if _has_aws_credentials() else {"anon": True})
+
+
+@cache
+def _has_aws_credentials() -> bool:
+    import botocore.session
+    import fsspec.config
+
+    if {"key", "profile", "anon", "client_kwargs"} & fsspec.config.conf.get("s3", {}).keys():
+        return True
+    try:
+        found = botocore.session.get_session().get_credentials() is not None
+    except botocore.exceptions.BotoCoreError as error:
+        raise UserError(f"Cannot read the AWS credentials: {error}") from None
+    if not found:
+        log.info("There are no AWS credentials, so only public buckets can be read.")
+    return found
 
 
 @dataclass(frozen=True)
@@ -109,6 +133,8 @@ class Remote:
             except FileNotFoundError:
                 raise Missing(f"{url} is missing. Check the path, or upload it again.") from None
             except PermissionError as error:
+                if getattr(filesystem, "anon", False):  # a requeue may help: a node can fail to get its role's
+                    raise FlexBertError(f"{url} is not public, and there are no AWS credentials. Set some.") from None
                 raise UserError(f"No access to {url} ({error}). Check the credentials.") from None
             except Exception as error:  # each store's library has errors of its own
                 problem = f"{type(error).__name__}: {error}"

@@ -37,8 +37,9 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
         return _after_upstream(config, sources, start, checkpoint, wanted)
 
     phases = [DataPhase.from_dict(stored) for stored in checkpoint.flexbert_state["eras"]]
-    unseen = None
-    if wanted.warmup and phases[-1].warmup and not start.renews_warmup:
+    cursors, unseen = checkpoint.flexbert_state.get("cursors"), None
+    had_warmup = checkpoint.flexbert_state["config"]["train_loader"]["batch_size_warmup_tokens"]
+    if config.train_loader.batch_size_warmup_tokens and had_warmup and not start.renews_warmup:
         wanted = replace(wanted, warmup=phases[-1].warmup)  # it was worked out for the first start's devices
     if start.restarts_data:
         _warn_of_repeats(phases[-1], wanted)
@@ -48,9 +49,12 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
     else:
         _check_same_data(phases[-1], wanted, start, config)
         unseen = find_unseen(config, checkpoint, phases[-1])
-        phases = carry_on(phases, checkpoint.step, wanted, sources, unseen)
+        last = phases[-1].moved_to(checkpoint.step, cursors)
+        upcoming = carry_on(last, wanted, sources, unseen, config.train_loader.dataset.order_version)
+        if upcoming != last:  # an unchanged phase goes on as it is, so that restarts leave no trace in its rounding
+            phases.append(upcoming)
     if start.reset_time:
-        phases = [replace(phases[-1].moved_to(checkpoint.step), steps_before=0, position=0)]
+        phases = [replace(phases[-1].moved_to(checkpoint.step, cursors), steps_before=0, position=0)]
     return History(phases, unseen)
 
 
@@ -59,7 +63,7 @@ def _after_upstream(
 ) -> History:
     if not start.reset_time:
         wanted = replace(wanted, steps_before=checkpoint.step, position=checkpoint.timestamp["token"])
-    if wanted.warmup and not start.renews_warmup:
+    if not start.renews_warmup and config.train_loader.batch_size_warmup_tokens:
         wanted = replace(wanted, warmup=_warmup(config, *upstream_layout(checkpoint)))
     if start.restarts_data:
         return History([wanted])
@@ -70,9 +74,16 @@ def _after_upstream(
 def _warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> Warmup:
     loader, full = config.train_loader, config.global_train_batch_size
     smallest, tokens = loader.batch_size_warmup_min_size, loader.batch_size_warmup_tokens
+    if tokens and not smallest and (overall := loader.batch_size_warmup_global_min_size):
+        return batch_size_warmup(overall, overall, 1, full, tokens)
     if not smallest or not tokens:
         return ()
     increment = microbatch_size if isinstance(microbatch_size, int) else smallest  # what `auto` finds must not matter
+    if world_size > 1 and smallest * world_size >= full:
+        log.warning(
+            f"On {world_size} ranks, batch_size_warmup_min_size fills the batch, so a new run has no warmup. "
+            "Set batch_size_warmup_global_min_size in its place."
+        )
     return batch_size_warmup(smallest, increment, world_size, full, tokens)
 
 

@@ -85,6 +85,8 @@ class DatasetConfig(Location):
     """Each stream's share of tokens is raised to 1 / this. Above 1, small streams gain."""
     schedule: list[Change] = Field(default_factory=list)
     """Changes to the masking rate and the mixture, as the run goes on."""
+    order_version: Literal[1, 2] | None = None
+    """How streams are mixed. 2 keeps each step within a document of its budget, and is the default for over 8."""
     epoch_size: PositiveInt | None = None
     """The documents that `1ep` stands for; those of one pass by default."""
     streaming: bool = True
@@ -164,7 +166,9 @@ class LoaderConfig(Section):
     sequence_packing: bool = False
     """`true`: a step holds batch size x `max_seq_len` tokens. `false`: it holds batch size documents."""
     batch_size_warmup_min_size: PositiveInt | None = None
-    """The batch size of one device at the start of the run."""
+    """The batch size of one device at the start of the run. It comes before the next key."""
+    batch_size_warmup_global_min_size: PositiveInt | None = None
+    """The same over all devices, so that their number does not matter. The batch grows in steps of this size."""
     batch_size_warmup_tokens: Tokens | None = None
     """The tokens over which the batch grows to `global_train_batch_size`."""
     num_workers: NonNegativeInt = 1
@@ -185,6 +189,7 @@ class LoaderConfig(Section):
 
     @model_validator(mode="after")
     def _check_warmup(self) -> "LoaderConfig":
-        if self.batch_size_warmup_tokens and self.batch_size_warmup_min_size is None:
+        smallest = self.batch_size_warmup_min_size or self.batch_size_warmup_global_min_size
+        if self.batch_size_warmup_tokens and not smallest:
             raise ValueError("batch_size_warmup_tokens needs batch_size_warmup_min_size. Set both or neither.")
         return self

@@ -3,6 +3,7 @@
 import codecs
 import io
 import logging
+import os
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -55,6 +56,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def read_yaml(path: Path) -> DictConfig:
+    os.environ.setdefault("OMEGACONF_MAX_YAML_EXPANDED_NODES", "200000")  # its own limit allows 1,200 streams
     try:
         raw = path.read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -1,6 +1,7 @@
 """Reading a model, whoever stored it: flexbert, upstream or transformers."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from flexbert.convert import huggingface
 from flexbert.convert.stored import FORMAT_VERSION, StoredModel
 from flexbert.data.tokenizer import TOKENIZER_FILES
 from flexbert.errors import UserError, check_format
+from flexbert.hub import from_the_hub
 from flexbert.remote import is_url
 
 _MOSAIC_KEYS = ("hidden_dropout_prob", "classifier_dropout", "type_vocab_size", "token_type_embeddings")
@@ -99,7 +101,8 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=["config.json", *TOKENIZER_FILES, "model*.safetensors"]))
+        files = ["config.json", *TOKENIZER_FILES, "model*.safetensors"]
+        return Path(from_the_hub("model", name, partial(snapshot_download, allow_patterns=files)))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name} is neither a path here nor a model that the hub serves ({str(error).splitlines()[0]})"

@@ -1,9 +1,10 @@
 """Opening the datasets that a loader's config names, in whatever form they are stored."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from flexbert.config.data import DatasetConfig, LoaderConfig, Location
 from flexbert.config.recipe import Recipe
@@ -11,15 +12,16 @@ from flexbert.data.hashing import digest_of
 from flexbert.data.prepare.job import SUMMARY_NAME, Job
 from flexbert.data.records.inputs import shard_inputs
 from flexbert.data.storage.dataset import NoStreamingDataset
-from flexbert.data.storage.index import LengthIndex
+from flexbert.data.storage.index import Cut, LengthIndex
 from flexbert.data.storage.remote_shards import RemoteShardFiles
-from flexbert.data.storage.shards import ShardFiles
+from flexbert.data.storage.shards import IO_THREADS, ShardFiles
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.files import cache_folder, is_writable
 from flexbert.locks import locked
+from flexbert.node import once_per_node
 from flexbert.parallel import usable_cores
-from flexbert.progress import phase
+from flexbert.progress import activity, phase
 from flexbert.remote import Remote
 
 
@@ -40,14 +42,34 @@ Sources = Mapping[str, Source]
 def open_sources(
     loader: LoaderConfig, tokenizer: Callable[[], Tokenizer] | None = None, workers: int | None = None
 ) -> dict[str, NoStreamingDataset]:
-    """`tokenizer` is called only for data that is still text."""
-    sources = {}
-    for name, location in loader.dataset.locations.items():
-        files = _open_files(location, loader.dataset)
-        if tokenizer and not files.layout(0).token_column and "text" in files.layout(0).names:
-            files = ShardFiles(_tokenized(files, tokenizer(), workers or usable_cores()))
-        sources[name] = NoStreamingDataset(files, workers, location.token_dtype)
-    return sources
+    """`tokenizer` is called only for data that is still text.
+
+    One rank of each node checks every local source, so that a mistake shows before the model is built. The others
+    take its word, and open a source when a step first needs it.
+    """
+    config, locations = loader.dataset, loader.dataset.locations
+    cut = Cut(config.max_seq_len, split=config.long_documents == "split")
+    sources: dict[str, NoStreamingDataset] = {}
+
+    def open_all(names: list[str]) -> None:
+        with ThreadPoolExecutor(IO_THREADS) as pool:
+            each = pool.map if any(locations[name].remote for name in names) else map
+            found = list(each(lambda name: _open_files(locations[name], config), names))
+        for name, files in zip(names, found, strict=True):
+            if tokenizer and not files.layout(0).token_column and "text" in files.layout(0).names:
+                files = ShardFiles(_tokenized(files, tokenizer(), workers or usable_cores()))
+            sources[name] = NoStreamingDataset(files, workers, locations[name].token_dtype)
+            activity.ticks += 1
+
+    def check_local_sources() -> dict[str, Any]:
+        open_all([name for name, location in locations.items() if location.remote in (None, location.local)])
+        return {name: source.findings(cut) for name, source in sources.items() if source.is_plain}
+
+    for name, findings in once_per_node(["sources", config.to_dict()], check_local_sources).items():
+        if name not in sources:
+            sources[name] = NoStreamingDataset.from_findings(findings, cut)
+    open_all([name for name in locations if name not in sources])
+    return {name: sources[name] for name in locations}
 
 
 def _open_files(location: Location, dataset: DatasetConfig) -> ShardFiles:

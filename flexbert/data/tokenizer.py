@@ -9,6 +9,7 @@ from typing import Any
 from flexbert.data.masking import Masker
 from flexbert.errors import UserError
 from flexbert.files import write_files
+from flexbert.hub import from_the_hub
 
 Tokenizer = Any  # transformers' tokenizer classes differ between its versions
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -19,7 +20,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
     folder = Path(name).expanduser()
     try:
-        return AutoTokenizer.from_pretrained(folder if folder.is_dir() else name)
+        return from_the_hub("tokenizer", folder if folder.is_dir() else name, AutoTokenizer.from_pretrained)
     except (OSError, ValueError) as error:
         where = "from its folder" if folder.is_dir() else "as no folder has that name, and the hub did not serve it"
         raise UserError(

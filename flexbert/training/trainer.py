@@ -120,8 +120,8 @@ def _start_logging(
     return loggers
 
 
-def _extras(config: RunConfig, task: Task, inputs: Inputs, run_plan: RunPlan) -> Callable[[], dict[str, Any]]:
+def _extras(config: RunConfig, task: Task, inputs: Inputs, run_plan: RunPlan) -> Callable[[int], dict[str, Any]]:
     """What our checkpoints hold besides Composer's state. Only the model's description can change during a run."""
     tokenizer = portable_files(inputs.tokenizer) if inputs.tokenizer.is_fast else {}
     fixed = {"config": config.to_dict(), "eras": [phase.to_dict() for phase in run_plan.phases], "tokenizer": tokenizer}
-    return lambda: {**fixed, "model": task.description()}
+    return lambda step: {**fixed, "cursors": run_plan.plan.cursors_after(step), "model": task.description()}

@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 from flexbert.files import atomic_write
+from flexbert.node import this_launch
 
 FOLDER_NAME = ".watch"
-_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Board:
 
     @classmethod
     def for_this_launch(cls, run_folder: Path | None, world_size: int) -> "Board":
-        launch = [os.environ.get(name) for name in _LAUNCH_VARIABLES] if world_size > 1 else [uuid.uuid4()]
+        launch = this_launch() if world_size > 1 else uuid.uuid4()
         home = run_folder / FOLDER_NAME if run_folder else Path(tempfile.gettempdir()) / f"flexbert-{os.getuid()}"
         board = cls(home / hashlib.blake2b(repr(launch).encode(), digest_size=6).hexdigest())
         with suppress(OSError):

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from flexbert.checkpoint.format import open_checkpoint
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.errors import UserError
@@ -139,3 +140,57 @@ def test_splitting_uses_every_token_of_long_documents(project):
     pieces = np.sort(batches.plan.lines[0].take(0, batches.plan.lines[0].epoch_size), order=["index", "piece"])
     assert np.array_equal(batches.collate(pieces, 1)["input_ids"], np.concatenate(make_documents(9, 2, 90)))
     assert "piece" in project.batch(1, *overrides)["documents"][0]
+
+
+def many_streams(count, first=0):
+    """They read the three datasets in turn, each in an order of its own."""
+    names = list(SIZES)
+    weights = {f"s{number}": {"split": names[number % 3], "share": 1 + number % 5} for number in range(first, count)}
+    return f"{DATASET}.streams={weights}"
+
+
+def test_a_mixture_that_grows_and_shrinks_resumes_exactly_and_no_source_repeats_or_skips(project):
+    stages = [many_streams(3), many_streams(14), many_streams(14, first=2), many_streams(14)]
+    for number, stage in enumerate(stages, start=1):
+        project.train(stage, f"max_duration={6 * number}ba", "eval_interval=0")
+    assert [phase.get("version", 1) for phase in open_checkpoint(project.folder / "run").flexbert_state["eras"]] == [
+        1,
+        2,
+        2,
+        2,
+    ]
+    shown = [project.batch(step, stages[-1]) for step in range(1, 25)]
+    assert [each["batch_digest"] for each in shown] == project.column("batch_digest")
+    assert all(abs(each["tokens"] - 256) < 32 for each in shown[6:])
+
+    plan = plan_of(project, stages[-1])
+    for line in plan.lines:
+        seen = [each["index"] for step in shown for each in step["documents"] if each["source"] == line.source]
+        assert len(seen) > 2 and seen == line.take(0, 9000)["index"][: len(seen)].tolist()
+
+    project.train(
+        stages[-1], "max_duration=24ba", "eval_interval=0", "run_name=again", "load_path=run/ep0-ba20-rank0.pt", ranks=2
+    )
+    assert project.column("batch_digest", "again") == project.column("batch_digest")[20:]
+
+
+def test_a_config_may_list_thousands_of_streams(project):
+    streams = "".join(f"      s{number}: {{local: data, split: web, share: 1}}\n" for number in range(1800))
+    text = (project.folder / "config.yaml").read_text().replace("    split: train\n", f"    streams:\n{streams}")
+    (project.folder / "config.yaml").write_text(text)
+    assert len(project.config().train_loader.dataset.streams) == 1800
+
+
+def test_one_rank_of_a_node_checks_the_sources_and_the_others_open_them_when_needed(project, monkeypatch):
+    loader = project.config(many_streams(9)).train_loader
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    expected = Plan(first := open_sources(loader), first_phase(loader, first, 8)).samples(5)
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    (project.folder / "data").rename("away")
+    plan = Plan(second := open_sources(loader), first_phase(loader, second, 8))
+    with pytest.raises(UserError, match="There is no dataset"):  # asking again checks again
+        open_sources(loader)
+    (project.folder / "away").rename("data")
+    assert np.array_equal(plan.samples(5), expected) and np.array_equal(second["s4"][7], first["s4"][7])

@@ -10,6 +10,10 @@ import torch
 import transformers
 
 import flexbert
+from flexbert.checkpoint.history import data_history
+from flexbert.checkpoint.start import Start
+from flexbert.config.load import load_config
+from flexbert.data.sources import open_sources
 from flexbert.data.tokenizer import load_tokenizer
 from tests.support import faults
 from tests.support.corpus import write_dataset, write_tokenizer
@@ -83,10 +87,8 @@ def test_continued_pretraining_with_a_larger_vocabulary_outlives_its_source(proj
 
 
 def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(project, modernbert_base):
-    from flexbert.config.load import load_config
     from flexbert.data.collate import MaskedLMCollator
     from flexbert.data.order.plan import Plan, first_phase
-    from flexbert.data.sources import open_sources
     from flexbert.data.tokenizer import masker_for
 
     tokenizer, config = load_tokenizer(modernbert_base), YAMLS / "continued-pretraining.yaml"
@@ -106,3 +108,14 @@ def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(pr
         theirs = transformers.AutoModelForMaskedLM.from_pretrained(modernbert_base)
         loss = theirs(torch.from_numpy(batch["input_ids"])[None].long(), labels=labels).loss
     assert float(log.split("| loss ")[1].split()[0]) == pytest.approx(loss.item(), abs=2e-4)
+
+
+@pytest.mark.parametrize("world_size", [8, 48, 64])
+@pytest.mark.parametrize(("size", "smallest", "full"), [("base", 768, 4608), ("large", 448, 4928)])
+def test_the_batch_grows_as_published_on_any_number_of_gpus(project, size, smallest, full, world_size):
+    config = load_config(
+        YAMLS / f"modernbert/{size}-pretrain.yaml", ["data_local=data", "device_train_microbatch_size=7"]
+    )
+    (phase,) = data_history(config, open_sources(config.train_loader), Start(), world_size).phases
+    assert [rows for _, rows in phase.warmup] == list(range(smallest, full, smallest))
+    assert phase.warmup[-1][0] == config.train_loader.batch_size_warmup_tokens

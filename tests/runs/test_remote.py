@@ -1,15 +1,21 @@
 """Data and checkpoints on S3."""
 
+import multiprocessing
+import os
 import shutil
+import subprocess
+import sys
 import uuid
 
 import numpy as np
 import pytest
 
+from flexbert.data.order.line import Line, Order
 from flexbert.data.sources import open_sources
 from flexbert.data.storage.checksums import PAGE_BYTES
 from flexbert.errors import FlexBertError
 from tests.support.corpus import write_dataset
+from tests.support.jobs import free_port
 from tests.support.project import SHORT_RUN, command
 from tests.support.s3 import LocalS3
 
@@ -139,3 +145,54 @@ def test_prepare_reads_urls(project, s3, bucket):
     assert "2 documents, 7 tokens" in command(
         "prepare", f"s3://{bucket}/texts/*.txt", "--tokenizer", "tokenizer", "--out", "out"
     )
+
+
+@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (1, 6), (2, 3)])
+def test_a_windows_requests_grow_with_nodes_and_not_with_workers(project, s3, bucket, nodes, workers):
+    write_dataset(project.folder / "long/train", [[2, 3], [2, 9, 3], [2, 9, 9, 3]] * 30_000, shard_bytes=1 << 22)
+    command("index", "long", "--max-seq-len=32")
+    s3.upload(project.folder / "long", bucket)
+
+    def seek(index):
+        return Line("default", index, Order(32), window_blocks=3).take(999, 2000).tolist()
+
+    def seek_in_a_worker(index):
+        sys.exit(seek(index) != expected)
+
+    expected = seek(open_sources(project.config("data_local=long").train_loader)["default"].index)
+    indexes = [open_remote(project, bucket, local=f"node{node}").index for node in range(nodes)]
+    s3.requests.clear()
+    seek(open_remote(project, bucket, local="alone").index)
+    alone = sum(path.endswith(".lengths") for path in s3.requests)
+    s3.requests.clear()
+    forked = [
+        multiprocessing.get_context("fork").Process(target=seek_in_a_worker, args=[each]) for each in indexes * workers
+    ]
+    for process in forked:
+        process.start()
+    for process in forked:
+        process.join()
+    assert {process.exitcode for process in forked} == {0}
+    assert 0 < alone * nodes == sum(path.endswith(".lengths") for path in s3.requests)
+
+
+def test_a_nodes_ranks_list_a_dataset_once(project, s3, bucket):
+    command("index", "data")
+    s3.upload(project.folder / "data", bucket)
+    s3.requests.clear()
+    project.train(*from_s3(bucket), "max_duration=1ba", "eval_interval=0", ranks=3)
+    assert s3.requests.count(f"/{bucket}") == s3.requests.count(f"/{bucket}/train/index.json") == 1
+
+
+def test_a_public_bucket_at_s3_endpoint_url_needs_no_credentials(s3, bucket, tmp_path):
+    s3.client.put_object(Bucket=bucket, Key="public", Body=b"for all", ACL="public-read")
+    s3.client.put_object(Bucket=bucket, Key="private", Body=b"for us")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    environment |= {"S3_ENDPOINT_URL": s3.environment["AWS_ENDPOINT_URL"], "HOME": str(tmp_path)}
+    # Were S3_ENDPOINT_URL ignored, the requests would still stay on loopback.
+    environment |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    script = (
+        f"from flexbert.remote import *; r = Remote('s3://{bucket}', 0); print(r.read('public')); r.read('private')"
+    )
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert "for all" in done.stdout and "private is not public, and there are no AWS credentials" in done.stderr

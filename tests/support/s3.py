@@ -13,6 +13,7 @@ from werkzeug.serving import make_server
 class LocalS3:
     def __init__(self):
         self.sent = 0
+        self.requests = []  # each one's path
         self.faults = []  # for the next reads of a shard: "503", "drop" or "stall"
         self._app = DomainDispatcherApplication(create_backend_app)
         logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
@@ -37,6 +38,7 @@ class LocalS3:
         self._server.shutdown()
 
     def _serve(self, request, start_response):
+        self.requests.append(request["PATH_INFO"])
         reads_shard = request["REQUEST_METHOD"] == "GET" and ".mds" in request["PATH_INFO"]
         fault = self.faults.pop() if reads_shard and self.faults else None
         if fault == "503":

@@ -48,7 +48,7 @@ train_loader:
     streaming: false
   num_workers: 2
   sequence_packing: true
-  batch_size_warmup_min_size: 96
+  batch_size_warmup_global_min_size: 768
   batch_size_warmup_tokens: 50_000_000_000tok
 
 eval_loader:

@@ -11,7 +11,7 @@ model:
   model_config: {num_hidden_layers: 28, hidden_size: 1024, intermediate_size: 2624, num_attention_heads: 16}
 
 train_loader:
-  batch_size_warmup_min_size: 56
+  batch_size_warmup_global_min_size: 448
   batch_size_warmup_tokens: 10_000_000_000tok
 
 optimizer:

@@ -1,12 +1,11 @@
 """Carrying a run's place in its data over a change of settings."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.data.order.phase import DataPhase
-from flexbert.data.order.plan import line_of
+from flexbert.data.order.plan import FEW_SOURCES, line_of
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
 
@@ -28,11 +27,17 @@ def differences(stored: DataPhase, wanted: DataPhase) -> dict[str, str]:
 
 
 def carry_on(
-    phases: Sequence[DataPhase], step: int, wanted: DataPhase, sources: Sources, unseen: UnseenDocuments | None
-) -> list[DataPhase]:
-    """The history of a run that goes on after `step`, from the next document, with the settings of `wanted`."""
-    last = phases[-1].moved_to(step)
-    wanted = replace(wanted, rest=last.rest)
+    last: DataPhase, wanted: DataPhase, sources: Sources, unseen: UnseenDocuments | None, version: int | None = None
+) -> DataPhase:
+    """The phase that goes on where `last` starts, from the next document, with the settings of `wanted`.
+
+    A run keeps its version of the order, unless `version` asks for another or it has just outgrown version 1.
+    """
+    has_outgrown = len(last.shares[0][1]) <= FEW_SOURCES < len(sources)
+    version = version or (2 if has_outgrown else last.version)
+    new_windows = {name: blocks for name, blocks in wanted.windows.items() if version == 2 and name not in last.cursors}
+    wanted = replace(wanted, rest=last.rest, version=version, windows=last.windows | new_windows)
+
     cursors, fingerprints = last.cursors, last.fingerprints
     if last.order != wanted.order:
         if dropped := sorted(set(cursors) - set(sources)):
@@ -42,12 +47,14 @@ def carry_on(
             for name in sources.keys() & cursors.keys()
         }
         fingerprints = {}
-    phase = replace(
+    elif version == 2 and (last.version, last.shares) != (2, wanted.shares):
+        # Version 1 leaves a cursor inside a document, which the merged line would count again.
+        moved = (name for name in sources if cursors.get(name))
+        cursors = cursors | {name: line_of(name, sources, last, unseen).next_start(cursors[name]) for name in moved}
+    return replace(
         wanted,
-        steps_before=step,
+        steps_before=last.steps_before,
         position=last.position,
         cursors={**wanted.cursors, **cursors},
         fingerprints={**fingerprints, **wanted.fingerprints},
     )
-    # An unchanged phase goes on as it is, so that restarts leave no trace in the rounding of shares.
-    return list(phases) if phase == last else [*phases, phase]

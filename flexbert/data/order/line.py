@@ -50,14 +50,24 @@ class _Window(NamedTuple):
 
 
 class Line:
-    def __init__(self, source: str, index: LengthIndex, order: Order, unseen: UnseenDocuments | None = None) -> None:
+    """One source's samples by their offsets. It reads no lengths until some are asked for."""
+
+    def __init__(
+        self,
+        source: str,
+        index: LengthIndex,
+        order: Order,
+        unseen: UnseenDocuments | None = None,
+        window_blocks: int | None = None,
+    ) -> None:
         """In the epoch of `unseen`, the documents that are left stand at the end, and the line begins with them."""
         self.source = source
         self.index = index
         self.order = order
         self.unseen = unseen
-        self._totals = index.block_totals(order.cut)
-        self.tokens, self.samples = self._totals.sum(axis=1).tolist()
+        self.window_blocks = window_blocks or WINDOW_BLOCKS
+        self.tokens, self.samples = index.size(order.cut)
+        self._blocks = -(-index.meta.documents // BLOCK)
         self._whole_size = self.tokens if order.sequence_packing else self.samples
         self.epoch_size = min(self._whole_size, order.epoch_limit or self._whole_size)
         self._last_epoch: _Epoch | None = None
@@ -65,19 +75,29 @@ class Line:
 
     def take(self, start: int, stop: int) -> np.ndarray:
         """The samples that start in [start, stop)."""
-        parts = [np.empty(0, SAMPLE)]
-        while start < stop:
+        return self.spans(start, stop)[0] if start < stop else np.empty(0, SAMPLE)
+
+    def spans(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Those samples, and [samples + 1] offsets: where each starts, and where the next one does."""
+        parts, bounds = [], []
+        while True:
             epoch, offset = divmod(start, self.epoch_size)
             window = self._window_at(epoch, offset)
             end = min(offset + stop - start, int(window.starts[-1]), self.epoch_size)
-            first, last = np.searchsorted(window.starts, [offset, end])
+            first, last = window.starts.searchsorted([offset, end])
             part = np.zeros(last - first, SAMPLE)
             part["epoch"] = epoch
             part["index"], part["piece"] = np.divmod(window.names[first:last], 1 << PIECE_BITS)
             part["length"] = window.lengths[first:last]
             parts.append(part)
+            offsets = start - offset + np.minimum(window.starts[first : last + 1], self.epoch_size)
             start += end - offset
-        return np.concatenate(parts)
+            if start >= stop:
+                return (np.concatenate(parts), np.concatenate([*bounds, offsets])) if bounds else (part, offsets)
+            bounds.append(offsets[:-1])
+
+    def next_start(self, offset: int) -> int:
+        return int(self.spans(offset, offset)[1][0])
 
     def start_of(self, epoch: int) -> int:
         return epoch * self.epoch_size + int(self._epoch(epoch).starts[0])
@@ -94,12 +114,12 @@ class Line:
     def _epoch(self, number: int) -> _Epoch:
         if self._last_epoch and self._last_epoch.number == number:
             return self._last_epoch
-        totals = self._totals
+        totals = self.index.block_totals(self.order.cut)
         if self.unseen and self.unseen.epoch == number:
             totals = self.unseen.block_totals(self.index, self.order.cut)
         block_sizes = totals[0 if self.order.sequence_packing else 1]
         count = totals.shape[1]
-        windows = -(-count // WINDOW_BLOCKS)
+        windows = -(-count // self.window_blocks)
         if self.order.shuffle:
             # Each window takes one block from every stratum of `windows` consecutive blocks, so it
             # is a fair sample even of a corpus that is stored source after source.
@@ -107,8 +127,8 @@ class Line:
             ranks = np.argsort(draw(self._key("blocks", number), strata), axis=1)
             blocks = (ranks + strata[:, :1]).T
         else:
-            blocks = np.arange(windows * WINDOW_BLOCKS).reshape(windows, -1)
-        sizes = np.pad(block_sizes, (0, blocks.size - count))[blocks].sum(axis=1)
+            blocks = np.arange(windows * self.window_blocks).reshape(windows, -1)
+        sizes = np.concatenate([block_sizes, np.zeros(blocks.size - count, np.int64)])[blocks].sum(axis=1)
         self._last_epoch = _Epoch(number, blocks, np.cumsum([self._whole_size - sizes.sum(), *sizes]))
         return self._last_epoch
 
@@ -120,7 +140,7 @@ class Line:
             return self._last_window
         epoch = self._epoch(epoch_number)
         blocks = epoch.blocks[number]
-        blocks = blocks[blocks < self._totals.shape[1]]
+        blocks = blocks[blocks < self._blocks]
         lengths = self.index.read_blocks(blocks)
         documents = (blocks[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: len(lengths)]
         if self.unseen and self.unseen.epoch == epoch_number:

@@ -1,16 +1,13 @@
 """How much of each step each source gets."""
 
-from typing import NamedTuple
+import math
 
 from flexbert.config.data import DatasetConfig
+from flexbert.data.order.line import WINDOW_BLOCKS
 from flexbert.data.order.phase import Shares
+from flexbert.data.storage.index import Size
 
-
-class Size(NamedTuple):
-    """Of one epoch of a source."""
-
-    tokens: int
-    samples: int
+_FEWEST_WINDOW_BLOCKS = 4
 
 
 def shares_of(dataset: DatasetConfig, sizes: dict[str, Size], packed: bool) -> Shares:
@@ -33,6 +30,15 @@ def shares_of(dataset: DatasetConfig, sizes: dict[str, Size], packed: bool) -> S
         # Rounded, so that no machine's last digit can change the order.
         phases[start] = {name: round(weight / total, 12) for name, weight in weights.items()}
     return tuple(phases.items())
+
+
+def windows_of(shares: Shares) -> dict[str, int]:
+    """The blocks in each source's window. They share one window, so a seek costs the same for any number of them.
+
+    A block still makes up at most a thousandth of a step, as it does in the shuffle of a single source.
+    """
+    largest = {name: max(weights[name] for _, weights in shares) for name in shares[0][1]}
+    return {name: max(_FEWEST_WINDOW_BLOCKS, math.ceil(share * WINDOW_BLOCKS)) for name, share in largest.items()}
 
 
 def samples_in_an_epoch(dataset: DatasetConfig, sizes: dict[str, Size]) -> int:

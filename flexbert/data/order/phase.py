@@ -5,12 +5,15 @@ data state is a few integers, and any past step can be shown again.
 """
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
 from flexbert.data.order.line import Order
+from flexbert.errors import check_format
+
+NEWEST_VERSION = 2
 
 Warmup = tuple[tuple[int, int], ...]
 """Pairs of (run position, batch size): that size holds until that position."""
@@ -20,6 +23,8 @@ Shares = tuple[tuple[int, dict[str, float]], ...]
 
 @dataclass(frozen=True)
 class DataPhase:
+    """The data settings of a run of steps, and where the first of them starts."""
+
     order: Order
     batch_size: int
     warmup: Warmup
@@ -29,6 +34,8 @@ class DataPhase:
     steps_before: int = 0
     position: int = 0  # the run position at the phase's start: the sum of batch size x max_seq_len
     rest: dict[str, Any] | None = None  # after a rescue: the `name` of its file, and its `epoch`
+    version: int = 1  # of the mixture's order: 2 is an `Interleaving`
+    windows: dict[str, int] = field(default_factory=dict)  # blocks in a source's window, if fewer than usual
 
     def position_after(self, step: int) -> int:
         position = self.position
@@ -43,6 +50,7 @@ class DataPhase:
         return (self.position_after(step) - self.position_after(step - 1)) // self.order.max_seq_len
 
     def cursors_after(self, step: int) -> dict[str, int]:
+        """In version 1, where the sources do not depend on each other."""
         position = self.position_after(step)
         unit = 1 if self.order.sequence_packing else self.order.max_seq_len
         moved = dict.fromkeys(self.cursors, Fraction(0))
@@ -54,15 +62,23 @@ class DataPhase:
                 moved[source] += stretch * Fraction(weight) / total
         return {source: cursor + math.floor(moved[source]) for source, cursor in self.cursors.items()}
 
-    def moved_to(self, step: int) -> "DataPhase":
-        """The same settings, starting after `step`."""
-        return replace(self, steps_before=step, position=self.position_after(step), cursors=self.cursors_after(step))
+    def moved_to(self, step: int, cursors: dict[str, int] | None = None) -> "DataPhase":
+        """The same settings, starting after `step`. Version 2 needs the `cursors` that were stored at that step."""
+        if step == self.steps_before:
+            return self
+        cursors = self.cursors_after(step) if self.version == 1 else cursors
+        assert cursors is not None
+        return replace(self, steps_before=step, position=self.position_after(step), cursors=cursors)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        if self.version == 1 and not self.windows:  # as the first release reads it
+            del stored["version"], stored["windows"]
+        return stored
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "DataPhase":
+        check_format("The run's data order", stored.get("version", 1), NEWEST_VERSION)
         return cls(**{**stored, "order": Order(**stored["order"])})
 
 

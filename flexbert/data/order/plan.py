@@ -6,12 +6,17 @@ from typing import Any
 import numpy as np
 
 from flexbert.config.data import DEFAULT_SOURCE, LoaderConfig
+from flexbert.data.order.interleaving import Interleaving
 from flexbert.data.order.line import Line, Order
-from flexbert.data.order.mixture import Size, shares_of
+from flexbert.data.order.mixture import shares_of, windows_of
 from flexbert.data.order.phase import DataPhase, Shares, Warmup
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
+from flexbert.data.storage.index import Size
 from flexbert.errors import UserError
+
+FEW_SOURCES = 8  # a new mixture of more gets version 2 of the order
+_SOURCES_REPORTED = 12  # in one step
 
 
 def order_of(loader: LoaderConfig, rows_an_epoch: int = 0) -> Order:
@@ -28,7 +33,7 @@ def order_of(loader: LoaderConfig, rows_an_epoch: int = 0) -> Order:
 
 
 def sizes_of(sources: Sources, order: Order) -> dict[str, Size]:
-    return {name: Size(*source.index.block_totals(order.cut).sum(axis=1).tolist()) for name, source in sources.items()}
+    return {name: source.index.size(order.cut) for name, source in sources.items()}
 
 
 def first_phase(
@@ -37,7 +42,9 @@ def first_phase(
     """The phase that a new run with this config starts in."""
     order = order_of(loader, subset * batch_size)
     shares: Shares = ((0, dict.fromkeys(sources, 1.0)),)
+    version = 1
     if len(sources) > 1:
+        version = loader.dataset.order_version or (1 if len(sources) <= FEW_SOURCES else 2)
         shares = shares_of(loader.dataset, sizes_of(sources, order), order.sequence_packing)
     return DataPhase(
         order=order,
@@ -46,6 +53,8 @@ def first_phase(
         shares=shares,
         fingerprints={name: source.index.meta.fingerprint for name, source in sources.items()},
         cursors=dict.fromkeys(sources, 0),
+        version=version,
+        windows=windows_of(shares) if version == 2 else {},
     )
 
 
@@ -57,13 +66,16 @@ class Plan:
         self.phase = phase
         self.names = sorted(sources)
         self.lines = [line_of(name, sources, phase, unseen) for name in self.names]
+        self._merged = Interleaving(self.lines, phase) if phase.version == 2 else None
+        self._epoch_size = sum(line.epoch_size for line in self.lines)
 
     def samples(self, step: int, *, one_pass: bool = False) -> np.ndarray:
         """The global batch of a step, counted from 1."""
-        starts = self.phase.cursors_after(step - 1)
-        stops = self.phase.cursors_after(step)
         if self.phase.rest and DEFAULT_SOURCE in self.sources:
-            self._check_unseen(starts[DEFAULT_SOURCE], self.phase.rest)
+            self._check_unseen(step, self.phase.rest)
+        if self._merged:
+            return self._merged.samples(step)
+        starts, stops = self.phase.cursors_after(step - 1), self.phase.cursors_after(step)
         parts = []
         for number, line in enumerate(self.lines):
             stop = min(stops[line.source], line.epoch_size) if one_pass else stops[line.source]
@@ -74,26 +86,44 @@ class Plan:
     def digest(self, samples: np.ndarray) -> str:
         return hashlib.blake2b("\0".join(self.names).encode() + samples.tobytes(), digest_size=8).hexdigest()
 
+    def cursors_after(self, step: int) -> dict[str, int]:
+        """Each source's offset on its line. A checkpoint keeps them, so that a resume may drop a source."""
+        if not self._merged:
+            return self.phase.cursors_after(step)
+        return self.phase.cursors | dict(zip(self.names, self._merged.cursors_after(step).tolist(), strict=True))
+
+    def sources_reported_at(self, step: int) -> range:
+        """Their numbers. Many sources take turns, so that a step's record stays small."""
+        turns = -(-len(self.names) // _SOURCES_REPORTED)
+        return range(step % turns, len(self.names), turns)
+
     def progress_by_source(self, step: int) -> dict[str, float]:
         """Without packing, tokens are reckoned from the mean length."""
-        cursors, figures = self.phase.cursors_after(step), {}
-        for line in self.lines:
-            cursor = cursors[line.source]
+        cursors, figures = self._shares_after(step), {}
+        for number in self.sources_reported_at(step):
+            line, cursor = self.lines[number], cursors[number]
             packed = self.phase.order.sequence_packing
             figures[f"data/{line.source}/tokens"] = cursor if packed else cursor * line.tokens // line.samples
             figures[f"data/{line.source}/epochs"] = cursor / line.epoch_size
         return figures
 
     def epochs_after(self, step: int) -> float:
-        cursors = self.phase.cursors_after(step)
-        return sum(cursors[name] for name in self.names) / sum(line.epoch_size for line in self.lines)
+        return sum(self._shares_after(step)) / self._epoch_size
 
     def steps_in_one_pass(self) -> int:
         row = self.phase.order.max_seq_len if self.phase.order.sequence_packing else 1
-        return -(-sum(line.epoch_size for line in self.lines) // (self.phase.batch_size * row))
+        return -(-self._epoch_size // (self.phase.batch_size * row))
 
-    def _check_unseen(self, cursor: int, named: dict[str, Any]) -> None:
-        line = self.lines[self.names.index(DEFAULT_SOURCE)]
+    def _shares_after(self, step: int) -> list[int]:
+        """The cursors to within about a sample, with no seek."""
+        if self._merged:
+            return self._merged.shares_after(step).tolist()
+        cursors = self.phase.cursors_after(step)
+        return [cursors[name] for name in self.names]
+
+    def _check_unseen(self, step: int, named: dict[str, Any]) -> None:
+        number = self.names.index(DEFAULT_SOURCE)
+        line, cursor = self.lines[number], self._shares_after(step - 1)[number]
         if line.unseen is None and cursor // line.epoch_size <= named["epoch"]:
             raise UserError(
                 f"This run is still finishing upstream's epoch, and needs {named['name']} beside its checkpoint. "
@@ -102,4 +132,5 @@ class Plan:
 
 
 def line_of(name: str, sources: Sources, phase: DataPhase, unseen: UnseenDocuments | None) -> Line:
-    return Line(name, sources[name].index, phase.order, unseen if phase.rest and name == DEFAULT_SOURCE else None)
+    unseen = unseen if phase.rest and name == DEFAULT_SOURCE else None
+    return Line(name, sources[name].index, phase.order, unseen, phase.windows.get(name))

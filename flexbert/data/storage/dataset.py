@@ -1,12 +1,15 @@
 """A tokenized corpus with random access."""
 
 import logging
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from flexbert.data.order.line import WINDOW_BLOCKS
 from flexbert.data.storage import mds
+from flexbert.data.storage.index import Cut, LengthIndex, Meta, Size
 from flexbert.data.storage.indexing import open_index
 from flexbert.data.storage.remote_index import open_remote_index
 from flexbert.data.storage.remote_shards import RemoteShardFiles
@@ -27,6 +30,7 @@ class NoStreamingDataset:
         self.files = files
         self.origin = files.origin
         self.is_plain = files.is_plain
+        self.index: LengthIndex
         if isinstance(files, RemoteShardFiles):
             self.index = open_remote_index(files, index_workers)
         else:
@@ -35,6 +39,27 @@ class NoStreamingDataset:
             raise UserError(f"The dataset in {files.origin} is empty: no document has a token. Check its conversion.")
         if not (files.is_plain or files.by_pages):
             _state_the_cost(files)
+
+    def findings(self, cut: Cut) -> dict[str, Any]:
+        """What opening plain shards has found, for `from_findings`."""
+        return {
+            "folder": str(self.files.folder),
+            "index": str(self.index.folder),
+            "meta": asdict(self.index.meta),
+            "size": self.index.size(cut),
+        }
+
+    @classmethod
+    def from_findings(cls, findings: dict[str, Any], cut: Cut) -> "NoStreamingDataset":
+        """A dataset that another rank has just checked. No file is touched until a step needs it."""
+        dataset = cls.__new__(cls)
+        dataset.index = LengthIndex(Path(findings["index"]), Meta(**findings["meta"]))
+        dataset.index.sizes[cut] = Size(*findings["size"])
+        dataset.files = ShardFiles(Path(findings["folder"]))
+        dataset.files.raw_dtype = dataset.index.meta.raw_dtype
+        dataset.origin = dataset.files.origin
+        dataset.is_plain = dataset.files.is_plain = True
+        return dataset
 
     def __len__(self) -> int:
         return self.index.meta.documents

@@ -14,7 +14,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 FOLDER_NAME = "flexbert-index"
 BLOCK = 1024
+_MAPPED_FROM_DOCUMENTS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,27 @@ class Meta:
     format_version: int = FORMAT_VERSION
 
 
+class Size(NamedTuple):
+    """Of one epoch of a source."""
+
+    tokens: int
+    samples: int
+
+
 class LengthIndex:
+    """The lengths of one dataset's documents, read as they are needed."""
+
     def __init__(self, folder: Path, meta: Meta) -> None:
         self.folder = folder
         self.meta = meta
         self.path = folder / f"{meta.fingerprint}.lengths"
+        self.sizes: dict[Cut, Size] = {}
+        self._totals: dict[Cut, np.ndarray] = {}
+
+    def size(self, cut: Cut) -> Size:
+        if cut not in self.sizes:
+            self.sizes[cut] = Size(*self.block_totals(cut).sum(axis=1).tolist())
+        return self.sizes[cut]
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
         """The lengths of these blocks' documents, end to end."""
@@ -87,14 +106,21 @@ class LengthIndex:
         return f"{self.meta.fingerprint}.{cut}.npy"
 
     def block_totals(self, cut: Cut) -> np.ndarray:
+        if cut not in self._totals:
+            self._totals[cut] = self._load_totals(cut)
+        return self._totals[cut]
+
+    def _load_totals(self, cut: Cut) -> np.ndarray:
         name = self.totals_name(cut)
+        # A map is shared by a node's ranks, but holds a file open, and a mixture may have thousands of sources.
+        load = partial(np.load, mmap_mode="r" if self.meta.documents > _MAPPED_FROM_DOCUMENTS else None)
         homes = [self.folder, cache_folder() / "blocks"]
         for home in homes:
             with suppress(OSError, ValueError, EOFError):
-                return np.load(home / name, mmap_mode="r")
+                return load(home / name)
         with writing_in(homes) as home:
             with suppress(OSError, ValueError, EOFError):  # another rank may have held the lock
-                return np.load(home / name, mmap_mode="r")
+                return load(home / name)
             parts = []
             with phase(f"Summing lengths at {cut.max_seq_len}", self.meta.documents, "documents") as summing:
                 for lengths in self.chunks():
@@ -111,7 +137,7 @@ class IndexInMemory(LengthIndex):
 
     def __init__(self, lengths: Sequence[int] | np.ndarray, fingerprint: str = "") -> None:
         self.lengths = np.asarray(lengths, np.uint32)
-        self.meta = Meta(len(self.lengths), int(self.lengths.sum()), fingerprint, fingerprint)
+        super().__init__(Path(), Meta(len(self.lengths), int(self.lengths.sum()), fingerprint, fingerprint))
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
         return np.concatenate([self.lengths[block * BLOCK : (block + 1) * BLOCK] for block in blocks])
@@ -119,7 +145,7 @@ class IndexInMemory(LengthIndex):
     def chunks(self) -> Iterator[np.ndarray]:
         yield self.lengths
 
-    def block_totals(self, cut: Cut) -> np.ndarray:
+    def _load_totals(self, cut: Cut) -> np.ndarray:
         return cut.block_totals(self.lengths)
 
 

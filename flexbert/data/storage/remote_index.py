@@ -1,6 +1,5 @@
 """A length index in remote storage."""
 
-import json
 import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from flexbert.data.hashing import digest_of
 from flexbert.data.storage.checksums import checksums_name
 from flexbert.data.storage.index import BLOCK, FOLDER_NAME, FORMAT_VERSION, Cut, LengthIndex, Meta
 from flexbert.data.storage.indexing import open_index
+from flexbert.data.storage.mapping import map_file
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import IO_THREADS
 from flexbert.errors import check_format
@@ -19,12 +19,13 @@ from flexbert.locks import locked
 
 log = logging.getLogger(__name__)
 
+_BLOCKS_APART = 16  # nearer blocks come in one request, since a store limits requests and not bytes
+
 
 def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthIndex:
     """The index that lies beside the shards. If none fits them, every shard is fetched to build one here."""
-    name = f"{FOLDER_NAME}/meta.json"
-    stored = json.loads(files.remote.read(name)) if name in files.entries else {}
-    check_format(files.remote / name, stored.get("format_version", 0), FORMAT_VERSION)
+    stored = files.index_meta
+    check_format(f"The index of {files.origin}", stored.get("format_version", 0), FORMAT_VERSION)
     if stored.get("listing") != files.listing or stored["raw_dtype"] != files.raw_dtype:
         log.warning(
             f"{files.origin} has no index that fits it, so a first start must download every shard. To avoid "
@@ -36,7 +37,7 @@ def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthInd
     _ = files.stamp  # checks the shards' sizes
     index = RemoteIndex(files, Meta(**stored))
     if path := index.download(checksums_name(index)):
-        files.checksums = np.memmap(path, "<u4", "r")
+        files.checksums = np.frombuffer(map_file(path), "<u4")
     elif files.by_pages:
         log.warning(
             f"{files.origin} has no page checksums, so only sizes and structure are checked. Make them with "
@@ -46,7 +47,7 @@ def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthInd
 
 
 class RemoteIndex(LengthIndex):
-    """The lengths stay where they are, and are read a block at a time."""
+    """The lengths stay where they are, and are read a window at a time."""
 
     def __init__(self, files: RemoteShardFiles, meta: Meta) -> None:
         super().__init__(files.folder / FOLDER_NAME / digest_of(files.origin), meta)
@@ -54,26 +55,36 @@ class RemoteIndex(LengthIndex):
         self._name = f"{FOLDER_NAME}/{self.path.name}"
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
-        runs = np.split(blocks, 1 + np.flatnonzero(np.diff(blocks) != 1))
-        with ThreadPoolExecutor(4 * IO_THREADS) as pool:
-            return np.concatenate(list(pool.map(lambda run: self._read(int(run[0]), len(run)), runs)))
+        """Through the cache, since every worker of every rank needs the same window at the same moment."""
+        name = f"{self.meta.fingerprint}.{digest_of(blocks.tolist())}.lengths"
+        return np.frombuffer(self.files.cache.use(name, lambda: self._fetch_blocks(blocks), Path.read_bytes), "<u4")
 
     def chunks(self) -> Iterator[np.ndarray]:
         return (self._read(block, 1024) for block in range(0, -(-self.meta.documents // BLOCK), 1024))
 
-    def block_totals(self, cut: Cut) -> np.ndarray:
+    def _load_totals(self, cut: Cut) -> np.ndarray:
         self.download(self.totals_name(cut))
-        return super().block_totals(cut)
+        return super()._load_totals(cut)
 
     def download(self, name: str) -> Path | None:
         """A file of the remote index, if it has one of that name."""
         if not (entry := self.files.entries.get(f"{FOLDER_NAME}/{name}")):
             return None
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder / "lock"):
-            if not (self.folder / name).exists():
-                self.files.remote.download(f"{FOLDER_NAME}/{name}", entry.size, self.folder / name)
+        if not (self.folder / name).exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with locked(self.folder / "lock"):
+                if not (self.folder / name).exists():
+                    self.files.remote.download(f"{FOLDER_NAME}/{name}", entry.size, self.folder / name)
         return self.folder / name
+
+    def _fetch_blocks(self, blocks: np.ndarray) -> bytes:
+        def fetch(near: np.ndarray) -> bytes:
+            lengths = self._read(int(near[0]), int(near[-1] - near[0]) + 1)
+            return b"".join(lengths[start : start + BLOCK].tobytes() for start in (near - near[0]) * BLOCK)
+
+        gaps = np.diff(blocks)
+        with ThreadPoolExecutor(4 * IO_THREADS) as pool:
+            return b"".join(pool.map(fetch, np.split(blocks, 1 + np.flatnonzero((gaps < 0) | (gaps > _BLOCKS_APART)))))
 
     def _read(self, first_block: int, blocks: int) -> np.ndarray:
         end = min(self.meta.documents, (first_block + blocks) * BLOCK)

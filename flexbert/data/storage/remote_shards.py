@@ -1,5 +1,6 @@
 """A dataset in remote storage. With its index there too, only the pages that a step needs are fetched."""
 
+import json
 import os
 import struct
 import zlib
@@ -11,22 +12,29 @@ from pathlib import Path
 import numpy as np
 
 from flexbert.data.storage.checksums import PAGE_BYTES, first_pages
+from flexbert.data.storage.index import FOLDER_NAME
 from flexbert.data.storage.manifest import INDEX_NAME, Blob, parse_manifest
 from flexbert.data.storage.shards import IO_THREADS, ShardFiles
 from flexbert.errors import UserError
 from flexbert.files import is_writable
-from flexbert.remote import Remote
+from flexbert.node import once_per_node
+from flexbert.remote import Entry, Remote
+
+_META_NAME = f"{FOLDER_NAME}/meta.json"
 
 
 class RemoteShardFiles(ShardFiles):
     def __init__(self, remote: Remote, folder: Path, cache_limit: int | None, whole_shards: bool) -> None:
         self.remote = remote
-        self.entries = remote.listing()
+        listing, texts = once_per_node(["dataset", remote.url], partial(_describe, remote))
+        self.entries = {name: Entry(*entry) for name, entry in listing.items()}
+        self.index_meta = json.loads(texts.get(_META_NAME, "{}"))
         if INDEX_NAME not in self.entries:
             raise UserError(f"There is no dataset at {remote.url}: it has no {INDEX_NAME}. Check `remote` and `split`.")
         if not is_writable(folder):
             raise UserError(f"Cannot keep fetched data in {folder}. Set the dataset's `local` to a writable folder.")
-        super().__init__(folder, cache_limit, parse_manifest(remote.read(INDEX_NAME), remote.url))
+        super().__init__(folder, cache_limit)
+        self.shards = parse_manifest(texts[INDEX_NAME].encode(), remote.url)
         self.is_plain = False
         self.by_pages = not whole_shards and all(shard.raw.name in self.entries for shard in self.shards)
         self.checksums: np.ndarray | None = None
@@ -97,6 +105,13 @@ class RemoteShardFiles(ShardFiles):
                 raise FileNotFoundError
             blob.check_size(self.entries[blob.name].size)
         return self.entries[blob.name].version
+
+
+def _describe(remote: Remote) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The dataset's files, and the text of the two that describe it."""
+    entries = remote.listing()
+    names = entries.keys() & {INDEX_NAME, _META_NAME}
+    return entries, {name: remote.read(name).decode(errors="replace") for name in names}
 
 
 def _range_reader(start: int, end: int) -> Callable[[Path], bytes]:

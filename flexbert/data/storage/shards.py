@@ -21,6 +21,7 @@ from flexbert.errors import FlexBertError, UserError
 from flexbert.files import cache_folder, is_writable
 
 IO_THREADS = 16  # a cluster's filesystem is slow to answer, but answers many at once
+_WINDOW_BYTES = 1 << 22  # the lengths of a window, which are cached beside the pages
 _PROBES = 8
 _PROBE_BYTES = 4096
 _PROBE_WHOLE_BELOW = 1 << 20
@@ -32,12 +33,18 @@ class ShardFiles:
 
     by_pages = False  # whether a document can be fetched without the rest of its shard
 
-    def __init__(self, folder: Path, cache_limit: int | None = None, shards: list[Shard] | None = None) -> None:
+    def __init__(self, folder: Path, cache_limit: int | None = None) -> None:
         self.folder = folder
         self.cache_limit = cache_limit
-        self.shards = shards or read_manifest(folder)
-        self.first_documents = np.cumsum([0, *(shard.samples for shard in self.shards)])
         self.raw_dtype = "uint8"
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return read_manifest(self.folder)
+
+    @cached_property
+    def first_documents(self) -> np.ndarray:
+        return np.cumsum([0, *(shard.samples for shard in self.shards)])
 
     @property
     def origin(self) -> str:
@@ -51,9 +58,10 @@ class ShardFiles:
     @cached_property
     def stamp(self) -> str:
         """Checks that every shard is there and whole. It changes if one is written again."""
+        batches = [range(start, len(self.shards), IO_THREADS) for start in range(IO_THREADS)]
         with ThreadPoolExecutor(IO_THREADS) as pool:
-            batches = [range(start, len(self.shards), IO_THREADS) for start in range(IO_THREADS)]
-            return digest_of([self.listing, *pool.map(lambda batch: list(map(self._stamp, batch)), batches)])
+            each = pool.map if len(self.shards) > IO_THREADS else map
+            return digest_of([self.listing, *each(lambda batch: list(map(self._stamp, batch)), batches)])
 
     @cached_property
     def is_plain(self) -> bool:
@@ -63,7 +71,8 @@ class ShardFiles:
     @cached_property
     def cache(self) -> Cache:
         home = self.folder if is_writable(self.folder) else cache_folder() / "shards" / digest_of(self.origin)
-        return Cache(home / FOLDER_NAME, self.cache_limit, max(shard.raw.size for shard in self.shards))
+        largest = _WINDOW_BYTES if self.by_pages else max(shard.raw.size for shard in self.shards)
+        return Cache(home / FOLDER_NAME, self.cache_limit, largest)
 
     def layout(self, number: int) -> mds.Layout:
         return mds.layout_of(self.shards[number].columns, self.raw_dtype)

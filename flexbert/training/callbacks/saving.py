@@ -24,7 +24,7 @@ class Saver(Callback):
         interval: Duration,
         timeline: Timeline,
         agreement: Agreement,
-        extras: Callable[[], dict[str, Any]],
+        extras: Callable[[int], dict[str, Any]],
         before_save: Callable[[], None],
     ) -> None:
         self.folder = folder
@@ -75,5 +75,5 @@ class Saver(Callback):
             "finished": self.timeline.is_finished(state.timestamp.state_dict()),
             "ended_early": self.timeline.ended_early,
         }
-        own = {"format_version": FORMAT_VERSION, **self.extras(), **ending}
+        own = {"format_version": FORMAT_VERSION, **self.extras(state.timestamp.batch.value), **ending}
         return {"state": {**state.state_dict(), "flexbert": own}, "rng": None}  # every step seeds its own

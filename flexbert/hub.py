@@ -1,0 +1,18 @@
+"""Asking the Hugging Face hub once for each node, because it answers a job's many ranks with 429."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from flexbert.node import once_per_node
+
+Result = TypeVar("Result")
+
+
+def from_the_hub(what: str, name: str | Path, load: Callable[..., Result]) -> Result:
+    """`load(name)`, for a function that takes `local_files_only`. Ranks that come later read the first one's cache."""
+    loaded = []
+    if Path(name).is_dir():
+        return load(name)
+    once_per_node([what, str(name)], lambda: loaded.append(load(name)))
+    return loaded[0] if loaded else load(name, local_files_only=True)

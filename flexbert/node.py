@@ -1,0 +1,57 @@
+"""What the ranks of one node share, and what they keep apart. None of it needs them to be connected."""
+
+import hashlib
+import json
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from flexbert.files import write_json
+from flexbert.locks import Holder, locked
+
+_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
+
+
+def this_launch() -> list[str | None]:
+    """Alike in all ranks of a job. A later job with a fixed port may have it too."""
+    return [os.environ.get(name) for name in _LAUNCH_VARIABLES]
+
+
+def once_per_node(key: object, work: Callable[[], Any]) -> Any:
+    """The first rank to come does the work, and the node's others get its result. Both are plain JSON values."""
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == 1:
+        return work()
+    path = _node_folder() / hashlib.blake2b(json.dumps([this_launch(), key]).encode(), digest_size=8).hexdigest()
+    rank = os.environ.get("LOCAL_RANK")
+    with locked(path):
+        shared = None
+        with suppress(FileNotFoundError, ValueError):
+            shared = json.loads(path.read_bytes())
+        # A result is stale if it is from an earlier job, or if this rank has had it and is asking again.
+        if not shared or rank in shared["ranks"] or not Holder(**shared["worker"]).is_alive():
+            shared = {"result": work(), "worker": asdict(Holder.this_process()), "ranks": []}
+        shared["ranks"].append(rank)
+        if len(shared["ranks"]) < int(os.environ["LOCAL_WORLD_SIZE"]):
+            write_json(path, shared, durable=False)
+        else:
+            path.unlink()
+        return shared["result"]
+
+
+def keep_compiler_caches_apart() -> None:
+    """Triton's is in the home folder by default, where the ranks of all nodes replace each other's files."""
+    for variable, name in (("TRITON_CACHE_DIR", "triton"), ("TORCHINDUCTOR_CACHE_DIR", "inductor")):
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and variable not in os.environ:
+            os.environ[variable] = str(_node_folder() / f"{name}{os.environ.get('LOCAL_RANK', 0)}")
+
+
+def _node_folder() -> Path:
+    """Named for the host, since even TMPDIR is shared on some clusters."""
+    folder = Path(tempfile.gettempdir()) / f"flexbert-{os.getuid()}-{socket.gethostname()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
