@@ -79,7 +79,8 @@ class Line:
 
     def spans(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Those samples, and [samples + 1] offsets: where each starts, and where the next one does."""
-        parts, bounds = [], []
+        parts: list[np.ndarray] = []
+        bounds: list[np.ndarray] = []
         while True:
             epoch, offset = divmod(start, self.epoch_size)
             window = self._window_at(epoch, offset)

@@ -99,7 +99,7 @@ class Plan:
 
     def progress_by_source(self, step: int) -> dict[str, float]:
         """Without packing, tokens are reckoned from the mean length."""
-        cursors, figures = self._shares_after(step), {}
+        cursors, figures = self._shares_after(step), dict[str, float]()
         for number in self.sources_reported_at(step):
             line, cursor = self.lines[number], cursors[number]
             packed = self.phase.order.sequence_packing
