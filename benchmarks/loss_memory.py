@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from flexbert.bench.measure import peak_bytes
-from flexbert.kernels.cross_entropy import linear_cross_entropy
-from flexbert.kernels.select import REFERENCES, load_fast
+from flexbert.kernels.cross_entropy import cross_entropy_chunk, linear_cross_entropy
+from flexbert.kernels.triton.cross_entropy import BLOCKS, CrossEntropyChunk
 
 VOCABULARY, WIDTH = 256_000, 768
 
@@ -51,15 +51,15 @@ def peak_gb(loss, targets, device, dtype):
     return live.peak / 1e9
 
 
-def fused_by(score):
-    return lambda *inputs: linear_cross_entropy(*inputs, score=score).loss
+def fused_by(kernel):
+    return lambda *inputs: linear_cross_entropy(*inputs, kernel=kernel).loss
 
 
 def main():
-    for dtype, score in ((torch.bfloat16, load_fast("score", "triton")), (torch.float32, REFERENCES["score"])):
-        ours, theirs = (peak_gb(loss, 8192, "meta", dtype) for loss in (fused_by(score), unfused))
+    for dtype, kernel in ((torch.bfloat16, CrossEntropyChunk(*BLOCKS[0])), (torch.float32, cross_entropy_chunk)):
+        ours, theirs = (peak_gb(loss, 8192, "meta", dtype) for loss in (fused_by(kernel), unfused))
         print(f"traced, {dtype}: fused {ours:.2f} GB, unfused {theirs:.2f} GB, ratio {ours / theirs:.3f}")
-    print(f"measured on the CPU, fused: {peak_gb(fused_by(REFERENCES['score']), 8192, 'cpu', torch.float32):.2f} GB")
+    print(f"measured on the CPU, fused: {peak_gb(fused_by(cross_entropy_chunk), 8192, 'cpu', torch.float32):.2f} GB")
     traced, measured = (peak_gb(unfused, 1024, device, torch.float32) for device in ("meta", "cpu"))
     print(f"check, unfused at 1,024 targets: traced {traced:.2f} GB, measured {measured:.2f} GB")
 

@@ -1,29 +1,12 @@
-"""Clocks and memory gauges that are right on any device."""
+"""Gauges of memory and of matrix products that are right on any device."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from flexbert.kernels import cpu
-
-
-def seconds(work: Callable[[], object], device: torch.device, budget: float, warm: bool = False) -> float:
-    """The best time of `work`, repeated for about `budget` seconds. Other load only ever adds to a time."""
-    if not warm:
-        work()
-    # A GPU gets several calls between two clocks, as in training, where launches overlap with work.
-    calls = 5 if device.type == "cuda" else 1
-    times = list[float]()
-    while not times or sum(times) * calls < budget:
-        _wait_for(device)
-        started = time.perf_counter()
-        for _ in range(calls):
-            work()
-        _wait_for(device)
-        times.append((time.perf_counter() - started) / calls)
-    return min(times)
+from flexbert.kernels.trials import seconds
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
@@ -53,8 +36,3 @@ def matmul_rates(device: torch.device, dtype: torch.dtype, budget: float) -> dic
             fastest = min(seconds(partial(multiply, left, other), device, budget / 4) for other in (right, right.T))
             rates[name] = max(rates[name], 2 * size**3 / fastest)
     return rates
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type != "cpu":
-        getattr(torch, device.type).synchronize()

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flexbert.bench.measure import peak_bytes, seconds
+from flexbert.bench.measure import peak_bytes
 from flexbert.bench.workload import Documents
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import weights_from
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.stable_adamw import StableAdamW
+from flexbert.kernels.trials import seconds
 from flexbert.model.masked_lm import FlexBertForMaskedLM
 
 Losses = Callable[[], Iterator[Tensor]]  # the microbatches' shares of the step's loss

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from flexbert.bench.measure import matmul_rates, seconds
+from flexbert.bench.measure import matmul_rates
 from flexbert.bench.steps import Contest
 from flexbert.bench.workload import SHAPES, Documents
 from flexbert.convert.huggingface import config_from
 from flexbert.errors import UserError
+from flexbert.kernels.candidates import REFERENCES
 from flexbert.kernels.cpu import keep_freed_memory
-from flexbert.kernels.select import REFERENCES, choose_kernels
-from flexbert.kernels.trials import make_trial
+from flexbert.kernels.select import choose_kernels
+from flexbert.kernels.trials import make_trial, seconds
 from flexbert.model.flops import training_flops
 from flexbert.progress import phase
 
@@ -66,7 +67,8 @@ def _time_kernels(contest: Contest, budget: float) -> dict[str, dict[str, Any]]:
     kernels = choose_kernels(contest.config, contest.device, contest.dtype)
     timings = {}
     with phase("Measuring each kernel, forward and backward"):
-        for operation, reference in REFERENCES.items():
+        for operation in kernels.names:
+            reference = REFERENCES[operation]
             trial = make_trial(operation, contest.config, contest.documents.lengths, contest.device, contest.dtype)
             chosen = getattr(kernels, operation)
             times = {each: seconds(partial(trial.run, each), contest.device, budget) for each in {chosen, reference}}
@@ -75,7 +77,7 @@ def _time_kernels(contest: Contest, budget: float) -> dict[str, dict[str, Any]]:
                 "seconds": times[chosen],
                 "reference_seconds": times[reference],
             }
-    return timings
+    return timings | {"score": timings["cross_entropy_chunk"]}
 
 
 def _time_step(contest: Contest, name: str, budget: float, seconds_at_ceiling: float) -> dict[str, Any]:

@@ -30,6 +30,8 @@ NormKind = Annotated[Literal["layernorm", "rmsnorm"], BeforeValidator(_drop_trit
 
 
 class NormOptions(Section):
+    """The options of every norm."""
+
     eps: PositiveFloat = 1e-5
     """Added to the variance."""
     bias: bool = True
@@ -39,6 +41,8 @@ class NormOptions(Section):
 
 
 class LossOptions(Section):
+    """The options of the masked-LM loss."""
+
     no_effect = frozenset({"inplace_backward"})
 
     reduction: Literal["mean"] = "mean"
@@ -64,6 +68,7 @@ class LayerSpec(NamedTuple):
     window: int | None  # how many tokens it sees on each side; None for all
     rope_dim: int  # 0 for no RoPE
     rope_base: float
+    causal: bool = False  # whether it sees no later token
 
 
 class FlexBertConfig(Section):
@@ -201,24 +206,39 @@ class FlexBertConfig(Section):
     init_small_embedding: bool = False
     """Draw embeddings uniformly within 1e-4 of zero."""
 
+    residual_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The residual stream's type under `amp_bf16`. `bf16` moves fewer bytes, and rounds at every add."""
     compile_model: bool = False
     """Run each block through `torch.compile`."""
-    attention_backend: Literal["auto", "flash4", "flash3", "flash2", "torch", "sdpa"] = "auto"
-    """Forces one implementation of attention."""
+    attention_backend: Literal["auto", "flash4", "flash3", "flash2", "triton", "torch", "sdpa"] = "auto"
+    """Forces one implementation of attention. With `auto`, local and global layers each get their fastest."""
     kernels: Literal["auto", "triton", "reference"] = "auto"
     """`auto` uses the Triton kernels on CUDA and plain PyTorch elsewhere."""
     use_fa2: bool = True
-    """`false` means `attention_backend: sdpa`."""
+    """`false` leaves flash-attn and torch's FlashAttention out of `attention_backend: auto`."""
+    deterministic: bool = True
+    """Use only kernels that give the same bits in every run. `false` lets those with atomics win the race."""
     deterministic_fa2: bool = False
-    """Use only attention kernels whose backward pass is reproducible."""
+    """`true` overrides `deterministic: false`."""
+    cuda_graphs: bool = False
+    """Replay the blocks as CUDA graphs in training, for microbatches of up to 8,192 tokens."""
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
+    @property
+    def mlp_activation(self) -> str:
+        return "silu" if self.hidden_act == "swish" else self.hidden_act
+
+    @property
+    def wants_determinism(self) -> bool:
+        return self.deterministic or self.deterministic_fa2
+
     def for_any_machine(self) -> "FlexBertConfig":
         """How a model ran where it was trained says nothing about where it is loaded."""
-        return self.model_copy(update={"compile_model": False, "attention_backend": "auto", "kernels": "auto"})
+        plain = {"compile_model": False, "cuda_graphs": False, "attention_backend": "auto", "kernels": "auto"}
+        return self.model_copy(update=plain)
 
     def layer(self, index: int) -> LayerSpec:
         initial = index < self.num_initial_layers
@@ -255,6 +275,8 @@ class FlexBertConfig(Section):
                 "rotary_emb_scale_base (xPos) is not supported, because its scale grows without bound "
                 "when a token attends to later ones. Set it to null."
             )
+        if self.cuda_graphs and self.attention_backend not in ("auto", "triton"):
+            raise ValueError(f"cuda_graphs cannot hold attention_backend: {self.attention_backend}. Set it to auto.")
         if self.init_small_embedding and self.init_method == "full_megatron":
             raise ValueError("init_small_embedding does not go with init_method: full_megatron. Drop one.")
         if self.loss_kwargs.return_z_loss and not self.loss_kwargs.lse_square_scale:

@@ -59,6 +59,8 @@ def row_argmax(x: Tensor) -> Tensor:
 
 
 class OneDNNLinear(torch.autograd.Function):
+    """A linear layer whose three products go to oneDNN where that is quicker."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)

@@ -16,7 +16,7 @@ from flexbert.kernels.cpu import product, row_argmax, weight_gradient
 GPU_CHUNK_LOGITS = 1 << 28
 CPU_CHUNK_LOGITS = 1 << 25
 
-Score = Callable[[Tensor, Tensor, float, float, float, bool], Tensor]
+CrossEntropyChunk = Callable[[Tensor, Tensor, float, float, float, bool], Tensor]
 
 
 class Totals(NamedTuple):
@@ -25,9 +25,12 @@ class Totals(NamedTuple):
     loss: Tensor  # with the z-loss
     z_loss: Tensor
     correct: Tensor
+    target_losses: Tensor  # not a sum: each target's cross-entropy, without the z-loss or a gradient
 
 
-def score(logits: Tensor, labels: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool) -> Tensor:
+def cross_entropy_chunk(
+    logits: Tensor, labels: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool
+) -> Tensor:
     """[3, rows]: each row's loss, z-loss and whether it is right. With `grad`, `logits` becomes the loss's gradient."""
     x = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if scale != 1:
@@ -59,24 +62,30 @@ def linear_cross_entropy(
     scale: float = 1.0,
     smoothing: float = 0.0,
     z_weight: float = 0.0,
-    score: Score = score,
+    kernel: CrossEntropyChunk = cross_entropy_chunk,
 ) -> Totals:
     """The loss of `hidden @ weight.T + bias`, with the products in `hidden`'s type."""
     options = (scale, smoothing, z_weight, torch.is_grad_enabled())
     with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-        return Totals(*_LinearCrossEntropy.apply(hidden, weight, bias, labels, score, options))
+        return Totals(*_LinearCrossEntropy.apply(hidden, weight, bias, labels, kernel, options))
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, score: Score, options: Any
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        kernel: CrossEntropyChunk,
+        options: Any,
     ) -> tuple[Tensor, ...]:
         grad = options[-1]
         exact = torch.promote_types(weight.dtype, torch.float32)
         decoder = weight.to(hidden.dtype)
         offset = None if bias is None else bias.to(hidden.dtype)
-        totals = hidden.new_zeros(3, dtype=exact)
+        totals, target_losses = hidden.new_zeros(3, dtype=exact), hidden.new_empty(len(hidden), dtype=exact)
         if grad:
             hidden_grad = torch.empty_like(hidden, memory_format=torch.contiguous_format)
             weight_grad = torch.zeros_like(weight, dtype=exact)
@@ -86,7 +95,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             chunk = hidden[start : start + rows]
             logits = product(chunk, decoder, offset)
-            totals += score(logits, labels[start : start + rows], *options).sum(1)
+            results = kernel(logits, labels[start : start + rows], *options)
+            totals += results.sum(1)
+            target_losses[start : start + rows] = results[0] - results[1]
             if grad:
                 hidden_grad[start : start + rows] = product(logits, decoder.T)
                 weight_grad += weight_gradient(logits, chunk)
@@ -97,8 +108,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if grad:
             ctx.save_for_backward(hidden_grad, weight_grad, None if bias is None else bias_grad)
         loss, z_loss, correct = (total.clone() for total in totals)
-        ctx.mark_non_differentiable(z_loss, correct)
-        return loss, z_loss, correct
+        ctx.mark_non_differentiable(z_loss, correct, target_losses)
+        return loss, z_loss, correct, target_losses
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:

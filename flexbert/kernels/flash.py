@@ -1,63 +1,54 @@
 """Varlen FlashAttention, from torch itself or from the flash-attn packages.
 
-Each function has the signature of `sdpa.sdpa`. All of them read a window of (w, w) as keys from
-w before the query to w after it, both ends included.
+All of them read a window of (left, right) as the keys from `left` before the query to `right` after it, both ends
+included. Each has a deterministic backward pass, and a faster one that sums with atomics.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from flexbert.kernels.attention import Attend, AttentionOptions
+from flexbert.kernels.custom_op import custom_op
+from flexbert.kernels.determinism import deterministic_algorithms
 from flexbert.kernels.packing import Packing
 
-
-def torch_flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    packing: Packing,
-    window: int | None,
-    slopes: Tensor | None,
-    dropout: float,
-    deterministic: bool,
-) -> Tensor:
-    bounds, longest = packing.cu_seqlens, packing.max_seqlen
-    return torch.ops.aten._flash_attention_forward(
-        *(q, k, v, bounds, bounds, longest, longest, dropout),
-        is_causal=False,
-        return_debug_mask=False,
-        window_size_left=window,
-        window_size_right=window,
-    )[0]
+PACKAGES = {"flash2": ("flash_attn", 2), "flash3": ("flash_attn_interface", 3), "flash4": ("flash_attn.cute", 4)}
 
 
-def from_package(varlen: Callable[..., Any], version: int) -> Callable[..., Tensor]:
+def load(name: str, deterministic: bool) -> Attend | None:
+    """None for a package that is not installed."""
+    if name == "torch":
+        return partial(torch_flash, deterministic=deterministic)
+    module, version = PACKAGES[name]
+    try:
+        package = import_module(module)
+    except ModuleNotFoundError:
+        return None
+    # Version 4 alone leaves `flash_attn` an empty namespace.
+    varlen = getattr(package, "flash_attn_varlen_func", None)
+    return varlen and from_package(varlen, version, deterministic)
+
+
+def from_package(varlen: Callable[..., Any], version: int, deterministic: bool) -> Attend:
     """Adapt the `flash_attn_varlen_func` of FlashAttention 2, 3 or 4."""
-    unlimited = None if version == 4 else -1
+    unlimited = (None, None) if version == 4 else (-1, -1)
 
-    def attend(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        packing: Packing,
-        window: int | None,
-        slopes: Tensor | None,
-        dropout: float,
-        deterministic: bool,
-    ) -> Tensor:
-        side = unlimited if window is None else window
+    def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
         result = varlen(
             *(q, k, v),
             cu_seqlens_q=packing.cu_seqlens,
             cu_seqlens_k=packing.cu_seqlens,
             max_seqlen_q=packing.max_seqlen,
             max_seqlen_k=packing.max_seqlen,
-            window_size=(side, side),
+            causal=options.causal,
+            window_size=unlimited if options.window is None else _sides(options.window, options.causal),
             deterministic=deterministic,
-            **({"dropout_p": dropout, "alibi_slopes": slopes} if version == 2 else {}),
+            **({"dropout_p": options.dropout, "alibi_slopes": options.slopes} if version == 2 else {}),
         )
         return result[0] if isinstance(result, tuple) else result  # some add the log-sum-exp
 
@@ -65,44 +56,61 @@ def from_package(varlen: Callable[..., Any], version: int) -> Callable[..., Tens
     return attend if version == 2 else torch.compiler.disable(attend)
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a model asks of attention."""
-
-    head_size: int
-    dropout: bool
-    alibi: bool
-    deterministic: bool
+def torch_flash(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions, deterministic: bool
+) -> Tensor:
+    arguments = (q, k, v, packing.cu_seqlens, packing.max_seqlen, options.dropout, options.causal, options.window)
+    return _Deterministic.apply(*arguments) if deterministic else _forward(*arguments)[0]
 
 
-@dataclass(frozen=True)
-class Backend:
-    module: str | None  # None for torch's own
-    version: int
-    generations: range  # of the card: 8 is Ampere and Ada, 9 Hopper, 10 Blackwell
-    max_head_size: int
-    dropout: bool = False
-    alibi: bool = False
-    deterministic: bool = True
+class _Deterministic(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bounds: Tensor,
+        longest: int,
+        dropout: float,
+        causal: bool,
+        window: int | None,
+    ) -> Tensor:
+        out, log_sums, random_state, offset, _ = _forward(q, k, v, bounds, longest, dropout, causal, window)
+        ctx.save_for_backward(q, k, v, out, log_sums, bounds, random_state, offset)
+        ctx.options = longest, dropout, causal, window
+        return out
 
-    def objection(self, needs: Needs, generation: int, dtype: torch.dtype) -> str | None:
-        """Why this back end does not fit, if it does not."""
-        objections = {
-            "it needs a CUDA card": generation == 0,
-            f"it does not run on compute capability {generation}.x": generation not in self.generations,
-            "it needs precision amp_bf16 or amp_fp16": dtype not in (torch.bfloat16, torch.float16),
-            f"it has no head size {needs.head_size}": needs.head_size % 8 or needs.head_size > self.max_head_size,
-            "it has no attention dropout": needs.dropout and not self.dropout,
-            "it has no ALiBi": needs.alibi and not self.alibi,
-            "its backward pass is not deterministic": needs.deterministic and not self.deterministic,
-        }
-        return next((objection for objection, holds in objections.items() if holds), None)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_deterministic_backward(grad, list(ctx.saved_tensors), *ctx.options), None, None, None, None, None
 
 
-# In order of preference.
-BACKENDS = {
-    "flash3": Backend("flash_attn_interface", 3, range(9, 10), 128),
-    "flash4": Backend("flash_attn.cute", 4, range(9, 12), 128),
-    "flash2": Backend("flash_attn", 2, range(8, 13), 256, dropout=True, alibi=True),
-    "torch": Backend(None, 2, range(8, 13), 192, dropout=True, deterministic=False),
-}
+def _sides(window: int | None, causal: bool) -> tuple[int | None, int | None]:
+    return window, 0 if causal and window is not None else window
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, dropout: float, causal: bool, window: int | None
+) -> tuple[Tensor, ...]:
+    left, right = _sides(window, causal)
+    return torch.ops.aten._flash_attention_forward(
+        *(q, k, v, bounds, bounds, longest, longest, dropout, causal),
+        return_debug_mask=False,
+        window_size_left=left,
+        window_size_right=right,
+    )
+
+
+@custom_op("flash_backward", lambda grad, *unused: [grad.new_empty(grad.shape) for _ in "qkv"])
+def _deterministic_backward(
+    grad: Tensor, saved: list[Tensor], longest: int, dropout: float, causal: bool, window: int | None
+) -> list[Tensor]:
+    (*results, bounds, random_state, offset), (left, right) = saved, _sides(window, causal)
+    with deterministic_algorithms():
+        grads = torch.ops.aten._flash_attention_backward(
+            *(grad.contiguous(), *results, bounds, bounds, longest, longest, dropout, causal, random_state, offset),
+            window_size_left=left,
+            window_size_right=right,
+        )
+    return [each.contiguous() for each in grads]

@@ -8,10 +8,13 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Packing:
+    """The boundaries of the documents, in the forms that the kernels read."""
+
     cu_seqlens: Tensor  # [documents + 1] int32: where each starts, and where the last one ends
     position_ids: Tensor  # [tokens]: each token's place in its document
     max_seqlen: int
     host_cu_seqlens: Tensor  # a copy that stays on the CPU, where reading it does not wait for the device
+    spans: Tensor | None = None  # [tokens, 2] int32: where each token's document starts and ends
 
     @classmethod
     def on_host(cls, cu_seqlens: Tensor, position_ids: Tensor) -> "Packing":
@@ -30,4 +33,14 @@ class Packing:
             self,
             cu_seqlens=self.cu_seqlens.to(device, non_blocking=True),
             position_ids=self.position_ids.to(device, non_blocking=True, copy=True),
+            spans=None,
         )
+
+    def with_spans(self) -> "Packing":
+        """Worked out on the device, once for all layers."""
+        if self.spans is not None:
+            return self
+        bounds = self.cu_seqlens
+        tokens = torch.arange(self.position_ids.shape[0], dtype=bounds.dtype, device=bounds.device)
+        documents = torch.searchsorted(bounds[1:], tokens, right=True)
+        return replace(self, spans=bounds.unfold(0, 2, 1).index_select(0, documents))

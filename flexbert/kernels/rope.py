@@ -1,9 +1,27 @@
-"""Rotary position embeddings, applied to the packed QKV by position id."""
+"""The projection to Q, K and V, with rotary position embeddings by position id."""
 
+from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from flexbert.kernels.linear import Projection
+
+
+class QKV(NamedTuple):
+    """Q, K and V before they are computed: `projection(x)`, cut into heads, with Q and K rotated."""
+
+    x: Tensor
+    projection: Projection
+    heads: int
+    table: Tensor | None  # from `rope_table`; None for no rotation
+    position_ids: Tensor
+    interleaved: bool = False  # a pair is two neighbours, instead of one from each half
+
+
+Rope = Callable[[QKV], tuple[Tensor, ...]]
 
 
 def rope_table(dim: int, base: float, length: int, device: torch.device) -> Tensor:
@@ -19,11 +37,14 @@ def _table(dim: int, base: float, length: int, device: torch.device) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()], dim=1).to(device)
 
 
-def rope(qkv: Tensor, table: Tensor, position_ids: Tensor, interleaved: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """From [tokens, 3, heads, head size] to Q, K and V, with Q and K turned."""
-    dim = 2 * table.shape[-1]
-    axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))  # along `axis` lie the two of a pair
-    cos, sin = table.index_select(0, position_ids)[:, :, None].unbind(1)  # each [tokens, 1, dim / 2]
+def rope(qkv: QKV) -> tuple[Tensor, ...]:
+    """Q, K and V, each [tokens, heads, head size]."""
+    q, k, v = qkv.projection(qkv.x).unflatten(1, (3, qkv.heads, -1)).unbind(1)
+    if qkv.table is None:
+        return q, k, v
+    dim = 2 * qkv.table.shape[-1]
+    axis, shape = (-1, (-1, 2)) if qkv.interleaved else (-2, (2, -1))  # along `axis` lie the two of a pair
+    cos, sin = qkv.table.index_select(0, qkv.position_ids)[:, :, None].unbind(1)  # each [tokens, 1, dim / 2]
     cos, sin = torch.stack([cos, cos], axis), torch.stack([-sin, sin], axis)
 
     def turn(x: Tensor) -> Tensor:
@@ -32,5 +53,4 @@ def rope(qkv: Tensor, table: Tensor, position_ids: Tensor, interleaved: bool) ->
         turned = (pairs * cos + pairs.flip(axis) * sin).flatten(-2).to(x.dtype)
         return turned if rest is None else torch.cat([turned, rest], dim=-1)
 
-    q, k, v = qkv.unbind(1)
     return turn(q), turn(k), v

@@ -1,41 +1,39 @@
 """Choosing each operation's implementation for a device, and checking it there before it is trusted."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from importlib import import_module
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
-from flexbert.errors import UserError
-from flexbert.kernels import cross_entropy, flash, glu, norm, rope, sdpa
-from flexbert.kernels.trials import TOLERANCES, make_trial
+from flexbert.errors import FlexBertError, UserError
+from flexbert.kernels.attention import SelfAttention
+from flexbert.kernels.candidates import REFERENCES, Candidate, candidates, operations_of
+from flexbert.kernels.cross_entropy import CrossEntropyChunk
+from flexbert.kernels.rope import Rope
+from flexbert.kernels.trials import TOLERANCES, Trial, distance, dropout_error, make_trial, wait_for
 
 log = logging.getLogger(__name__)
 
-REFERENCES: dict[str, Callable[..., Any]] = {
-    "attention": sdpa.sdpa,
-    "rope": rope.rope,
-    "add_norm": norm.add_norm,
-    "glu": glu.glu,
-    "score": cross_entropy.score,
-}
-TRITON_MODULES = {"rope": "rope", "add_norm": "norm", "glu": "glu", "score": "cross_entropy"}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Kernels:
+    """The implementations that a model runs on one device, in one precision."""
+
     dtype: torch.dtype  # of the matrix products
-    attention: Callable[..., Tensor]
-    rope: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    rope: Rope
+    attention: SelfAttention
+    local_attention: SelfAttention
     add_norm: Callable[..., tuple[Tensor, Tensor]]
-    glu: Callable[[Tensor, str], Tensor]
-    score: cross_entropy.Score
-    names: dict[str, str]
+    glu: Callable[..., Tensor]
+    cross_entropy_chunk: CrossEntropyChunk
+    names: dict[str, str]  # of the operations that the model uses
     failures: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -43,92 +41,114 @@ class Kernels:
 
 
 def choose_kernels(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
-    chosen = dict(REFERENCES)
-    names = dict.fromkeys(REFERENCES, "reference") | {"attention": "sdpa"}
-    failures = []
-    candidates = [("attention", name) for name in _attention_candidates(config, device, dtype)]
-    if _wants_triton(config, device, dtype):
-        candidates += [(operation, "triton") for operation in TRITON_MODULES]
-
-    for operation, name in candidates:
-        if chosen[operation] is not REFERENCES[operation]:
-            continue
-        try:
-            fast = load_fast(operation, name)
-            if fast is None:
-                if name == config.attention_backend:
-                    raise UserError(f"attention_backend is {name}, which is not installed. Install it, or use auto.")
+    """The first candidate of each operation that passes its check. Training holds a race instead."""
+    selection = Selection(config, device, dtype)
+    for operation in operations_of(config):
+        check = Check(selection, operation)
+        for name, candidate in candidates(operation, config, device, dtype).items():
+            if not candidate.deterministic:
                 continue
-            if device.type != "meta":
-                _check(operation, fast, config, device, dtype)
-            chosen[operation], names[operation] = fast, name
-        except UserError:
-            raise
-        except Exception as error:  # a compiler or a driver can fail in any way
-            failures.append(f"{operation} by {name} failed its check on {device} ({type(error).__name__}: {error})")
-            log.warning(f"{failures[-1]}. A slower implementation takes its place.")
-
-    kernels = Kernels(dtype, **chosen, names=names, failures=failures)
-    log.info(f"Kernels on {device} in {str(dtype).removeprefix('torch.')}: {kernels}")
-    return kernels
+            if failure := check.failure(name, candidate):
+                selection.report(operation, name, failure)
+            else:
+                selection.take(operation, name, candidate)
+                break
+    return selection.finish()
 
 
-def load_fast(operation: str, name: str) -> Callable[..., Any] | None:
-    """None for a FlashAttention package that is not installed."""
-    if name == "triton":
-        return getattr(import_module(f"flexbert.kernels.triton.{TRITON_MODULES[operation]}"), operation)
-    backend = flash.BACKENDS[name]
-    if backend.module is None:
-        return flash.torch_flash
+@dataclass
+class Selection:
+    """A choice in the making. An operation for which nothing is taken keeps its reference."""
+
+    config: FlexBertConfig
+    device: torch.device
+    dtype: torch.dtype
+    chosen: dict[str, Any] = field(default_factory=REFERENCES.copy)
+    names: dict[str, str] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+    def take(self, operation: str, name: str, candidate: Candidate) -> None:
+        self.chosen[operation], self.names[operation] = candidate.run, name
+
+    def report(self, operation: str, name: str, failure: str) -> None:
+        self.failures.append(f"{operation} by {name} failed its check ({failure})")
+        log.warning(f"{self.failures[-1]}. Another implementation takes its place.")
+
+    def trial(self, operation: str, lengths: list[int]) -> Trial:
+        return make_trial(operation, self.config, lengths, self.device, self.dtype, self.chosen["rope"])
+
+    def finish(self) -> Kernels:
+        config, on_card = self.config, self.device.type == "cuda"
+        names = {
+            operation: self.names.get(operation, "sdpa" if "attention" in operation else "reference")
+            for operation in operations_of(config)
+        }
+        if "sdpa" in names.values():
+            if config.attention_backend not in ("auto", "sdpa") or (config.cuda_graphs and on_card):
+                raise UserError(
+                    f"The attention back end that the config asks for cannot run: {'; '.join(self.failures)}. "
+                    "Set attention_backend: auto and cuda_graphs: false."
+                )
+            if on_card:
+                log.warning(
+                    "Attention runs by SDPA, a document at a time: many times slower, and not bit-reproducible. The "
+                    "other back ends need an Ampere or later card. With attention dropout they also need amp_bf16 or "
+                    "amp_fp16, and with ALiBi besides, flash-attn."
+                )
+        kernels = Kernels(self.dtype, **self.chosen, names=names, failures=self.failures)
+        log.info(f"Kernels on {self.device} in {str(self.dtype).removeprefix('torch.')}: {kernels}")
+        return kernels
+
+
+@dataclass
+class Check:
+    """Compares candidates with their reference in float64, on a few short documents."""
+
+    selection: Selection
+    operation: str
+
+    def failure(self, name: str, candidate: Candidate) -> str | None:
+        config, device, dtype = self.selection.config, self.selection.device, self.selection.dtype
+        if device.type == "meta":
+            return None
+
+        def compare() -> None:
+            trial, right = self._trial_and_answer
+            error = distance(trial.run(candidate.run), right)
+            if self.operation == "add_norm" and config.attn_out_dropout_prob:
+                error = max(error, dropout_error(candidate.run, config, device, dtype))
+            if error > TOLERANCES[dtype]:
+                raise ArithmeticError(f"it is {error:.2g} away from its reference")
+
+        return attempt(compare, f"{self.operation} by {name}", device)[1]
+
+    @cached_property
+    def _trial_and_answer(self) -> tuple[Trial, list[Tensor]]:
+        # For attention, a document longer than the window and than a tile. None is of a round length.
+        longest = max(self.selection.config.sliding_window, 64) + 67 if "attention" in self.operation else 11
+        trial = self.selection.trial(self.operation, [longest, 1, 5])
+        return trial, trial.run(REFERENCES[self.operation], torch.float64)
+
+
+def attempt(work: Callable[[], T], what: str, device: torch.device, retry: bool = True) -> tuple[T | None, str | None]:
+    """The result of a trial, or why it failed. It runs apart from whatever mode the caller is in."""
+    result, failure = None, None
     try:
-        package = import_module(backend.module)
-    except ModuleNotFoundError:
-        return None
-    # Version 4 alone leaves `flash_attn` an empty namespace.
-    varlen = getattr(package, "flash_attn_varlen_func", None)
-    return varlen and flash.from_package(varlen, backend.version)
-
-
-def card_generation(device: torch.device) -> int:
-    """The major compute capability. The meta device stands in for an H100."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0]
-    return 9 if device.type == "meta" else 0
-
-
-def _attention_candidates(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> list[str]:
-    wanted = config.attention_backend
-    if wanted == "sdpa" or (wanted == "auto" and not config.use_fa2):
-        return []
-    needs = flash.Needs(
-        head_size=config.head_size,
-        dropout=config.attention_probs_dropout_prob > 0,
-        alibi=any(layer.attention == "alibi" for layer in config.layers),
-        deterministic=config.deterministic_fa2,
-    )
-    objections = {name: each.objection(needs, card_generation(device), dtype) for name, each in flash.BACKENDS.items()}
-    if wanted != "auto":
-        if objections[wanted]:
-            raise UserError(f"attention_backend is {wanted}, but {objections[wanted]}. Set it to auto.")
-        return [wanted]
-    if device.type == "cuda" and objections["torch"]:
-        log.info(f"torch's own FlashAttention does not fit, because {objections['torch']}.")
-    return [name for name, objection in objections.items() if not objection]
-
-
-def _wants_triton(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    on_gpu = device.type in ("cuda", "meta")
-    if config.kernels == "triton" and not on_gpu and os.environ.get("TRITON_INTERPRET") != "1":
-        raise UserError("kernels: triton needs a CUDA card, or TRITON_INTERPRET=1. Set it to auto.")
-    return dtype in TOLERANCES and (config.kernels == "triton" or (config.kernels == "auto" and on_gpu))
-
-
-def _check(
-    operation: str, fast: Callable[..., Any], config: FlexBertConfig, device: torch.device, dtype: torch.dtype
-) -> None:
-    # A document longer than the window, and short ones, none of a round length.
-    lengths = [max(config.sliding_window, 64) + 67, 1, 29] if operation == "attention" else [11, 1, 5]
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        error = make_trial(operation, config, lengths, device, dtype).error(fast, REFERENCES[operation])
-    if error > TOLERANCES[dtype]:
-        raise ArithmeticError(f"it is {error:.2g} away from its reference")
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            result = work()
+    except OSError as error:  # the compile cache's fault, which must not cost this run a kernel
+        if retry:
+            return attempt(work, what, device, retry=False)
+        raise FlexBertError(
+            f"Cannot build {what}: {error}. Check the C compiler, and set TRITON_CACHE_DIR to a local folder."
+        ) from error
+    except Exception as error:  # a compiler or a driver can fail in any way
+        failure = f"{type(error).__name__}: {error}"
+    try:
+        wait_for(device)
+    except RuntimeError as error:  # after a bad access, CUDA refuses all further work
+        raise FlexBertError(
+            f"{what} left {device} unusable ({error}). Please report it. To train meanwhile, set "
+            "model.model_config.kernels: reference, and attention_backend: torch beside it."
+        ) from error
+    return result, failure

@@ -1,5 +1,8 @@
 """FlexBERT with a head that labels documents, labels tokens, or chooses among documents."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,18 +12,24 @@ from flexbert.kernels.packing import Packing
 from flexbert.kernels.select import Kernels
 from flexbert.model.encoder import FlexBertModel
 from flexbert.model.initialization import initialize
-from flexbert.model.padded import Output, Unpadder
+from flexbert.model.padded import Output, Unpadder, shaped
 from flexbert.model.parts import ACTIVATIONS, Linear, Norm
 
+Encode = Callable[..., Tensor]
+"""Runs the encoder on the batch: for all tokens, or for some `rows`."""
 
-def pool(hidden: Tensor, packing: Packing, kind: str) -> Tensor:
-    """From [tokens, hidden size] to [documents, hidden size]."""
+
+def pool(encode: Encode, packing: Packing, kind: str) -> Tensor:
+    """[documents, hidden size]."""
     if kind == "cls":
-        return hidden.index_select(0, packing.cu_seqlens[:-1])
+        return encode(rows=packing.cu_seqlens[:-1])
+    hidden = encode()
     return torch.segment_reduce(hidden.float(), kind, offsets=packing.cu_seqlens, unsafe=True).to(hidden.dtype)
 
 
 class ClassifierHead(nn.Module):
+    """What stands between the encoder and the classifier."""
+
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
         self.dense = Linear(config.hidden_size, config.hidden_size, config.head_class_bias, "out")
@@ -33,6 +42,8 @@ class ClassifierHead(nn.Module):
 
 
 class FlexBertForSequenceClassification(nn.Module):
+    """The encoder with a head that labels or scores each document."""
+
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
         self.config = config
@@ -50,19 +61,24 @@ class FlexBertForSequenceClassification(nn.Module):
         *,
         packing: Packing | None = None,
         target_indices: Tensor | None = None,
+        output_hidden_states: bool = False,
     ) -> Output:
         """For padded inputs: `.logits` in the shape that transformers gives, and `.loss` if given `labels`.
 
         The trainer passes a flat stream instead, with its `packing`. It gets logits for `target_indices` alone.
         """
+        rows, states = None, list[Tensor]() if output_hidden_states else None
+        encode = partial(self.bert, hidden_states=states)
         if packing is None:
             rows = Unpadder(input_ids, attention_mask)
-            hidden = self.bert(input_ids[rows.real], rows.packing, rows.flatten(token_type_ids))
-            logits = self._padded_logits(hidden, rows)
+            logits = self._padded_logits(
+                partial(encode, input_ids[rows.real], rows.packing, rows.flatten(token_type_ids)), rows
+            )
         else:
             assert target_indices is not None
-            logits = self._target_logits(self.bert(input_ids, packing, token_type_ids), packing, target_indices)
-        return Output(logits, None if labels is None else self._loss(logits.float(), labels))
+            logits = self._target_logits(partial(encode, input_ids, packing, token_type_ids), packing, target_indices)
+        loss = None if labels is None else self._loss(logits.float(), labels)
+        return Output(logits, loss, hidden_states=shaped(states, rows))
 
     def _outputs(self) -> int:
         return self.config.num_labels
@@ -70,11 +86,11 @@ class FlexBertForSequenceClassification(nn.Module):
     def _classify(self, hidden: Tensor) -> Tensor:
         return self.classifier(self.head(hidden, self.bert.kernels()))
 
-    def _padded_logits(self, hidden: Tensor, rows: Unpadder) -> Tensor:
-        return self._classify(pool(hidden, rows.packing, self.config.pooling_type))
+    def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
+        return self._classify(pool(encode, rows.packing, self.config.pooling_type))
 
-    def _target_logits(self, hidden: Tensor, packing: Packing, documents: Tensor) -> Tensor:
-        return self._classify(pool(hidden, packing, self.config.pooling_type).index_select(0, documents))
+    def _target_logits(self, encode: Encode, packing: Packing, documents: Tensor) -> Tensor:
+        return self._classify(pool(encode, packing, self.config.pooling_type).index_select(0, documents))
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The mean over the labels, and zero if there are none."""
@@ -89,11 +105,13 @@ class FlexBertForSequenceClassification(nn.Module):
 
 
 class FlexBertForTokenClassification(FlexBertForSequenceClassification):
-    def _padded_logits(self, hidden: Tensor, rows: Unpadder) -> Tensor:
-        return rows.pad(self._classify(hidden))
+    """The encoder with a head that labels each token."""
 
-    def _target_logits(self, hidden: Tensor, packing: Packing, tokens: Tensor) -> Tensor:
-        return self._classify(hidden.index_select(0, tokens))
+    def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
+        return rows.pad(self._classify(encode()))
+
+    def _target_logits(self, encode: Encode, packing: Packing, tokens: Tensor) -> Tensor:
+        return self._classify(encode(rows=tokens))
 
 
 class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
@@ -102,10 +120,10 @@ class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
     def _outputs(self) -> int:
         return 1
 
-    def _padded_logits(self, hidden: Tensor, rows: Unpadder) -> Tensor:
-        return super()._padded_logits(hidden, rows).view(rows.real.shape[:-1])
+    def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
+        return super()._padded_logits(encode, rows).view(rows.real.shape[:-1])
 
-    def _target_logits(self, hidden: Tensor, packing: Packing, documents: Tensor) -> Tensor:
+    def _target_logits(self, encode: Encode, packing: Packing, documents: Tensor) -> Tensor:
         """`documents` has `num_labels` places for each question, with -1 where it has no more choices."""
-        scores = super()._target_logits(hidden, packing, documents.clamp(min=0))[:, 0]
+        scores = super()._target_logits(encode, packing, documents.clamp(min=0))[:, 0]
         return scores.masked_fill(documents < 0, -torch.inf).view(-1, self.config.num_labels)

@@ -10,21 +10,26 @@ from torch.utils.checkpoint import checkpoint
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.errors import UserError
+from flexbert.kernels.determinism import Embedding
+from flexbert.kernels.norm import stream_dtype
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.rope import rope_table
 from flexbert.kernels.select import Kernels, choose_kernels
+from flexbert.model import graphs
 from flexbert.model.blocks import BLOCKS, Block
 from flexbert.model.parts import Context, Norm
 
 
 class Embeddings(nn.Module):
+    """The sum of a token's embeddings, normalized."""
+
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
-        width = config.hidden_size
+        self.config, width = config, config.hidden_size
         absolute = config.embedding_layer == "absolute_pos"
-        self.tok_embeddings = nn.Embedding(config.vocab_size, width, config.pad_token_id)
-        self.position_embeddings = nn.Embedding(config.max_position_embeddings, width) if absolute else None
-        self.token_type_embeddings = nn.Embedding(config.num_token_types, width) if config.num_token_types else None
+        self.tok_embeddings = Embedding(config.vocab_size, width, config.pad_token_id)
+        self.position_embeddings = Embedding(config.max_position_embeddings, width) if absolute else None
+        self.token_type_embeddings = Embedding(config.num_token_types, width) if config.num_token_types else None
         self.norm = Norm(config, absent=not config.embed_norm)
         self.drop = nn.Dropout(config.embed_dropout_prob)
 
@@ -37,10 +42,12 @@ class Embeddings(nn.Module):
         if self.token_type_embeddings is not None:
             types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids
             x = x + self.token_type_embeddings(types)
-        return self.drop(self.norm.in_stream(x, None, kernels))
+        return self.drop(self.norm(x, None, kernels, dtype=stream_dtype(self.config, kernels.dtype, x.dtype))[1])
 
 
 class FlexBertModel(nn.Module):
+    """The encoder without a head."""
+
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
         self.config = config
@@ -50,23 +57,70 @@ class FlexBertModel(nn.Module):
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(blocks)})  # nested as upstream's names are
         self.final_norm = Norm(config, absent=not config.final_norm)
         self._kernels: dict[tuple[torch.device, torch.dtype], Kernels] = {}
+        self._layers = config.layers
+        self._compiled = False
+        self._graphs: graphs.Graphs | None = None
         if config.compile_model:
             self.compile_blocks()
 
-    def forward(self, input_ids: Tensor, packing: Packing, token_type_ids: Tensor | None = None) -> Tensor:
-        """From [tokens] to [tokens, hidden size]."""
-        kernels = self.kernels()
+    def forward(
+        self,
+        input_ids: Tensor,
+        packing: Packing,
+        token_type_ids: Tensor | None = None,
+        *,
+        rows: Tensor | None = None,
+        hidden_states: list[Tensor] | None = None,
+    ) -> Tensor:
+        """From [tokens] to [tokens, hidden size], or to its `rows` alone.
+
+        A list given as `hidden_states` gets the embeddings' output, and then each block's, for all tokens.
+        """
+        kernels, packing = self.kernels(), packing.with_spans()
         stream = self.embeddings(input_ids, token_type_ids, packing, kernels)
-        update = None
+        early = rows if hidden_states is None and self._can_drop_rows(stream) else None
+        if hidden_states is None and self._replays(stream):
+            early, hidden = None, self._replay(stream, packing, kernels)
+        else:
+            hidden = self._encode(stream, packing, early, hidden_states)
+        return hidden if rows is None or early is not None else hidden.index_select(0, rows)
+
+    def _encode(
+        self, stream: Tensor, packing: Packing, rows: Tensor | None = None, hidden_states: list[Tensor] | None = None
+    ) -> Tensor:
+        kernels, blocks, update = self.kernels(), self.blocks, None
         recompute = self.gradient_checkpointing and self.training
-        for block, spec in zip(self.blocks, self.config.layers, strict=True):
+        if hidden_states is not None:
+            hidden_states.append(stream)
+        for block, spec in zip(blocks, self._layers, strict=True):
             table = None
             if spec.rope_dim:
-                table = rope_table(spec.rope_dim, spec.rope_base, packing.max_seqlen, input_ids.device)
+                table = rope_table(spec.rope_dim, spec.rope_base, packing.max_seqlen, stream.device)
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
-            stream, update = run(stream, update, Context(kernels, packing, table))
-        _, hidden = self.final_norm(stream, update, kernels)
-        return hidden
+            stream, update = run(
+                stream, update, Context(kernels, packing, table, rows if block is blocks[-1] else None)
+            )
+            if hidden_states is not None:
+                hidden_states.append(stream if update is None else stream + update)
+        return self.final_norm(stream, update, kernels)[1]
+
+    def _can_drop_rows(self, stream: Tensor) -> bool:
+        """A CPU draws its masks row after row, and a seed's run there stays the same from release to release."""
+        config = self.config
+        draws = config.attn_out_dropout_prob or config.mlp_dropout_prob or config.hidden_act == "rrelu"
+        return not (draws and self.training and stream.is_cpu)
+
+    def _replays(self, stream: Tensor) -> bool:
+        short = stream.is_cuda and len(stream) <= graphs.MOST_TOKENS
+        return self.config.cuda_graphs and short and self.training and torch.is_grad_enabled()
+
+    def _replay(self, stream: Tensor, packing: Packing, kernels: Kernels) -> Tensor:
+        if self._compiled or self.gradient_checkpointing:
+            raise UserError("cuda_graphs goes with neither compiling nor gradient_checkpointing. Turn one off.")
+        if self._graphs is None:
+            encoding = nn.ModuleList([self.encoder, self.final_norm])
+            self._graphs = graphs.Graphs(encoding, self._encode, graphs.Recorder(stream.device))
+        return self._graphs(stream, packing, kernels)
 
     @property
     def blocks(self) -> list[Block]:
@@ -82,13 +136,20 @@ class FlexBertModel(nn.Module):
             self._kernels[key] = choose_kernels(self.config, *key)
         return self._kernels[key]
 
+    def use_kernels(self, kernels: Kernels, device: torch.device) -> None:
+        """Takes a race's winners, for their precision on that device."""
+        self._kernels[torch.empty(0, device=device).device, kernels.dtype] = kernels
+
     def compile_blocks(self, **options: Any) -> None:
         """Blocks of one kind share a graph, in which the numbers of tokens and documents are free."""
         # Duck sizing would tie together any two sizes that happen to be equal in the first batch.
         torch.fx.experimental._config.use_duck_shape = False
         torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block
+        # The first, local, global and last blocks, in training and not. Past the limit, torch stops compiling.
+        torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)
+        self._compiled = True
         for block in self.blocks:
             block.compile(**{"dynamic": True, **options})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kernels": {}}
+        return {**super().__getstate__(), "_kernels": {}, "_graphs": None, "_compiled": False}

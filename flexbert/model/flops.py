@@ -1,4 +1,7 @@
-"""The arithmetic of a training step, for MFU. Only matrix products count, and only over real tokens."""
+"""The arithmetic of a training step, for MFU. Only matrix products count, and only over real tokens.
+
+As is usual, this is the model's count: it takes no credit away for the rows that the last block skips.
+"""
 
 from collections import Counter
 

@@ -10,10 +10,14 @@ from flexbert.kernels.packing import Packing
 
 @dataclass
 class Output:
+    """What a model gives. A field that was not asked for is None."""
+
     logits: Tensor | None = None
     loss: Tensor | None = None
     z_loss: Tensor | None = None  # the part of `loss` that is z-loss
     accuracy: Tensor | None = None
+    target_losses: Tensor | None = None  # each target's cross-entropy, without the z-loss or a gradient
+    hidden_states: tuple[Tensor, ...] | None = None  # the embeddings' output, then each block's, shaped as the input
 
 
 class Unpadder:
@@ -28,3 +32,10 @@ class Unpadder:
 
     def pad(self, flat: Tensor) -> Tensor:
         return flat.new_zeros(*self.real.shape, *flat.shape[1:]).index_put_((self.real,), flat)
+
+
+def shaped(hidden_states: list[Tensor] | None, rows: Unpadder | None) -> tuple[Tensor, ...] | None:
+    """Padded again, if the input was."""
+    if hidden_states is None:
+        return None
+    return tuple(hidden_states if rows is None else map(rows.pad, hidden_states))

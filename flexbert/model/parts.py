@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig, LayerSpec
-from flexbert.kernels import cpu, glu
+from flexbert.kernels import glu, linear
 from flexbert.kernels.alibi import alibi_slopes
+from flexbert.kernels.attention import AttentionOptions
 from flexbert.kernels.packing import Packing
+from flexbert.kernels.rope import QKV
 from flexbert.kernels.select import Kernels
 
 ACTIVATIONS: dict[str | None, Callable[[], nn.Module]] = {
@@ -31,9 +33,13 @@ class Context:
     kernels: Kernels
     packing: Packing
     rope_table: Tensor | None
+    rows: Tensor | None = None  # in the last block: the only tokens whose outputs are wanted
+
+    def keep(self, x: Tensor) -> Tensor:
+        return x if self.rows is None else x.index_select(0, self.rows)
 
 
-class Linear(nn.Linear):
+class Linear(linear.Linear):
     """A projection that knows its role, which decides how its weights are drawn."""
 
     def __init__(
@@ -42,15 +48,6 @@ class Linear(nn.Linear):
         super().__init__(inputs, outputs, bias)
         self.role = role
         self.layer = layer
-
-    def reset_parameters(self) -> None:
-        """`initialize` does this."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        # Only in training: inference rounds as transformers does.
-        if self.training and cpu.suits_onednn(input, self.weight):
-            return cpu.OneDNNLinear.apply(input, self.weight, self.bias)
-        return super().forward(input)
 
 
 class Norm(nn.Module):
@@ -67,60 +64,63 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(config.hidden_size)) if learns and options.bias and not self.rms else None
 
     def forward(
-        self, stream: Tensor, update: Tensor | None, kernels: Kernels, dtype: torch.dtype | None = None
+        self,
+        stream: Tensor,
+        update: Tensor | None,
+        kernels: Kernels,
+        dropout: float = 0.0,
+        dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The new stream, and its norm: in `dtype`, or ready for a matrix product."""
         dtype = dtype or kernels.dtype
         if self.absent:
-            stream = stream if update is None else stream + update
+            stream = stream if update is None else stream + nn.functional.dropout(update, dropout).to(stream.dtype)
             return stream, stream.to(dtype)
-        return kernels.add_norm(stream, update, self.weight, self.bias, self.eps, self.rms, dtype)
+        return kernels.add_norm(stream, update, self.weight, self.bias, self.eps, self.rms, dtype, dropout)
 
     def plain(self, x: Tensor, kernels: Kernels) -> Tensor:
         """The norm with nothing added, ready for a matrix product."""
         return self(x, None, kernels)[1]
 
-    def in_stream(self, stream: Tensor, update: Tensor | None, kernels: Kernels) -> Tensor:
+    def in_stream(self, stream: Tensor, update: Tensor | None, kernels: Kernels, dropout: float = 0.0) -> Tensor:
         """The norm as the new stream, at the stream's own precision."""
-        return self(stream, update, kernels, stream.dtype)[1]
+        return self(stream, update, kernels, dropout, stream.dtype)[1]
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention within each document, with its two projections."""
+
     slopes: Tensor | None
 
     def __init__(self, config: FlexBertConfig, spec: LayerSpec, layer: int) -> None:
         super().__init__()
         width, self.heads = config.hidden_size, config.num_attention_heads
-        self.window = spec.window
+        self.window, self.causal = spec.window, spec.causal
         self.interleaved = config.rotary_emb_interleaved
         self.weights_dropout = config.attention_probs_dropout_prob
-        self.deterministic = config.deterministic_fa2
         slopes = alibi_slopes(self.heads) if spec.attention == "alibi" else None
         self.register_buffer("slopes", slopes, persistent=False)
         parallel = "parallel" in spec.attention  # then the block has already projected
         self.Wqkv = nn.Identity() if parallel else Linear(width, 3 * width, config.attn_qkv_bias, "in")
         self.Wo = Linear(width, width, config.attn_out_bias, "out", layer)
-        self.out_drop = nn.Dropout(config.attn_out_dropout_prob)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         kernels, packing = context.kernels, context.packing
-        qkv = self.Wqkv(x).unflatten(1, (3, self.heads, -1))  # [tokens, 3, heads, head size]
-        if context.rope_table is None:
-            q, k, v = qkv.unbind(1)
-        else:
-            q, k, v = kernels.rope(qkv, context.rope_table, packing.position_ids, self.interleaved)
-        dropout = self.weights_dropout if self.training else 0.0
+        qkv = QKV(x, self.Wqkv, self.heads, context.rope_table, packing.position_ids, self.interleaved)
         slopes = None if self.slopes is None else self.slopes.float()
-        mixed = kernels.attention(q, k, v, packing, self.window, slopes, dropout, self.deterministic)
-        return self.out_drop(self.Wo(mixed.flatten(1)))
+        options = AttentionOptions(self.window, self.causal, slopes, self.weights_dropout if self.training else 0.0)
+        attend = kernels.attention if self.window is None else kernels.local_attention
+        return self.Wo(context.keep(attend(qkv, kernels.rope, packing, options)))
 
 
 class MLP(nn.Module):
+    """Two projections with an activation between them, which a GLU multiplies by a gate."""
+
     def __init__(self, config: FlexBertConfig, spec: LayerSpec, layer: int) -> None:
         super().__init__()
         width, inner = config.hidden_size, config.intermediate_size
         self.gated = "glu" in spec.mlp
-        self.act_name = "silu" if config.hidden_act == "swish" else config.hidden_act
+        self.act_name = config.mlp_activation
         projected = 2 * inner if self.gated else inner
         self.Wi = nn.Identity() if "parallel" in spec.mlp else Linear(width, projected, config.mlp_in_bias, "in")
         self.act = ACTIVATIONS[self.act_name]()
@@ -128,12 +128,13 @@ class MLP(nn.Module):
         self.Wo = Linear(inner, width, config.mlp_out_bias, "out", layer)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = self.Wi(x)
+        if self.gated and self.act_name in glu.ACTIVATIONS:
+            drops = self.training and self.drop.p > 0
+            return context.kernels.glu(x, self.Wi, self._drop_and_project if drops else self.Wo, self.act_name)
         if not self.gated:
-            x = self.act(x)
-        elif self.act_name in glu.ACTIVATIONS:
-            x = context.kernels.glu(x, self.act_name)
-        else:
-            x, gate = x.chunk(2, dim=-1)
-            x = self.act(x) * gate
+            return self._drop_and_project(self.act(self.Wi(x)))
+        value, gate = self.Wi(x).chunk(2, dim=-1)
+        return self._drop_and_project(self.act(value) * gate)
+
+    def _drop_and_project(self, x: Tensor) -> Tensor:
         return self.Wo(self.drop(x))

@@ -174,7 +174,7 @@ class Doctor:
             fix = "Check the driver, a C compiler, and that the package fits this torch."
             yield Finding("warning", f"{failure}. {fix}")
         yield finding(
-            self.device.name != "gpu" or kernels.names["attention"] != "sdpa",
+            self.device.name != "gpu" or "sdpa" not in kernels.names.values(),
             f"On {self.device.name}: {kernels}.",
             "FlashAttention is much faster: use amp_bf16 on an Ampere or later card, and install flash-attn if asked.",
         )

@@ -29,8 +29,10 @@ def test_the_flop_count_matches_torchs_counter():
     config, (batch, labels) = small_config(), padded_batch([30, 9, 3])
     with FlopCounterMode(display=False) as counter:
         FlexBertForMaskedLM(config)(**batch, labels=labels).loss.backward()
-    flops = training_flops(config, np.array([30, 9, 3]), int((labels != -100).sum()))
+    targets = int((labels != -100).sum())
+    flops = training_flops(config, np.array([30, 9, 3]), targets)
 
     local_pairs = sum(abs(i - j) <= 4 for length in (30, 9, 3) for i in range(length) for j in range(length))
     assert flops.pop("attention") == 12 * 48 * (local_pairs + 2 * (30**2 + 9**2 + 3**2))
-    assert sum(flops.values()) == counter.get_total_flops()  # which does not see inside our attention op
+    spared = 6 * (42 - targets) * (48 * 48 + 3 * 48 * 40)  # after the last attention, only the targets go on
+    assert sum(flops.values()) - spared == counter.get_total_flops()  # which does not see inside our attention op

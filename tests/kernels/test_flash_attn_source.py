@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from flexbert.kernels import flash
+from flexbert.kernels.attention import AttentionOptions
 from flexbert.kernels.packing import Packing
 
 SOURCES = Path(__file__).parents[2] / ".venv/flash-attn"
@@ -51,15 +52,17 @@ def test_each_call_fits_the_real_signature(version):
     signature = signature_of(function_in(read(version, FILES[version]), "flash_attn_varlen_func"))
     calls = []
     attend = flash.from_package(
-        lambda *given, **named: calls.append(signature.bind(*given, **named).arguments), version
+        lambda *given, **named: calls.append(signature.bind(*given, **named).arguments), version, True
     )
     (q, k, v), packing = torch.zeros(3, 9, 2, 8), Packing.of_lengths([2, 7])
-    attend(q, k, v, packing, None, None, 0.0, False)
-    attend(q, k, v, packing, 64, None, 0.0, True)
+    attend(q, k, v, packing, AttentionOptions())
+    attend(q, k, v, packing, AttentionOptions(64))
+    attend(q, k, v, packing, AttentionOptions(64, causal=True))
 
-    unlimited, local = calls
+    unlimited, local, causal = calls
+    assert causal["causal"] and causal["window_size"] == (64, 0)
     assert unlimited["window_size"] == signature.parameters["window_size"].default
-    assert local["window_size"] == (64, 64) and local["deterministic"] and not signature.parameters["causal"].default
+    assert local["window_size"] == (64, 64) and local["deterministic"] and not local["causal"]
     assert local["q"] is q and local["k"] is k and local["v"] is v
     assert local["cu_seqlens_q"] is local["cu_seqlens_k"] is packing.cu_seqlens
     assert (local["max_seqlen_q"], local["max_seqlen_k"], packing.cu_seqlens.dtype) == (7, 7, torch.int32)
@@ -74,3 +77,5 @@ def test_the_window_includes_both_ends(version, name):
     exec(ast.unparse(function_in(read(version, name), "construct_local_mask")), namespace)
     places = torch.arange(12)
     assert torch.equal(namespace["construct_local_mask"](12, 12, (4, 4)), (places - places[:, None]).abs() > 4)
+    back = places[:, None] - places
+    assert torch.equal(namespace["construct_local_mask"](12, 12, (4, 0)), (back > 4) | (back < 0))

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import pytest
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 import flexbert
 from flexbert import FlexBertForMaskedLM, FlexBertForSequenceClassification
 from flexbert.errors import UserError
-from tests.support.models import gradients, padded_batch, small_config
+from tests.support.models import DEVICE, gradients, padded_batch, small_config
 
 
 def test_a_document_is_unaffected_by_its_neighbours_and_by_padding():
@@ -48,6 +49,47 @@ def test_gradient_checkpointing_changes_nothing():
         model(**batch, labels=labels).loss.backward()
         results.append(gradients(model))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"bert_layer": "postnorm"},
+        {"bert_layer": "parallel_prenorm", "attention_layer": "rope_parallel", "mlp_layer": "parallel_glu"},
+    ],
+)
+def test_dropping_the_other_rows_after_the_last_attention_changes_nothing(options):
+    model, (batch, labels) = FlexBertForMaskedLM(small_config(**options)), padded_batch([30, 9])
+    rows, results = [], []
+    model.bert.blocks[-1].mlp.register_forward_hook(lambda mlp, inputs, output: rows.append(len(output)))
+    for all_rows in (False, True):
+        model.zero_grad()
+        model(**batch, labels=labels, output_hidden_states=all_rows).loss.backward()
+        results.append(gradients(model))
+    assert rows == [(labels != -100).sum(), 39]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "triton"])
+def test_a_layer_that_wraps_a_projection_is_called_and_not_fused_away(kernels):
+    """As LoRA's does, it shows the weight of the layer inside."""
+
+    class Doubled(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.weight, self.bias = inner, inner.weight, None
+
+        def forward(self, x):
+            return 2 * self.inner(x)
+
+    model = FlexBertForMaskedLM(small_config(kernels=kernels, num_hidden_layers=1)).to(DEVICE)
+    wrapped, input_ids = copy.deepcopy(model), torch.arange(5, 14, device=DEVICE)[None]
+    for name in ("attn.Wqkv", "mlp.Wo"):
+        model.bert.blocks[0].get_submodule(name).weight.data *= 2
+        wrapped.bert.blocks[0].set_submodule(name, Doubled(wrapped.bert.blocks[0].get_submodule(name)))
+    wrapped.bert.use_kernels(model.bert.kernels(), DEVICE)
+    torch.testing.assert_close(wrapped(input_ids).logits, model(input_ids).logits)
 
 
 class Payload:

@@ -13,7 +13,7 @@ import flexbert
 from flexbert import FlexBertConfig, FlexBertForMaskedLM
 from flexbert.config.model import Activation
 from tests.conftest import SHARED
-from tests.support.models import gradients, padded_batch, small_config
+from tests.support.models import DEVICE, gradients, padded_batch, small_config
 
 CASES = sorted(path.name for path in (SHARED / "reference/forward").glob("*")) or ["absent"]
 
@@ -23,7 +23,8 @@ def test_the_logits_are_upstreams(shared, case):
     folder = shared / "reference/forward" / case
     recorded, model = load_file(folder / "io.safetensors"), flexbert.load_model(folder)
     inputs = {name: recorded[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in recorded}
-    difference = model(**inputs).logits - recorded.get("logits_without_padding", recorded["logits"])
+    logits = model.to(DEVICE)(**{name: value.to(DEVICE) for name, value in inputs.items()}).logits.cpu()
+    difference = logits - recorded.get("logits_without_padding", recorded["logits"])
     assert difference[inputs["attention_mask"].bool() if difference.ndim == 3 else ...].abs().max() < 1e-4
 
     stored = json.loads((folder / "config.json").read_text())

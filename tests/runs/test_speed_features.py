@@ -91,7 +91,7 @@ def test_bench_runs_without_composer_or_the_hub():
     options = ["--shape", "tiny", "--max-seq-len", "200", "--documents", "3", "--vocab-size", "99", "--seconds", "0"]
     command = ["env", "HF_HUB_OFFLINE=1", sys.executable, "-c", script, "bench", *options, "--json"]
     results = json.loads(subprocess.check_output(command))
-    assert len(results["kernels"]) == 5
+    assert {"attention", "rope", "add_norm", "glu", "score"} < set(results["kernels"])
     ours, *others = results["steps"].values()
     assert ours["peak_bytes"] > 0 and all(
         step["first_loss"] == pytest.approx(ours["first_loss"], abs=2e-2) for step in others

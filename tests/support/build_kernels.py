@@ -1,16 +1,21 @@
-"""Builds every kernel for one GPU architecture, with no GPU, and prints what each build uses.
+"""Builds the race's candidates for one GPU architecture, with no GPU, and prints a line of JSON for each kernel.
 
-It runs the real ops on CPU tensors and intercepts their launches, so what is built is exactly what
-training would launch. It needs a process without TRITON_INTERPRET.
+It runs the real operations on CPU tensors and intercepts their launches, so what is built is exactly what training
+would launch. It needs a process without TRITON_INTERPRET. For every tile at every shape, which takes a while:
+
+    python -m tests.support.build_kernels 90 --shapes base large others --tiles wide
 """
 
+import argparse
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -18,51 +23,107 @@ from triton.backends.compiler import GPUTarget
 
 from flexbert.bench.workload import SHAPES
 from flexbert.config.model import FlexBertConfig
-from flexbert.kernels.select import TRITON_MODULES, load_fast
-from flexbert.kernels.trials import make_trial
+from flexbert.convert.huggingface import FIXED_OPTIONS
+from flexbert.kernels import candidates
+from flexbert.kernels.trials import dropout_error, make_trial
+from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}
+MODERNBERT = FIXED_OPTIONS | {"vocab_size": 50368, "sliding_window": 128, "global_attn_every_n_layers": 3}
+MODERNBERT |= {"norm_kwargs": {"bias": False}, "attn_out_dropout_prob": 0.1}
+BIASES = {"attn_qkv_bias": True, "mlp_in_bias": True, "norm_kwargs": {}, "loss_kwargs": {"label_smoothing": 0.1}}
+CASES = {
+    "base": [(SHAPES["base"], torch.bfloat16)],
+    "large": [(SHAPES["large"] | {"residual_dtype": "bf16"}, torch.bfloat16)],
+    "others": [
+        (SHAPES["base"] | BIASES | {"num_attention_heads": 24, "hidden_act": "silu"}, torch.float16),
+        (
+            SHAPES["base"] | {"num_attention_heads": 6, "normalization": "rmsnorm", "vocab_size": 256_000},
+            torch.bfloat16,
+        ),
+        (SHAPES["base"] | {"attention_layer": "alibi"}, torch.bfloat16),
+        (SHAPES["base"] | {"rotary_emb_interleaved": True, "rotary_emb_dim": 32}, torch.float32),
+    ],
+}
 
 
-def build(kernel, grid, arguments, constants):
-    compiled = kernel.warmup(*arguments, grid=grid, **constants)
+def describe(compiled):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([CUOBJDUMP, "--dump-resource-usage", cubin.name], text=True)
-    figures = {name: int(count) for name, count in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    widens_first = re.search(
-        r"(%\w+) = tt.get_program_id x.*\n(?:.*\n)*?.*arith.extsi \1 : i32 to i64", compiled.asm["ttir"]
-    )
-    return {"kernel": kernel.__name__, **figures, "64-bit": bool(widens_first)}
+    figures, ptx = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)), compiled.asm["ptx"]
+    return {
+        "registers": int(figures["REG"]),
+        "spilled": int(figures["STACK"]) + int(figures["LOCAL"]),
+        "shared": compiled.metadata.shared,
+        "multiplies": "tt.dot" in compiled.asm["ttir"],
+        "tensor cores": next((each for each in ("tcgen05.mma", "wgmma", "mma.sync") if each in ptx), None),
+        "atomics": bool(re.search(r"\s(atom|red)\.global", ptx)),
+        "64-bit": bool(re.search(r"arith.muli .*i64|descriptor_store", compiled.asm["ttir"])),
+    }
 
 
-def main(architecture):
-    builds = []
+def faults(build, architecture):
+    checks = {
+        "spills": build["spilled"],
+        "too much shared memory": build["shared"] > SHARED_BYTES[architecture],
+        "no tensor cores": build["multiplies"] and not build["tensor cores"],
+        "atomics": build["atomics"],
+        "32-bit offsets": not build["64-bit"],
+    }
+    return [fault for fault, holds in checks.items() if holds]
+
+
+def main(architecture, shapes, tiles, operations):
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    seen, faulty, label, cpu = set(), [], {}, torch.device("cpu")
 
-    def launch(kernel, grid, *arguments, **constants):
-        builds.append(build(kernel, grid, arguments, constants))
+    def launch(kernel, grid, device, *arguments, **constants):
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            build = {**label, "kernel": kernel.__name__, **describe(compiled)}
+            faulty.extend(found := faults(build, architecture))
+            print(json.dumps({**build, "faults": found}), flush=True)
 
-    variants = {"base": {"normalization": "layernorm"}, "large": {"normalization": "layernorm"}}
-    others = {"hidden_act": "silu", "rotary_emb_interleaved": True, "rotary_emb_dim": 32, "vocab_size": 256_000}
-    for shape, options in [*variants.items(), ("base", others)]:
-        config = FlexBertConfig(**{"vocab_size": 50368, "attention_layer": "rope"} | SHAPES[shape] | options)
-        for operation, module in TRITON_MODULES.items():
-            fast = load_fast(operation, "triton")
-            sys.modules[f"flexbert.kernels.triton.{module}"].launch = launch
-            if operation == "score":
-                for grad in (False, True):
-                    fast(torch.empty(3, config.vocab_size).bfloat16(), torch.zeros(3).int(), 1.0, 0.0, 0.0, grad)
-            else:
-                make_trial(operation, config, [7], torch.device("cpu"), torch.bfloat16).run(fast)
-    print(json.dumps(builds))
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(candidates, "card_generation", lambda device: architecture // 10))
+        for module in (attention, cross_entropy, glu, norm, rope):
+            stack.enter_context(patch.object(module, "launch", launch))
+        for shape in shapes:
+            for number, (options, dtype) in enumerate(CASES[shape]):
+                config = FlexBertConfig(**MODERNBERT | options, use_fa2=False)
+                for operation in filter(
+                    (operations or candidates.REFERENCES).__contains__, candidates.operations_of(config)
+                ):
+                    trial = make_trial(operation, config, [4], cpu, dtype, rope.Rope())
+                    offered = list(candidates.candidates(operation, config, cpu, dtype, tiles == "wide").items())
+                    for name, candidate in offered[-1:] if tiles == "one" else offered:
+                        label.update(shape=f"{shape} {number}", operation=operation, candidate=name)
+                        if operation == "cross_entropy_chunk":
+                            logits, smoothing = (
+                                torch.empty(3, config.vocab_size, dtype=dtype),
+                                config.loss_kwargs.label_smoothing,
+                            )
+                            candidate.run(logits, torch.zeros(3).int(), 1.0, smoothing, 0.0, True)
+                        else:
+                            trial.run(candidate.run)
+                        if operation == "add_norm":
+                            dropout_error(candidate.run, config, cpu, dtype)
+    return bool(faulty)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architecture", type=int, choices=SHARED_BYTES)
+    parser.add_argument("--shapes", nargs="+", default=["base"], choices=CASES)
+    parser.add_argument("--tiles", default="race", choices=["one", "race", "wide"])
+    parser.add_argument("--operations", nargs="+", choices=candidates.REFERENCES)
+    sys.exit(main(**vars(parser.parse_args())))

@@ -6,6 +6,8 @@ import transformers
 from flexbert import FlexBertConfig
 from flexbert.convert.huggingface import FIXED_OPTIONS
 
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
 
 def small_config(**options):
     sizes = {"vocab_size": 101, "hidden_size": 48, "intermediate_size": 40, "num_attention_heads": 3}
@@ -13,7 +15,7 @@ def small_config(**options):
     return FlexBertConfig(**FIXED_OPTIONS | sizes | layers | {"init_std": 0.1, "head_pred_act": "gelu"} | options)
 
 
-def save_small_modernbert(folder, kind=transformers.ModernBertForMaskedLM, **options):
+def save_small_modernbert(folder, kind=transformers.ModernBertForMaskedLM, spread=0.2, **options):
     """With every parameter random, and attention sharp enough for positions to matter."""
     sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 2}
     tokens = {"pad_token_id": 0, "cls_token_id": 2, "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3}
@@ -22,7 +24,7 @@ def save_small_modernbert(folder, kind=transformers.ModernBertForMaskedLM, **opt
     model = kind(config)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(0.2 * torch.randn_like(parameter))
+            parameter.add_(spread * torch.randn_like(parameter))
     model.save_pretrained(folder)
     return model.eval()
 
@@ -37,3 +39,16 @@ def padded_batch(lengths, vocabulary=96):
 
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def by_definition(q, k, v, packing, options):
+    """Attention as one softmax over the whole stream, with a mask."""
+    places = torch.arange(len(q), device=q.device)
+    document, back = torch.bucketize(places, packing.cu_seqlens, right=True), places[:, None] - places
+    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
+    if options.slopes is not None:
+        scores = scores - options.slopes[:, None, None] * back.abs()
+    hidden = (document != document[:, None]) | (back.abs() > (len(q) if options.window is None else options.window))
+    if options.causal:
+        hidden |= back < 0
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)

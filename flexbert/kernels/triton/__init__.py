@@ -1,1 +1,1 @@
-"""Triton kernels, registered as torch custom ops. Each module has its reference of the same name one level up."""
+"""Our Triton kernels. Each module has its reference one level up, and lists its `variants` for the race."""

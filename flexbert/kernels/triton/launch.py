@@ -1,23 +1,136 @@
-"""What launching any of our kernels involves."""
+"""What our kernels share: launching them, and moving tiles of a matrix by pointers or by the copy engine (TMA)."""
 
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-Value = tl.tensor
+Value: TypeAlias = tl.tensor
 """Inside a kernel: a pointer, a number or a block of them; or None for an optional pointer."""
 
+HAS_DESCRIPTORS = find_spec("triton.tools.tensor_descriptor") is not None  # not in the Triton of torch 2.7
+if HAS_DESCRIPTORS:
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
-    if 0 in grid:
+
+class Tile(NamedTuple):
+    """The part of a product that one program computes, and how it is fed."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    tma: int = 0  # 1 for the copy engine; a custom op takes a tile as a list of integers
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}w{self.warps}s{self.stages}{'t' if self.tma else ''}"
+
+
+def offered(tiles: Sequence[Tile], generation: int, wide: bool) -> list[Tile]:
+    """The first two that the card and this Triton can build, or all of them. The interpreter is generation 0."""
+    usable = [tile for tile in tiles if not tile.tma or (HAS_DESCRIPTORS and generation != 8)]
+    return usable if wide else usable[: 2 if generation else 1]
+
+
+def tiled(matrix: Tensor, rows: int, columns: int, tma: int) -> Any:
+    """The argument that `load_tile` and `store_tile` take."""
+    return TensorDescriptor.from_tensor(matrix, [rows, columns]) if tma and matrix.numel() else matrix
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
+    if 0 in grid or device.type == "meta":
         return
-    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        kernel[grid](first, *arguments, **constants)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[grid](*arguments, **constants)
+    else:
+        kernel[grid](*arguments, **constants)
+
+
+# Triton has these two, but calling them from the host takes microseconds.
+def cdiv(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def with_dense_rows(x: Tensor) -> Tensor:
     """The kernels take a stride between rows, so a slice of a wider projection needs no copy."""
-    return x if x[:1].is_contiguous() else x.contiguous()
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+@triton.jit
+def _addresses(
+    matrix: Value,
+    row: Value,
+    column: Value,
+    height: Value,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[Value, Value]:
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = rows < height - row
+    if WIDTH // COLUMNS * COLUMNS != WIDTH:
+        inside = inside & (column + columns < WIDTH)
+    # Only the corner needs 64 bits, which spares registers.
+    return matrix + (tl.cast(row, tl.int64) * STRIDE + column) + (rows * STRIDE + columns), inside
+
+
+@triton.jit
+def load_tile(
+    matrix: Value,
+    row: Value,
+    column: Value,
+    height: Value,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TMA: tl.constexpr,
+) -> Value:
+    """From a [height, WIDTH] matrix, with zeros beyond its edges. `column` is a multiple of COLUMNS."""
+    if TMA:
+        tile = matrix.load([row, column])
+    else:
+        at, inside = _addresses(matrix, row, column, height, WIDTH, STRIDE, ROWS, COLUMNS)
+        tile = tl.load(at, inside, 0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(
+    matrix: Value,
+    tile: Value,
+    row: Value,
+    column: Value,
+    height: Value,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    if TMA:
+        matrix.store([row, column], tile.to(matrix.dtype))
+    else:
+        at, inside = _addresses(matrix, row, column, height, WIDTH, STRIDE, tile.shape[0], tile.shape[1])
+        tl.store(at, tile, inside)
+
+
+@triton.jit
+def corner(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Value, Value]:
+    """Of this program's tile of a product. Neighbours share their rows, which then come from the cache."""
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    return tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLUMNS
+
+
+@triton.jit
+def add_bias(tile: Value, bias: Value, column: Value, WIDTH: tl.constexpr) -> Value:
+    columns = column + tl.arange(0, tile.shape[1])[None, :]
+    return tile + tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)

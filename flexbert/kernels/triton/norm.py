@@ -1,112 +1,114 @@
-"""A residual add with LayerNorm or RMSNorm, and the cast for the next product, in one pass."""
+"""Dropout, a residual add, LayerNorm or RMSNorm, and the cast for the next product, in one pass."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from flexbert.kernels.triton.launch import Value, launch
-
-# Each backward program sums the weight's gradient over its own rows, and torch sums the programs.
-# With no atomics, the result is reproducible.
-BACKWARD_PROGRAMS = 2048
+from flexbert.config.model import FlexBertConfig
+from flexbert.kernels.custom_op import custom_op
+from flexbert.kernels.triton.launch import Value, cdiv, launch, next_power_of_2
 
 
-@triton.jit
-def _standardize(x: Value, inside: Value, eps: Value, WIDTH: tl.constexpr, RMS: tl.constexpr) -> tuple[Value, Value]:
-    if not RMS:
-        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
-    scale = 1 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)
-    return x * scale, scale
+class Layout(NamedTuple):
+    """How rows are spread. Each backward program sums the weight's gradient over its own, so there are no atomics."""
+
+    rows: int  # that a program takes at once
+    per_thread: int  # numbers of those rows, in the backward pass; a row within one warp needs no barrier
+    vector: int  # numbers in one load; with 4, those in fp32 and in bf16 meet in the same thread
+    programs: int  # of the backward pass
 
 
-@triton.jit
-def forward_kernel(
-    stream: Value,
-    update: Value,
-    weight: Value,
-    bias: Value,
-    total: Value,
-    normed: Value,
-    eps: Value,
-    WIDTH: tl.constexpr,
-    RMS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    x = tl.load(stream + at, inside, 0.0).to(tl.float32)
+LAYOUTS = [
+    Layout(1, 8, 8, 2048),
+    Layout(1, 8, 4, 2048),
+    Layout(1, 32, 4, 4096),
+    Layout(2, 16, 8, 1024),
+    Layout(1, 16, 4, 4096),
+    Layout(2, 8, 4, 1024),
+]
+INTERPRETED = Layout(32, 8, 8, 4)  # the interpreter's time goes by the number of programs
+
+
+def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "AddNorm"]:
+    layouts = LAYOUTS[: None if wide else 3] if generation else [INTERPRETED]
+    return {f"triton {'x'.join(map(str, layout))}": AddNorm(layout) for layout in layouts}
+
+
+@dataclass(frozen=True)
+class AddNorm:
+    """Its dropout draws one seed from torch's generator, and stores no mask."""
+
+    layout: Layout
+
+    def __call__(
+        self,
+        stream: Tensor,
+        update: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        rms: bool,
+        dtype: torch.dtype,
+        dropout: float = 0.0,
+    ) -> tuple[Tensor, Tensor]:
+        result = _AddNorm.apply(stream, update, weight, bias, eps, rms, dtype, dropout, list(self.layout))
+        return (stream, result) if update is None else result
+
+
+class _AddNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        stream: Tensor,
+        update: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        rms: bool,
+        dtype: torch.dtype,
+        dropout: float,
+        layout: list[int],
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        normed, total, seed = _optional(_forward(stream, update, weight, bias, eps, rms, dtype, dropout, layout))
+        ctx.save_for_backward(stream if total is None else total, weight, seed)
+        # Where the stream and the update have the same gradient, it is written once.
+        ctx.update_dtype = None if update is None or (update.dtype == stream.dtype and not dropout) else update.dtype
+        ctx.options = eps, rms, dropout, bias is not None, layout
+        return normed if total is None else (total, normed)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        total_grad, normed_grad = grads if len(grads) == 2 else (None, grads[0])
+        (total, weight, seed), needed = ctx.saved_tensors, ctx.needs_input_grad
+        results = _backward(total, weight, seed, total_grad, normed_grad, ctx.update_dtype, *ctx.options)
+        sums, stream_grad, update_grad = results[0], results[1], results[-1]
+        weight_grad, bias_grad = sums[0] if needed[2] else None, sums[1] if needed[3] else None
+        return stream_grad, update_grad if needed[1] else None, weight_grad, bias_grad, None, None, None, None, None
+
+
+def _optional(results: list[Tensor]) -> list[Any]:
+    """A custom op cannot return None, so it leaves out the last of its three results where they are absent."""
+    return [*results, None, None][:3]
+
+
+def _forward_outputs(stream: Tensor, update: Tensor | None, *others: Any) -> list[Tensor]:
+    *_, dtype, dropout, _ = others
+    results = [stream.new_empty(stream.shape, dtype=dtype)]
     if update is not None:
-        summed = (x + tl.load(update + at, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
-        tl.store(total + at, summed, inside)
-        x = summed.to(tl.float32)  # as rounded, which is what the backward pass will see
-    y, _ = _standardize(x, inside, eps, WIDTH, RMS)
-    if weight is not None:
-        y *= tl.load(weight + columns, inside).to(tl.float32)
-    if bias is not None:
-        y += tl.load(bias + columns, inside).to(tl.float32)
-    tl.store(normed + at, y, inside)
+        results.append(stream.new_empty(stream.shape))
+        if dropout:
+            # Drawn inside the op, a compiled block gets the seed that an eager one would. It lies on the device, where
+            # a CUDA graph can change it.
+            results.append(torch.randint(1 << 62, (1,), device=stream.device))
+    return results
 
 
-@triton.jit(do_not_specialize=["rows"])
-def backward_kernel(
-    total: Value,
-    weight: Value,
-    total_grad: Value,
-    normed_grad: Value,
-    stream_grad: Value,
-    update_grad: Value,
-    partial_sums: Value,
-    rows: Value,
-    eps: Value,
-    WIDTH: tl.constexpr,
-    RMS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside, program = columns < WIDTH, tl.program_id(0).to(tl.int64)
-    gain = tl.full([BLOCK], 1.0, tl.float32)
-    if weight is not None:
-        gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    weight_sum, bias_sum = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-
-    for row in range(program, rows, tl.num_programs(0)):
-        at = tl.cast(row, tl.int64) * WIDTH + columns
-        y, scale = _standardize(tl.load(total + at, inside, 0.0).to(tl.float32), inside, eps, WIDTH, RMS)
-        grad = tl.load(normed_grad + at, inside, 0.0).to(tl.float32)
-        weight_sum += grad * y
-        bias_sum += grad
-        grad *= gain
-        x_grad = grad - y * (tl.sum(grad * y) / WIDTH)
-        if not RMS:
-            x_grad -= tl.sum(grad) / WIDTH
-        x_grad *= scale
-        if total_grad is not None:
-            x_grad += tl.load(total_grad + at, inside, 0.0).to(tl.float32)
-        tl.store(stream_grad + at, x_grad, inside)
-        if update_grad is not None:
-            tl.store(update_grad + at, x_grad, inside)
-
-    tl.store(partial_sums + program * 2 * WIDTH + columns, weight_sum, inside)
-    tl.store(partial_sums + (program * 2 + 1) * WIDTH + columns, bias_sum, inside)
-
-
-def add_norm(
-    stream: Tensor,
-    update: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    rms: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    total, normed = _forward(stream, update, weight, bias, eps, rms, dtype)
-    return stream if update is None else total, normed
-
-
-@torch.library.custom_op("flexbert::add_norm", mutates_args=())
+@custom_op("add_norm", _forward_outputs)
 def _forward(
     stream: Tensor,
     update: Tensor | None,
@@ -115,65 +117,152 @@ def _forward(
     eps: float,
     rms: bool,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    total, normed = _forward_outputs(stream, update, weight, bias, eps, rms, dtype)
-    inputs = (stream.contiguous(), _contiguous(update), weight, bias)
-    launch(forward_kernel, (len(stream),), *inputs, total, normed, eps, **_constants(stream, rms))
-    return total, normed
+    dropout: float,
+    layout: Sequence[int],
+) -> list[Tensor]:
+    """The norm, the sum, and dropout's seed."""
+    results, (tokens, width) = _forward_outputs(stream, update, dtype, dropout, layout), stream.shape
+    (rows, _, vector, _), block = layout, max(8, next_power_of_2(width))
+    launch(
+        forward_kernel,
+        (cdiv(tokens, rows),),
+        stream.device,
+        *(stream.contiguous(), _contiguous(update), weight, bias, *_optional(results), tokens, eps),
+        *(dropout, rms, width, rows, block, vector),
+        num_warps=_warps(rows * block, 8),
+    )
+    return results
 
 
-@torch.library.custom_op("flexbert::add_norm_backward", mutates_args=())
+def _backward_outputs(total: Tensor, update_dtype: torch.dtype | None) -> list[Tensor]:
+    dtypes = [total.dtype] if update_dtype is None else [total.dtype, update_dtype]
+    return [total.new_empty(total.shape, dtype=dtype) for dtype in dtypes]
+
+
+def _backward_results(total: Tensor, *others: Any) -> list[Tensor]:
+    *_, update_dtype, _, _, _, has_bias, _ = others
+    return [total.new_empty(1 + has_bias, total.shape[1], dtype=torch.float32), *_backward_outputs(total, update_dtype)]
+
+
+@custom_op("add_norm_backward", _backward_results)
 def _backward(
     total: Tensor,
     weight: Tensor | None,
+    seed: Tensor | None,
     total_grad: Tensor | None,
     normed_grad: Tensor,
+    update_dtype: torch.dtype | None,
     eps: float,
     rms: bool,
-    update_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    stream_grad, update_grad, sums = _backward_outputs(total, weight, total_grad, normed_grad, eps, rms, update_dtype)
-    partial_sums = sums.new_empty(min(len(total), BACKWARD_PROGRAMS), *sums.shape)
-    inputs = (total.contiguous(), weight, _contiguous(total_grad), normed_grad.contiguous())
-    outputs = (stream_grad, update_grad if update_dtype else None, partial_sums)
-    launch(backward_kernel, (len(partial_sums),), *inputs, *outputs, len(total), eps, **_constants(total, rms))
-    return stream_grad, update_grad, torch.sum(partial_sums, 0, out=sums)
+    dropout: float,
+    has_bias: bool,
+    layout: Sequence[int],
+) -> list[Tensor]:
+    """The gradients of the weight and bias together, of the stream, and of the update."""
+    (tokens, width), (rows, per_thread, vector, most) = total.shape, layout
+    block, programs = max(8, next_power_of_2(width)), min(most, cdiv(tokens, rows))
+    partial_sums = total.new_empty(programs, 1 + has_bias, width, dtype=torch.float32)
+    grads = _backward_outputs(total, update_dtype)
+    launch(
+        backward_kernel,
+        (programs,),
+        total.device,
+        *(total.contiguous(), weight, seed, _contiguous(total_grad), normed_grad.contiguous()),
+        *(*_optional([partial_sums, *grads]), tokens, eps, dropout, rms, has_bias, width, rows, block, vector),
+        num_warps=_warps(rows * block, per_thread),
+    )
+    return [partial_sums.sum(0), *grads]
 
 
-def _constants(x: Tensor, rms: bool) -> dict[str, Any]:
-    block = triton.next_power_of_2(x.shape[1])
-    return {"WIDTH": x.shape[1], "RMS": rms, "BLOCK": block, "num_warps": min(16, max(1, block // 256))}
+def _warps(numbers: int, per_thread: int) -> int:
+    return min(16, max(1, numbers // (32 * per_thread)))
 
 
 def _contiguous(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-# A custom op may return neither its input nor None, so what is absent comes back empty.
-def _forward_outputs(stream: Tensor, update: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
-    return stream.new_empty(0 if update is None else stream.shape), stream.new_empty(stream.shape, dtype=others[-1])
+@triton.jit
+def _dropout(x: Value, seed: Value, rows: Value, P: tl.constexpr) -> Value:
+    """The mask is a function of the seed, the row and the column, so the backward pass draws it again."""
+    EIGHTH: tl.constexpr = x.shape[1] // 8
+    a, b, c, d = tl.randint4x(tl.load(seed), rows.to(tl.int32) * EIGHTH + tl.arange(0, EIGHTH)[None, :])
+    words = tl.join(tl.join(a, b), tl.join(c, d)).to(tl.uint32)
+    draws = tl.reshape(tl.join(words & 0xFFFF, words >> 16), x.shape[0], x.shape[1])  # eight from one call of Philox
+    return tl.where(draws.to(tl.float32) >= P * 65536, x * (1 / (1 - P) if P < 1 else 0.0), 0.0)
 
 
-def _backward_outputs(total: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-    update_grad = total.new_empty(total.shape if others[-1] else 0, dtype=others[-1])
-    return total.new_empty(total.shape), update_grad, total.new_empty(2, total.shape[1], dtype=torch.float32)
+@triton.jit
+def _standardize(x: Value, inside: Value, eps: Value, WIDTH: tl.constexpr, RMS: tl.constexpr) -> tuple[Value, Value]:
+    if not RMS:
+        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    return x * scale, scale
 
 
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    stream, update, weight, bias, ctx.eps, ctx.rms, _ = inputs
-    ctx.has_bias, ctx.update_dtype = bias is not None, None if update is None else update.dtype
-    ctx.save_for_backward(stream if update is None else output[0], weight)
+@triton.jit(do_not_specialize=["tokens"])
+def forward_kernel(
+    stream: Value, update: Value, weight: Value, bias: Value, normed: Value, total: Value, seed: Value,
+    tokens: Value, eps: Value, P: tl.constexpr, RMS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.max_contiguous(tl.arange(0, BLOCK), VECTOR)[None, :]
+    at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+    x = tl.load(stream + at, inside, 0.0).to(tl.float32)
+    if update is not None:
+        added = tl.load(update + at, inside, 0.0).to(tl.float32)
+        if seed is not None:
+            added = _dropout(added, seed, rows, P)
+        summed = (x + added).to(total.dtype.element_ty)
+        tl.store(total + at, summed, inside)
+        x = summed.to(tl.float32)  # as rounded, which is what the backward pass will see
+    y, _ = _standardize(x, inside, eps, WIDTH, RMS)
+    if weight is not None:
+        y *= tl.load(weight + columns, columns < WIDTH).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < WIDTH).to(tl.float32)
+    tl.store(normed + at, y, inside)
 
 
-def _differentiate(ctx: Any, total_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor | None, ...]:
-    (total, weight), added = ctx.saved_tensors, ctx.update_dtype is not None
-    stream_grad, update_grad, sums = _backward(
-        total, weight, total_grad if added else None, normed_grad, ctx.eps, ctx.rms, ctx.update_dtype
-    )
-    weight_grad, bias_grad = None if weight is None else sums[0], sums[1] if ctx.has_bias else None
-    return stream_grad, update_grad if added else None, weight_grad, bias_grad, None, None, None
+@triton.jit(do_not_specialize=["tokens"])
+def backward_kernel(
+    total: Value, weight: Value, seed: Value, total_grad: Value, normed_grad: Value,
+    partial_sums: Value, stream_grad: Value, update_grad: Value, tokens: Value, eps: Value,
+    P: tl.constexpr, RMS: tl.constexpr, BIAS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.max_contiguous(tl.arange(0, BLOCK), VECTOR)[None, :]
+    gain = tl.full([1, BLOCK], 1.0, tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    weight_sum, bias_sum = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
 
+    for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+        rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
+        x = tl.load(total + at, inside, 0.0)  # all loads come first, so that they wait together
+        grad = tl.load(normed_grad + at, inside, 0.0).to(tl.float32)
+        if total_grad is not None:
+            passed = tl.load(total_grad + at, inside, 0.0)
+        y, scale = _standardize(x.to(tl.float32), inside, eps, WIDTH, RMS)
+        weight_sum += grad * y
+        if BIAS:
+            bias_sum += grad
+        grad *= gain
+        x_grad = grad - y * (tl.sum(grad * y, 1, keep_dims=True) / WIDTH)
+        if not RMS:
+            x_grad -= tl.sum(grad, 1, keep_dims=True) / WIDTH
+        x_grad *= scale
+        if total_grad is not None:
+            x_grad += passed.to(tl.float32)
+        tl.store(stream_grad + at, x_grad, inside)
+        if seed is not None:
+            x_grad = _dropout(x_grad, seed, rows, P)
+        if update_grad is not None:
+            tl.store(update_grad + at, x_grad, inside)
 
-_forward.register_fake(_forward_outputs)
-_backward.register_fake(_backward_outputs)
-_forward.register_autograd(_differentiate, setup_context=_save)
+    sums = partial_sums + tl.program_id(0) * (2 * WIDTH if BIAS else WIDTH) + columns
+    tl.store(sums, tl.sum(weight_sum, 0, keep_dims=True), columns < WIDTH)
+    if BIAS:
+        tl.store(sums + WIDTH, tl.sum(bias_sum, 0, keep_dims=True), columns < WIDTH)

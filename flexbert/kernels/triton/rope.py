@@ -1,5 +1,7 @@
-"""RoPE on the packed QKV. One pass turns and unpacks; the backward pass turns back and packs."""
+"""The projection to Q, K and V with RoPE: in the product's last step, or in place after cuBLAS."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,137 +9,275 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flexbert.kernels.triton.launch import Value, launch, with_dense_rows
+from flexbert.config.model import FlexBertConfig
+from flexbert.kernels import rope as reference
+from flexbert.kernels.custom_op import custom_op
+from flexbert.kernels.linear import Linear, cast_like, linear_backward
+from flexbert.kernels.rope import QKV
+from flexbert.kernels.triton.launch import (
+    Tile,
+    Value,
+    add_bias,
+    cdiv,
+    corner,
+    launch,
+    load_tile,
+    next_power_of_2,
+    offered,
+    store_tile,
+    tiled,
+    with_dense_rows,
+)
+
+PASS_NUMBERS = 2048  # that a program of the separate pass takes from each of Q, K and V
+DEPTH = 64  # of each step of a product's loop
+TILES = [
+    Tile(128, 128, 4, 3, tma=1),
+    Tile(128, 256, 8, 3, tma=1),
+    Tile(128, 128, 8, 3),
+    Tile(64, 128, 4, 3),
+    Tile(128, 128, 8, 4, tma=1),
+]
+
+
+def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "Rope"]:
+    whole = any(
+        rotates_in_tiles(layer.rope_dim, config.head_size, config.rotary_emb_interleaved) for layer in config.layers
+    )
+    fusable = whole and (dtype.itemsize == 2 or not generation)  # in fp32, cuBLAS alone keeps every bit
+    # A tile holds whole heads, and either values or none.
+    tiles = [
+        tile
+        for tile in TILES
+        if fusable and tile.columns % config.head_size == 2 * config.hidden_size % tile.columns == 0
+    ]
+    return {"triton": Rope()} | {f"triton {tile}": Rope(tile) for tile in offered(tiles, generation, wide)}
+
+
+def rotates_in_tiles(dim: int, head_size: int, interleaved: bool) -> bool:
+    """Whether `rotate_tile` can do it."""
+    return dim == head_size and not interleaved
+
+
+@dataclass(frozen=True)
+class Rope:
+    """With a tile, our own product rotates its result. Without, a pass over Q and K follows cuBLAS."""
+
+    tile: Sequence[int] = ()
+
+    def __call__(self, qkv: QKV) -> tuple[Tensor, ...]:
+        if qkv.table is None:
+            return reference.rope(qkv)
+        return _Rope.apply(*operands(qkv), qkv.table, qkv.position_ids, qkv.heads, qkv.interleaved, list(self.tile))
+
+
+def operands(qkv: QKV) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The input, weight and bias; or the finished product, where the projection has to be called."""
+    if isinstance(qkv.projection, Linear):
+        return qkv.x, qkv.projection.weight, qkv.projection.bias
+    return qkv.projection(qkv.x), None, None
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        table: Tensor,
+        position_ids: Tensor,
+        heads: int,
+        interleaved: bool,
+        tile: list[int],
+    ) -> tuple[Tensor, ...]:
+        weight = cast_like(x, weight)
+        ctx.save_for_backward(None if weight is None else x, weight, table, position_ids)
+        ctx.interleaved = interleaved
+        packed = project(x, weight, cast_like(x, bias), table, position_ids, heads, interleaved, tile)
+        return packed.unflatten(1, (3, heads, -1)).unbind(1)
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, table, position_ids = ctx.saved_tensors
+        grad = _pack_gradients(dq, dk, dv, table, position_ids, ctx.interleaved)
+        return *linear_backward(grad, x, weight, ctx.needs_input_grad), None, None, None, None, None
+
+
+def _projected(x: Tensor, weight: Tensor | None, *unused: Any) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[1] if weight is None else weight.shape[0])
+
+
+@custom_op("project_qkv", _projected)
+def project(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    table: Tensor | None,
+    position_ids: Tensor,
+    heads: int,
+    interleaved: bool,
+    tile: Sequence[int],
+) -> Tensor:
+    """[tokens, 3 x width], with Q and K rotated."""
+    if weight is None:
+        if table is None:
+            return x.clone(memory_format=torch.contiguous_format)
+        packed = _projected(x, None)
+        _rotate(with_dense_rows(x).chunk(3, 1), packed.chunk(3, 1), table, position_ids, heads, interleaved, 1)
+        return packed
+
+    tokens, width = x.shape
+    if tile and table is not None and rotates_in_tiles(2 * table.shape[2], width // heads, interleaved):
+        (rows, columns, warps, stages, tma), packed = tile, _projected(x, weight)
+        launch(
+            product_kernel,
+            (cdiv(tokens, rows) * cdiv(3 * width, columns),),
+            x.device,
+            tiled(x.contiguous(), rows, DEPTH, tma),
+            tiled(weight.contiguous(), columns, DEPTH, tma),
+            tiled(packed, rows, columns, tma),
+            *(bias, table, position_ids.contiguous(), tokens, width, width // heads, rows, columns, DEPTH, bool(tma)),
+            num_warps=warps,
+            num_stages=stages,
+        )
+        return packed
+
+    packed = torch.nn.functional.linear(x, weight, bias)
+    if table is not None:
+        rotate_in_place(packed, table, position_ids, heads, interleaved, 1)
+    return packed
+
+
+def _packed(dq: Tensor, *unused: Any) -> Tensor:
+    return dq.new_empty(dq.shape[0], 3 * dq.shape[1] * dq.shape[2])
+
+
+@custom_op("pack_qkv_gradients", _packed)
+def _pack_gradients(
+    dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor, position_ids: Tensor, interleaved: bool
+) -> Tensor:
+    packed, grads = _packed(dq), [grad.contiguous().flatten(1) for grad in (dq, dk, dv)]
+    _rotate(grads, packed.chunk(3, 1), table, position_ids, dq.shape[1], interleaved, -1)
+    return packed
+
+
+def rotate_in_place(
+    packed: Tensor, table: Tensor, position_ids: Tensor, heads: int, interleaved: bool, sign: int
+) -> None:
+    """Q and K lie side by side, so they are rotated as twice as many heads. V is not touched."""
+    both = [packed[:, : packed.shape[1] // 3 * 2], None, None]
+    _rotate(both, both, table, position_ids, 2 * heads, interleaved, sign)
+
+
+def _rotate(
+    sources: Any, targets: Any, table: Tensor, position_ids: Tensor, heads: int, interleaved: bool, sign: int
+) -> None:
+    (tokens, width), pairs = sources[0].shape, table.shape[2]
+    size_block = next_power_of_2(width // heads)
+    rows = max(1, PASS_NUMBERS // size_block)
+    launch(
+        rope_kernel,
+        (cdiv(tokens * heads, rows),),
+        table.device,
+        *(*sources, *targets, table, position_ids.contiguous(), tokens, sources[0].stride(0), targets[0].stride(0)),
+        *(heads, width // heads, pairs, interleaved, sign, rows, next_power_of_2(pairs), size_block),
+        num_warps=4,
+    )
 
 
 @triton.jit
-def _turn(
-    source: Value,
-    target: Value,
-    cos: Value,
-    sin: Value,
-    HEADS: tl.constexpr,
+def rotate_tile(
+    tile: Value, table: Value, position_ids: Value, row: Value, tokens: Value, SIZE: tl.constexpr, SIGN: tl.constexpr
+) -> Value:
+    """Rotates a tile of whole heads while it is in registers."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    positions = tl.load(position_ids + tl.minimum(row + tl.arange(0, ROWS), tokens - 1))
+    angles = table + positions[:, None, None] * SIZE + tl.arange(0, SIZE // 2)[None, None, :]
+    cos, sin = tl.load(angles), SIGN * tl.load(angles + SIZE // 2)
+    x, y = tl.split(tl.permute(tl.reshape(tile, ROWS, COLUMNS // SIZE, 2, SIZE // 2), 0, 1, 3, 2))
+    return tl.reshape(tl.permute(tl.join(x * cos - y * sin, y * cos + x * sin), 0, 1, 3, 2), ROWS, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product_kernel(
+    x: Value,
+    weight: Value,
+    packed: Value,
+    bias: Value,
+    table: Value,
+    position_ids: Value,
+    tokens: Value,
+    WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    PAIR_BLOCK: tl.constexpr,
-    SIZE_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
-    heads = tl.arange(0, HEAD_BLOCK)[:, None]
+    row, column = corner(3 * WIDTH, ROWS, COLUMNS)
+    tile = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for k in range(0, WIDTH, DEPTH):
+        inputs = load_tile(x, row, k, tokens, WIDTH, WIDTH, ROWS, DEPTH, TMA)
+        weights = load_tile(weight, column, k, 3 * WIDTH, WIDTH, WIDTH, COLUMNS, DEPTH, TMA)
+        tile = tl.dot(inputs, weights.T, tile)
+    if bias is not None:
+        tile = add_bias(tile, bias, column, 3 * WIDTH)
+    if column < 2 * WIDTH:
+        tile = rotate_tile(tile, table, position_ids, row, tokens, SIZE, 1)
+    store_tile(packed, tile, row, column, tokens, 3 * WIDTH, 3 * WIDTH, TMA)
+
+
+@triton.jit
+def _rotate_heads(
+    source: Value, target: Value, real: Value, cos: Value, sin: Value, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> None:
+    """The target may be the source, so all threads read before any writes."""
+    ROWS: tl.constexpr = cos.shape[0]
+    BLOCK: tl.constexpr = cos.shape[1]
     if INTERLEAVED:
-        columns = tl.arange(0, 2 * PAIR_BLOCK)[None, :]
-        at, inside = heads * SIZE + columns, (heads < HEADS) & (columns < 2 * PAIRS)
-        x, y = tl.split(tl.reshape(tl.load(source + at, inside).to(tl.float32), HEAD_BLOCK, PAIR_BLOCK, 2))
-        turned = tl.join(x * cos - y * sin, y * cos + x * sin)
-        tl.store(target + at, tl.reshape(turned, HEAD_BLOCK, 2 * PAIR_BLOCK), inside)
+        columns = tl.arange(0, 2 * BLOCK)[None, :]
+        inside = real & (columns < 2 * PAIRS)
+        x, y = tl.split(tl.reshape(tl.load(source + columns, inside).to(tl.float32), ROWS, BLOCK, 2))
+        tl.debug_barrier()
+        tl.store(target + columns, tl.reshape(tl.join(x * cos - y * sin, y * cos + x * sin), ROWS, 2 * BLOCK), inside)
     else:
-        columns = tl.arange(0, PAIR_BLOCK)[None, :]
-        at, inside = heads * SIZE + columns, (heads < HEADS) & (columns < PAIRS)
-        x = tl.load(source + at, inside).to(tl.float32)
-        y = tl.load(source + at + PAIRS, inside).to(tl.float32)
-        tl.store(target + at, x * cos - y * sin, inside)
-        tl.store(target + at + PAIRS, y * cos + x * sin, inside)
-    if 2 * PAIRS < SIZE:
-        _copy(source, target, 2 * PAIRS, HEADS, SIZE, HEAD_BLOCK, SIZE_BLOCK)
+        columns = tl.arange(0, BLOCK)[None, :]
+        inside = real & (columns < PAIRS)
+        x = tl.load(source + columns, inside).to(tl.float32)
+        y = tl.load(source + PAIRS + columns, inside).to(tl.float32)
+        tl.debug_barrier()
+        tl.store(target + columns, x * cos - y * sin, inside)
+        tl.store(target + PAIRS + columns, y * cos + x * sin, inside)
 
 
 @triton.jit
 def _copy(
-    source: Value,
-    target: Value,
-    FIRST: tl.constexpr,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    SIZE_BLOCK: tl.constexpr,
+    source: Value, target: Value, real: Value, FIRST: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    heads, columns = tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
-    at, inside = heads * SIZE + columns, (heads < HEADS) & (columns >= FIRST) & (columns < SIZE)
-    tl.store(target + at, tl.load(source + at, inside), inside)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = real & (columns >= FIRST) & (columns < SIZE)
+    tl.store(target + columns, tl.load(source + columns, inside), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens"])
 def rope_kernel(
-    q: Value,
-    k: Value,
-    v: Value,
-    q_out: Value,
-    k_out: Value,
-    v_out: Value,
-    table: Value,
-    position_ids: Value,
-    in_stride: Value,
-    out_stride: Value,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    SIGN: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    PAIR_BLOCK: tl.constexpr,
-    SIZE_BLOCK: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    pairs = tl.arange(0, PAIR_BLOCK)[None, :]
-    angles = table + tl.load(position_ids + token).to(tl.int64) * 2 * PAIRS + pairs
+    q: Value, k: Value, v: Value, q_out: Value, k_out: Value, v_out: Value, table: Value, position_ids: Value,
+    tokens: Value, in_stride: Value, out_stride: Value,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, SIGN: tl.constexpr,
+    ROWS: tl.constexpr, PAIR_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row is one head of one token. Without `k` and `v` it works in place, and copies nothing."""
+    rows, pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAIR_BLOCK)[None, :]
+    token, column = (rows // HEADS).to(tl.int64), rows % HEADS * SIZE
+    real, read, write = token < tokens, token * in_stride + column, token * out_stride + column
+    angles = table + tl.load(position_ids + token, real, 0) * 2 * PAIRS + pairs
     cos, sin = tl.load(angles, pairs < PAIRS), SIGN * tl.load(angles + PAIRS, pairs < PAIRS)
-    read, write = token * in_stride, token * out_stride
-    _turn(q + read, q_out + write, cos, sin, HEADS, SIZE, PAIRS, INTERLEAVED, HEAD_BLOCK, PAIR_BLOCK, SIZE_BLOCK)
-    _turn(k + read, k_out + write, cos, sin, HEADS, SIZE, PAIRS, INTERLEAVED, HEAD_BLOCK, PAIR_BLOCK, SIZE_BLOCK)
-    _copy(v + read, v_out + write, 0, HEADS, SIZE, HEAD_BLOCK, SIZE_BLOCK)
-
-
-def _run(sources: Any, targets: Any, table: Tensor, position_ids: Tensor, interleaved: bool, sign: int) -> None:
-    (tokens, heads, size), pairs = sources[0].shape, table.shape[-1]
-    launch(
-        rope_kernel,
-        (tokens,),
-        *(*sources, *targets, table, position_ids.contiguous(), sources[0].stride(0), targets[0].stride(0)),
-        HEADS=heads,
-        SIZE=size,
-        PAIRS=pairs,
-        INTERLEAVED=interleaved,
-        SIGN=sign,
-        HEAD_BLOCK=triton.next_power_of_2(heads),
-        PAIR_BLOCK=triton.next_power_of_2(pairs),
-        SIZE_BLOCK=triton.next_power_of_2(size),
-        num_warps=2,
-    )
-
-
-@torch.library.custom_op("flexbert::rope", mutates_args=())
-def rope(qkv: Tensor, table: Tensor, position_ids: Tensor, interleaved: bool) -> tuple[Tensor, Tensor, Tensor]:
-    results = _forward_outputs(qkv)
-    _run(with_dense_rows(qkv).unbind(1), results, table, position_ids, interleaved, sign=1)
-    return results
-
-
-@torch.library.custom_op("flexbert::rope_backward", mutates_args=())
-def _backward(dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor, position_ids: Tensor, interleaved: bool) -> Tensor:
-    result = _backward_output(dq)
-    _run([grad.contiguous() for grad in (dq, dk, dv)], result.unbind(1), table, position_ids, interleaved, sign=-1)
-    return result
-
-
-def _forward_outputs(qkv: Tensor, *unused: Any) -> tuple[Tensor, Tensor, Tensor]:
-    shape = (qkv.shape[0], *qkv.shape[2:])
-    return qkv.new_empty(shape), qkv.new_empty(shape), qkv.new_empty(shape)
-
-
-def _backward_output(dq: Tensor, *unused: Any) -> Tensor:
-    return dq.new_empty(dq.shape[0], 3, *dq.shape[1:])
-
-
-def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    _, table, position_ids, ctx.interleaved = inputs
-    ctx.save_for_backward(table, position_ids)
-
-
-def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return _backward(*grads, *ctx.saved_tensors, ctx.interleaved), None, None, None
-
-
-rope.register_fake(_forward_outputs)
-_backward.register_fake(_backward_output)
-rope.register_autograd(_differentiate, setup_context=_save)
+    _rotate_heads(q + read, q_out + write, real, cos, sin, PAIRS, INTERLEAVED)
+    if k is not None:
+        _rotate_heads(k + read, k_out + write, real, cos, sin, PAIRS, INTERLEAVED)
+        _copy(v + read, v_out + write, real, 0, SIZE, SIZE_BLOCK)
+        if 2 * PAIRS < SIZE:
+            _copy(q + read, q_out + write, real, 2 * PAIRS, SIZE, SIZE_BLOCK)
+            _copy(k + read, k_out + write, real, 2 * PAIRS, SIZE, SIZE_BLOCK)

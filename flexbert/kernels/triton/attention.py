@@ -1,0 +1,314 @@
+"""FlashAttention over one flat stream, where each token sees one run of keys.
+
+Documents, windows and causal masks are all just the bounds of that run, so the grid depends on the number of tokens
+alone, and a CUDA graph can hold it. Each gradient is written once, by one program: there are no atomics, and every
+run gives the same bits. The backward pass also undoes RoPE, while the gradients of Q and K are in registers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from flexbert.config.model import FlexBertConfig
+from flexbert.kernels.attention import AttentionOptions
+from flexbert.kernels.custom_op import custom_op
+from flexbert.kernels.linear import cast_like, linear_backward
+from flexbert.kernels.packing import Packing
+from flexbert.kernels.rope import QKV, Rope
+from flexbert.kernels.triton import rope as our_rope
+from flexbert.kernels.triton.launch import Tile, Value, cdiv, launch, load_tile, offered, store_tile, tiled
+from flexbert.kernels.triton.rope import rotate_tile
+
+UNLIMITED = 1 << 30
+NARROW_WINDOW = 256  # under this, nearly every tile touches the mask, so testing whether it does is not worth a branch
+
+# For the forward pass, the gradient of Q, and that of K and V: a program's own rows, by those of a step of its loop.
+LOCAL_TILES = (
+    [Tile(64, 64, 4, 2), Tile(64, 64, 4, 2, tma=1), Tile(64, 32, 4, 3), Tile(128, 64, 8, 2, tma=1)],
+    [Tile(64, 32, 4, 3), Tile(64, 64, 4, 2, tma=1), Tile(64, 64, 4, 2), Tile(64, 32, 4, 3, tma=1)],
+    [Tile(64, 32, 4, 3), Tile(64, 64, 4, 2, tma=1), Tile(64, 32, 4, 2), Tile(64, 32, 4, 3, tma=1)],
+)
+GLOBAL_TILES = (
+    [Tile(128, 64, 8, 3), Tile(64, 64, 4, 3, tma=1), Tile(128, 32, 4, 3), Tile(128, 128, 8, 2, tma=1)],
+    [Tile(64, 64, 4, 3), Tile(128, 64, 8, 3, tma=1), Tile(128, 32, 8, 3), Tile(64, 64, 4, 3, tma=1)],
+    [Tile(64, 32, 4, 3), Tile(64, 64, 4, 3, tma=1), Tile(128, 32, 8, 3), Tile(128, 64, 8, 3, tma=1)],
+)
+# Heads of 128, and fp32, take twice the registers and shared memory.
+LARGE_ROW_TILES = ([Tile(64, 32, 4, 2)], [Tile(64, 16, 4, 2)], [Tile(32, 16, 4, 2)])
+
+
+def variants(
+    config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool, local: bool
+) -> dict[str, "Attention"]:
+    tiles = LOCAL_TILES if local and config.sliding_window < 2 * NARROW_WINDOW else GLOBAL_TILES
+    if generation and (config.head_size > 64 or dtype.itemsize > 2):
+        tiles = LARGE_ROW_TILES
+    choices = product(*(offered(each, generation, wide) for each in tiles))
+    return {f"triton {' '.join(map(str, choice))}": Attention(*choice) for choice in choices}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Self-attention with a tile for each of its three kernels."""
+
+    forward: Tile
+    dq: Tile
+    dkdv: Tile
+
+    def __call__(self, qkv: QKV, rope: Rope, packing: Packing, options: AttentionOptions) -> Tensor:
+        if options.dropout:
+            raise NotImplementedError("Our attention has no dropout.")
+        if isinstance(rope, our_rope.Rope):
+            operands, table, rope_tile = our_rope.operands(qkv), qkv.table, list(rope.tile)
+        else:
+            operands, table, rope_tile = (torch.stack(rope(qkv), 1).flatten(1), None, None), None, []
+        before = UNLIMITED if options.window is None else options.window
+        return _SelfAttention.apply(
+            *(*operands, table, qkv.position_ids, packing.with_spans().spans, options.slopes),
+            *(qkv.heads, before, 0 if options.causal else before, qkv.interleaved),
+            [rope_tile, list(self.forward), list(self.dq), list(self.dkdv)],
+        )
+
+
+class _SelfAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        table: Tensor | None,
+        position_ids: Tensor,
+        spans: Tensor,
+        slopes: Tensor | None,
+        heads: int,
+        before: int,
+        after: int,
+        interleaved: bool,
+        tiles: list[list[int]],
+    ) -> Tensor:
+        weight = cast_like(x, weight)
+        qkv = our_rope.project(x, weight, cast_like(x, bias), table, position_ids, heads, interleaved, tiles[0])
+        out, log_sums = _forward(qkv, spans, slopes, heads, before, after, tiles[1])
+        ctx.save_for_backward(
+            None if weight is None else x, weight, qkv, out, log_sums, spans, slopes, table, position_ids
+        )
+        ctx.options = before, after, interleaved, tiles[2], tiles[3]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *saved = ctx.saved_tensors
+        grad = _backward(out_grad, *saved, *ctx.options)
+        return *linear_backward(grad, x, weight, ctx.needs_input_grad), *[None] * 9
+
+
+def _forward_outputs(qkv: Tensor, spans: Tensor, slopes: Any, heads: int, *unused: Any) -> tuple[Tensor, Tensor]:
+    tokens, width = qkv.shape[0], qkv.shape[1] // 3
+    return qkv.new_empty(tokens, width), qkv.new_zeros(heads, (tokens // 128 + 2) * 128, dtype=torch.float32)
+
+
+@custom_op("attention", _forward_outputs)
+def _forward(
+    qkv: Tensor, spans: Tensor, slopes: Tensor | None, heads: int, before: int, after: int, tile: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    out, log_sums = _forward_outputs(qkv, spans, slopes, heads)
+    _launch(forward_kernel, tile, [qkv], (spans, slopes, out, log_sums), heads, before, after)
+    return out, log_sums
+
+
+@custom_op("attention_backward", lambda out_grad, qkv, *unused: qkv.new_empty(qkv.shape))
+def _backward(
+    out_grad: Tensor,
+    qkv: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    spans: Tensor,
+    slopes: Tensor | None,
+    table: Tensor | None,
+    position_ids: Tensor,
+    before: int,
+    after: int,
+    interleaved: bool,
+    dq_tile: Sequence[int],
+    dkdv_tile: Sequence[int],
+) -> Tensor:
+    heads, out_grad, grad = log_sums.shape[0], out_grad.contiguous(), qkv.new_empty(qkv.shape)
+    inside = table is not None and our_rope.rotates_in_tiles(2 * table.shape[2], out.shape[1] // heads, interleaved)
+    deltas = log_sums.new_zeros(log_sums.shape)
+    shared = (spans, slopes, log_sums, deltas, table if inside else None, position_ids.contiguous(), grad)
+    _launch(dq_kernel, dq_tile, [qkv], (out, out_grad, *shared), heads, before, after)
+    _launch(dkdv_kernel, dkdv_tile, [qkv, out_grad], shared, heads, after, before)  # a key looks the other way
+    if table is not None and not inside:
+        our_rope.rotate_in_place(grad, table, position_ids, heads, interleaved, -1)
+    return grad
+
+
+def _launch(
+    kernel: Any, tile: Sequence[int], looped: list[Tensor], others: Any, heads: int, before: int, after: int
+) -> None:
+    qkv, (own, step, warps, stages, tma) = looped[0], tile
+    tokens, size = qkv.shape[0], qkv.shape[1] // (3 * heads)
+    launch(
+        kernel,
+        (cdiv(tokens, own) * heads,),
+        qkv.device,
+        *(qkv, *[tiled(matrix, step, size, tma) for matrix in looped], *others, tokens, before, after),
+        *(heads, size, own, step, max(before, after) >= NARROW_WINDOW, bool(tma)),
+        num_warps=warps,
+        num_stages=stages,
+    )
+
+
+@triton.jit
+def _place(
+    spans: Value, tokens: Value, before: Value, after: Value, HEADS: tl.constexpr, OWN: tl.constexpr
+) -> tuple[Value, Value, Value, Value]:
+    """This program's head and first row, and each row's half-open run. Neighbours read the same rows."""
+    head, first = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * OWN
+    rows = tl.minimum(first + tl.arange(0, OWN), tokens - 1)
+    low = tl.maximum(tl.load(spans + 2 * rows), rows - before)
+    high = tl.minimum(tl.load(spans + 2 * rows + 1), rows + after + 1)
+    return head, first, low, high
+
+
+@triton.jit
+def _statistics(head: Value, tokens: Value) -> Value:
+    """Where a head's number for each token starts: aligned, with zeros after them for a tile to run over."""
+    return head * (tokens // 128 + 2) * 128
+
+
+@triton.jit
+def _dot(left: Value, right: Value, total: Value) -> Value:
+    if right.dtype == tl.float32:
+        total = tl.dot(left, right, total, input_precision="tf32x3")  # on the tensor cores, with fp32's accuracy
+    else:
+        total = tl.dot(left.to(right.dtype), right, total)
+    return total
+
+
+@triton.jit
+def _scores(
+    own: Value,
+    others: Value,
+    slopes: Value,
+    head: Value,
+    first: Value,
+    start: Value,
+    low: Value,
+    high: Value,
+    all_low: Value,
+    all_high: Value,
+    SKIP: tl.constexpr,
+) -> Value:
+    """Not yet scaled, and minus infinity outside each row's run. With SKIP, a tile inside every run is not masked."""
+    STEP: tl.constexpr = others.shape[0]
+    scores, columns = _dot(own, others.T, None), tl.arange(0, STEP)[None, :]
+    if slopes is not None:
+        distance = tl.abs(columns + (start - first - tl.arange(0, own.shape[0]))[:, None])
+        scores -= tl.load(slopes + head) * own.shape[1] ** 0.5 * distance
+    if not SKIP or (start < all_low) | (start + STEP > all_high):
+        seen = (columns + (start - low)[:, None]).to(tl.uint32) < (high - low).to(tl.uint32)[
+            :, None
+        ]  # both ends at once
+        scores = tl.where(seen, scores, float("-inf"))
+    return scores
+
+
+@triton.jit(do_not_specialize=["tokens", "before", "after"])
+def forward_kernel(
+    qkv: Value, qkv_tiled: Value, spans: Value, slopes: Value, out: Value, log_sums: Value,
+    tokens: Value, before: Value, after: Value,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    SKIP: tl.constexpr, TMA: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * SIZE
+    SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634  # to base 2, since exp2 is one instruction
+    head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
+    column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
+    q = load_tile(qkv, first, column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
+    peak = tl.full([OWN], -1e30, tl.float32)  # finite, since a row may see no key of a tile
+    total, mixed = tl.zeros([OWN], tl.float32), tl.zeros([OWN, SIZE], tl.float32)
+    for start in range(tl.min(low), tl.max(high), STEP):
+        k = load_tile(qkv_tiled, start, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
+        v = load_tile(qkv_tiled, start, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
+        scores = _scores(q, k, slopes, head, first, start, low, high, all_low, all_high, SKIP)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, fade = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total, peak = total * fade + tl.sum(weights, 1), new_peak
+        mixed = _dot(weights, v, mixed * fade[:, None])
+    store_tile(out, mixed * (1 / total)[:, None], first, column, tokens, WIDTH, WIDTH, False)
+    rows = first + tl.arange(0, OWN)
+    tl.store(log_sums + _statistics(head, tokens) + rows, peak + tl.log2(total), rows < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens", "before", "after"])
+def dq_kernel(
+    qkv: Value, qkv_tiled: Value, out: Value, out_grad: Value, spans: Value, slopes: Value,
+    log_sums: Value, deltas: Value, table: Value, position_ids: Value, qkv_grad: Value,
+    tokens: Value, before: Value, after: Value,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    SKIP: tl.constexpr, TMA: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also leaves each row's `out . out_grad` in `deltas`, for the next kernel."""
+    WIDTH: tl.constexpr = HEADS * SIZE
+    SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634
+    head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
+    column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
+    q = load_tile(qkv, first, column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
+    incoming = load_tile(out_grad, first, column, tokens, WIDTH, WIDTH, OWN, SIZE, False)
+    mixed = load_tile(out, first, column, tokens, WIDTH, WIDTH, OWN, SIZE, False)
+    own = _statistics(head, tokens) + first + tl.arange(0, OWN)
+    log_sum, delta = tl.load(log_sums + own), tl.sum(incoming.to(tl.float32) * mixed.to(tl.float32), 1)
+    tl.store(deltas + own, delta)
+    dq = tl.zeros([OWN, SIZE], tl.float32)
+    for start in range(tl.min(low), tl.max(high), STEP):
+        k = load_tile(qkv_tiled, start, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
+        v = load_tile(qkv_tiled, start, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
+        weights_grad = _dot(incoming, v.T, None)
+        scores = _scores(q, k, slopes, head, first, start, low, high, all_low, all_high, SKIP)
+        weights = tl.exp2(scores * SCALE - log_sum[:, None])
+        dq = _dot(weights * (weights_grad - delta[:, None]), k, dq)
+    dq *= SIZE**-0.5
+    if table is not None:
+        dq = rotate_tile(dq, table, position_ids, first, tokens, SIZE, -1)
+    store_tile(qkv_grad, dq, first, column, tokens, 3 * WIDTH, 3 * WIDTH, False)
+
+
+@triton.jit(do_not_specialize=["tokens", "before", "after"])
+def dkdv_kernel(
+    qkv: Value, qkv_tiled: Value, grad_tiled: Value, spans: Value, slopes: Value,
+    log_sums: Value, deltas: Value, table: Value, position_ids: Value, qkv_grad: Value,
+    tokens: Value, before: Value, after: Value,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
+    SKIP: tl.constexpr, TMA: tl.constexpr,
+) -> None:  # fmt: skip
+    """Its own rows are keys, and their runs are the queries that see them."""
+    WIDTH: tl.constexpr = HEADS * SIZE
+    SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634
+    head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
+    column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
+    k = load_tile(qkv, first, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
+    v = load_tile(qkv, first, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
+    dk, dv = tl.zeros([OWN, SIZE], tl.float32), tl.zeros([OWN, SIZE], tl.float32)
+    for start in range(tl.min(low) // 4 * 4, tl.max(high), STEP):  # aligned, so that the statistics load as vectors
+        q = load_tile(qkv_tiled, start, column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
+        incoming = load_tile(grad_tiled, start, column, tokens, WIDTH, WIDTH, STEP, SIZE, TMA)
+        others = _statistics(head, tokens) + tl.multiple_of(start, 4) + tl.arange(0, STEP)
+        log_sum, delta = tl.load(log_sums + others), tl.load(deltas + others)
+        weights_grad = _dot(v, incoming.T, None)
+        scores = _scores(k, q, slopes, head, first, start, low, high, all_low, all_high, SKIP)
+        weights = tl.exp2(scores * SCALE - log_sum[None, :])
+        dv = _dot(weights, incoming, dv)
+        dk = _dot(weights * (weights_grad - delta[None, :]), q, dk)
+    store_tile(qkv_grad, dv, first, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, False)
+    dk *= SIZE**-0.5
+    if table is not None:
+        dk = rotate_tile(dk, table, position_ids, first, tokens, SIZE, -1)
+    store_tile(qkv_grad, dk, first, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, False)

@@ -1,0 +1,157 @@
+"""CUDA graphs of the blocks, for steps so short that the host cannot keep up, as in fine-tuning.
+
+A microbatch is padded to the next of a few sizes with documents of one token, which get no gradient. Each size has a
+graph of the forward pass and one of the backward pass, recorded when it first comes up.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flexbert.errors import UserError
+from flexbert.kernels.packing import Packing
+
+MOST_TOKENS = 8192  # above this, the card is the slower of the two
+
+Run = Callable[[Tensor, Packing], Tensor]
+
+
+def bucket_size(tokens: int) -> int:
+    """256, 384, 512, 768, 1,024 and so on: at most a third is padding."""
+    power = max(256, 1 << (tokens - 1).bit_length())
+    return power * 3 // 4 if power > 256 and tokens <= power * 3 // 4 else power
+
+
+class Recorder:
+    """Records work on a card. Its graphs share their memory, so only one microbatch may be in flight."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def record(self, *passes: Callable[[], None]) -> list[Callable[[], None]]:
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self.stream):
+            for work in passes:  # compiles the kernels, and gives cuBLAS its workspace
+                work()
+        torch.cuda.current_stream(self.device).wait_stream(self.stream)
+        graphs = [torch.cuda.CUDAGraph() for _ in passes]
+        for graph, work in zip(graphs, passes, strict=True):
+            # The loader's thread may pin memory meanwhile.
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                work()
+        return [graph.replay for graph in graphs]
+
+
+class Graphs:
+    """Runs `run`, whose parameters are those of `module`, by replaying it."""
+
+    def __init__(self, module: nn.Module, run: Run, recorder: Recorder) -> None:
+        self.module, self.run, self.recorder = module, run, recorder
+        self.owners = [(owner, name) for owner in module.modules() for name, _ in owner.named_parameters(recurse=False)]
+        self.buckets: dict[int, _Bucket] = {}
+        self.grads: list[Tensor] = []
+        self.signature: object = None
+        self.forward_passes = 0
+
+    def __call__(self, stream: Tensor, packing: Packing, kernels: object) -> Tensor:
+        parameters = [getattr(owner, name) for owner, name in self.owners]
+        signature = [id(kernels), *((each.data_ptr(), each.requires_grad) for each in parameters)]
+        if signature != self.signature:  # a graph holds addresses
+            self.signature, self.buckets = signature, {}
+            self.grads = [torch.empty_like(each) for each in parameters if each.requires_grad]
+        size = bucket_size(len(stream))
+        if size not in self.buckets:
+            self.buckets[size] = _Bucket(self, size, stream, packing)
+        learning = [each for each in parameters if each.requires_grad]
+        return _Replay.apply(self, self.buckets[size], packing, stream, *learning)
+
+    @contextmanager
+    def stand_ins(self) -> Iterator[list[Tensor]]:
+        """New leaves on the parameters' memory. Their own are tied to the default stream, and to DDP's hooks."""
+        originals = [getattr(owner, name) for owner, name in self.owners]
+        leaves = [nn.Parameter(each.detach(), each.requires_grad) for each in originals]
+        try:
+            self._install(leaves)
+            yield [leaf for leaf in leaves if leaf.requires_grad]
+        finally:
+            self._install(originals)
+
+    def _install(self, parameters: list[nn.Parameter]) -> None:
+        for (owner, name), parameter in zip(self.owners, parameters, strict=True):
+            setattr(owner, name, parameter)
+
+
+class _Bucket:
+    """The two graphs of one size, and the tensors through which they read and write."""
+
+    def __init__(self, graphs: Graphs, size: int, stream: Tensor, packing: Packing) -> None:
+        device, kind = stream.device, stream.device.type
+        self.blank = Packing.of_lengths([1] * size).to(device).with_spans()
+        assert self.blank.spans is not None
+        # A position is below the size, so the table of angles that is asked for now serves every replay.
+        self.packing = replace(
+            self.blank, position_ids=self.blank.position_ids.clone(), spans=self.blank.spans.clone(), max_seqlen=size
+        )
+        self.stream, self.stream_grad = (stream.new_zeros(size, stream.shape[1]) for _ in range(2))
+        self.out = self.out_grad = self.stream.new_empty(0)
+        in_flight: list[Any] = []
+
+        def forward() -> None:
+            leaf = self.stream.detach().requires_grad_()
+            # Autocast's cache would keep the weights as they were when this was recorded.
+            autocast = torch.autocast(kind, dtype, enabled=mixed, cache_enabled=False)
+            with graphs.stand_ins() as leaves, torch.enable_grad(), autocast:
+                in_flight[:] = graphs.run(leaf, self.packing), [leaf, *leaves]
+            if not self.out.numel():  # while warming up, so outside the graphs' shared memory
+                self.out, self.out_grad = torch.zeros_like(in_flight[0]), torch.zeros_like(in_flight[0])
+            self.out.copy_(in_flight[0].detach())
+
+        def backward() -> None:
+            grads = torch.autograd.grad(in_flight[0], in_flight[1], self.out_grad)
+            in_flight.clear()
+            for target, grad in zip([self.stream_grad, *graphs.grads], grads, strict=True):
+                target.copy_(grad)
+
+        dtype, mixed = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        # When a size first comes up depends on where the run last started, so this must draw no random numbers.
+        with torch.random.fork_rng([device] if kind == "cuda" else []):
+            self.forward, self.backward = graphs.recorder.record(forward, backward)
+
+    def load(self, stream: Tensor, packing: Packing) -> None:
+        tokens = len(stream)
+        self.stream[:tokens], self.stream[tokens:] = stream, 0
+        for name in ("position_ids", "spans"):
+            target = getattr(self.packing, name)
+            target[:tokens], target[tokens:] = getattr(packing, name), getattr(self.blank, name)[tokens:]
+
+
+class _Replay(torch.autograd.Function):
+    """Everything is copied on its way out, since the next replay overwrites it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, graphs: Graphs, bucket: _Bucket, packing: Packing, stream: Tensor, *learning: Tensor
+    ) -> Tensor:
+        graphs.forward_passes += 1
+        ctx.graphs, ctx.bucket, ctx.number = graphs, bucket, graphs.forward_passes
+        bucket.load(stream, packing)
+        bucket.forward()
+        return bucket.out[: len(stream)].clone()
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        graphs, bucket, tokens = ctx.graphs, ctx.bucket, len(out_grad)
+        if ctx.number != graphs.forward_passes:
+            raise UserError(
+                "With cuda_graphs, each forward pass needs its one backward pass before the next. Turn it off."
+            )
+        graphs.forward_passes += 1
+        bucket.out_grad[:tokens], bucket.out_grad[tokens:] = out_grad, 0
+        bucket.backward()
+        flat = torch.cat([grad.flatten() for grad in graphs.grads]) if graphs.grads else out_grad.new_empty(0)
+        grads = map(Tensor.view_as, flat.split([grad.numel() for grad in graphs.grads]), graphs.grads)
+        return None, None, None, bucket.stream_grad[:tokens].clone(), *grads
