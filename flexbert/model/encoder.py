@@ -57,7 +57,6 @@ class FlexBertModel(nn.Module):
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(blocks)})  # nested as upstream's names are
         self.final_norm = Norm(config, absent=not config.final_norm)
         self._kernels: dict[tuple[torch.device, torch.dtype], Kernels] = {}
-        self._layers = config.layers
         self._compiled = False
         self._graphs: graphs.Graphs | None = None
         if config.compile_model:
@@ -92,10 +91,7 @@ class FlexBertModel(nn.Module):
         recompute = self.gradient_checkpointing and self.training
         if hidden_states is not None:
             hidden_states.append(stream)
-        for block, spec in zip(blocks, self._layers, strict=True):
-            table = None
-            if spec.rope_dim:
-                table = rope_table(spec.rope_dim, spec.rope_base, packing.max_seqlen, stream.device)
+        for block, table in zip(blocks, self._rope_tables(packing.max_seqlen, stream.device), strict=True):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
             stream, update = run(
                 stream, update, Context(kernels, packing, table, rows if block is blocks[-1] else None)
@@ -103,6 +99,13 @@ class FlexBertModel(nn.Module):
             if hidden_states is not None:
                 hidden_states.append(stream if update is None else stream + update)
         return self.final_norm(stream, update, kernels)[1]
+
+    def _rope_tables(self, length: int, device: torch.device) -> list[Tensor | None]:
+        """One for each layer. They are looked up anew, since a schedule may change the base."""
+        return [
+            rope_table(each.rope_dim, each.rope_base, length, device) if each.rope_dim else None
+            for each in self.config.layers
+        ]
 
     def _can_drop_rows(self, stream: Tensor) -> bool:
         """A CPU draws its masks row after row, and a seed's run there stays the same from release to release."""
@@ -120,7 +123,7 @@ class FlexBertModel(nn.Module):
         if self._graphs is None:
             encoding = nn.ModuleList([self.encoder, self.final_norm])
             self._graphs = graphs.Graphs(encoding, self._encode, graphs.Recorder(stream.device))
-        return self._graphs(stream, packing, kernels)
+        return self._graphs(stream, packing, [kernels, *self._rope_tables(graphs.MOST_TOKENS, stream.device)])
 
     @property
     def blocks(self) -> list[Block]:

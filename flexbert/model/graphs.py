@@ -55,13 +55,15 @@ class Graphs:
         self.buckets: dict[int, _Bucket] = {}
         self.grads: list[Tensor] = []
         self.signature: object = None
+        self.constants: list[object] = []  # kept alive
         self.forward_passes = 0
 
-    def __call__(self, stream: Tensor, packing: Packing, kernels: object) -> Tensor:
+    def __call__(self, stream: Tensor, packing: Packing, constants: list[object]) -> Tensor:
+        """`constants` are whatever else `run` reads. A graph holds addresses, so it is recorded again if any moves."""
         parameters = [getattr(owner, name) for owner, name in self.owners]
-        signature = [id(kernels), *((each.data_ptr(), each.requires_grad) for each in parameters)]
-        if signature != self.signature:  # a graph holds addresses
-            self.signature, self.buckets = signature, {}
+        signature = [*map(id, constants), *((each.data_ptr(), each.requires_grad) for each in parameters)]
+        if signature != self.signature:
+            self.signature, self.constants, self.buckets = signature, constants, {}
             self.grads = [torch.empty_like(each) for each in parameters if each.requires_grad]
         size = bucket_size(len(stream))
         if size not in self.buckets:
@@ -92,9 +94,11 @@ class _Bucket:
         device, kind = stream.device, stream.device.type
         self.blank = Packing.of_lengths([1] * size).to(device).with_spans()
         assert self.blank.spans is not None
-        # A position is below the size, so the table of angles that is asked for now serves every replay.
         self.packing = replace(
-            self.blank, position_ids=self.blank.position_ids.clone(), spans=self.blank.spans.clone(), max_seqlen=size
+            self.blank,
+            position_ids=self.blank.position_ids.clone(),
+            spans=self.blank.spans.clone(),
+            max_seqlen=MOST_TOKENS,
         )
         self.stream, self.stream_grad = (stream.new_zeros(size, stream.shape[1]) for _ in range(2))
         self.out = self.out_grad = self.stream.new_empty(0)

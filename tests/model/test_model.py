@@ -92,6 +92,15 @@ def test_a_layer_that_wraps_a_projection_is_called_and_not_fused_away(kernels):
     torch.testing.assert_close(wrapped(input_ids).logits, model(input_ids).logits)
 
 
+def test_a_change_of_the_rope_base_takes_effect_at_once():
+    model, (batch, _) = FlexBertForMaskedLM(small_config()), padded_batch([30])
+    other = FlexBertForMaskedLM(small_config(rotary_emb_base=10.0))
+    other.load_state_dict(model.state_dict())
+    assert not torch.allclose(model(**batch).logits, other(**batch).logits)
+    model.config.rotary_emb_base = 10.0
+    assert torch.equal(model(**batch).logits, other(**batch).logits)
+
+
 class Payload:
     def __init__(self, path):
         self.path = path
