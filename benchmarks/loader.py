@@ -14,11 +14,11 @@ from transformers import DataCollatorForLanguageModeling
 
 from benchmarks.common import web_lengths, write_corpus
 from flexbert.config.data import LoaderConfig
-from flexbert.data.collate import MaskedLMCollator
 from flexbert.data.loader import RankBatches
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.data.tokenizer import load_tokenizer, masker_for
+from tests.support.corpus import masking_collator
 
 LENGTH, ROWS, RANKS = 1024, 576, 8
 
@@ -29,7 +29,7 @@ def ours(folder, tokenizer):
     sources = open_sources(config)
     plan = Plan(sources, first_phase(config, sources, ROWS * RANKS))
     batches = RankBatches(
-        plan, MaskedLMCollator(plan, masker_for(tokenizer), config.dataset), 96, rank=0, world_size=RANKS
+        plan, masking_collator(plan, config.dataset, masker_for(tokenizer)), 96, rank=0, world_size=RANKS
     )
     real = computed = 0
     started = time.perf_counter()

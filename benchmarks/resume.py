@@ -27,22 +27,21 @@ SETTINGS = [
 
 def resume_and_time(step):
     from flexbert.main import main
-    from flexbert.training import restoring
-    from flexbert.training.callbacks import stepping
+    from flexbert.training.trainer import Trainer
 
-    restore = restoring.restore
+    restore = Trainer.restore
 
-    def restore_then_start_the_clock(state, start):
-        restore(state, start)
+    def restore_then_start_the_clock(trainer, start):
+        restore(trainer, start)
         loaded = time.perf_counter()
 
         def report(*unused):
             print(time.perf_counter() - loaded, flush=True)
             os._exit(0)
 
-        stepping.Stepping.batch_start = report
+        Trainer.train_step = report
 
-    restoring.restore = restore_then_start_the_clock
+    Trainer.restore = restore_then_start_the_clock
     main(["config.yaml", *SETTINGS, f"load_path={step}.pt", "save_folder=null", "autoresume=false"])
 
 

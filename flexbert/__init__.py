@@ -6,17 +6,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
     from flexbert.convert.load import load_model
+    from flexbert.main import train
     from flexbert.model.classifier import FlexBertForSequenceClassification
     from flexbert.model.masked_lm import FlexBertForMaskedLM
+    from flexbert.objectives.objective import Objective
+    from flexbert.registry import register
+    from flexbert.training.run import Callback
 
-__all__ = ["FlexBertConfig", "FlexBertForMaskedLM", "FlexBertForSequenceClassification", "load_model"]
+__all__ = [
+    "Callback",
+    "FlexBertConfig",
+    "FlexBertForMaskedLM",
+    "FlexBertForSequenceClassification",
+    "Objective",
+    "load_model",
+    "register",
+    "train",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {
+    "Callback": "training.run",
     "FlexBertConfig": "config.model",
     "FlexBertForMaskedLM": "model.masked_lm",
     "FlexBertForSequenceClassification": "model.classifier",
+    "Objective": "objectives.objective",
     "load_model": "convert.load",
+    "register": "registry",
+    "train": "main",
 }
 
 

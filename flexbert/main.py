@@ -2,7 +2,10 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from typing import TYPE_CHECKING, Any
 
 from flexbert.config.load import load_config
 from flexbert.config.run import RunConfig
@@ -10,12 +13,28 @@ from flexbert.errors import ExitCode, FlexBertError, UserError, exit_on_error
 from flexbert.progress import log_to_stderr, phase
 from flexbert.startup import quick_imports, shorten_openmp_spinning
 from flexbert.watch import slurm
+from flexbert.watch.metrics_file import read_backwards
 from flexbert.watch.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from flexbert.training.run import Callback, Run
 
 log = logging.getLogger("flexbert.main")
 
 
+def train(
+    config: str | PathLike[str] | Mapping[str, Any], *overrides: str, callbacks: Sequence["Callback"] = ()
+) -> "Run":
+    """Train by a config's file or its content, with `key=value` overrides. It raises errors, and never exits."""
+    if not log.hasHandlers():
+        log_to_stderr()
+    settings = load_config(config, overrides)
+    with Watchdog(settings, owns_process=False) as watchdog:
+        return run(settings, watchdog, callbacks)
+
+
 def main(arguments: Sequence[str]) -> None:
+    """`train` as a job, which a stall ends, and whose exit code tells what happened."""
     log_to_stderr()
     shorten_openmp_spinning()
     with exit_on_error():
@@ -24,57 +43,64 @@ def main(arguments: Sequence[str]) -> None:
                 raise UserError("Name a config: composer train.py CONFIG.yaml [key=value ...]")
             config = load_config(arguments[0], arguments[1:])
             with Watchdog(config) as watchdog:
-                train(config, watchdog)
+                # Only now, so that a mistake in the config shows at once, and a slow filesystem is named.
+                with phase("Importing torch"), quick_imports():
+                    import flexbert.training.trainer  # noqa: F401
+                    from flexbert.ranks import disconnect
+                run(config, watchdog)
+                disconnect()
         except FlexBertError as error:
             slurm.record_exit(error.exit_code)
             raise
     slurm.record_exit(ExitCode.FINISHED)
 
 
-def train(config: RunConfig, watchdog: Watchdog) -> None:
-    # Imported here, so that a mistake in the config shows at once, and a slow filesystem is named.
-    with phase("Importing torch and Composer"), quick_imports():
-        from composer.utils import dist
+def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] = ()) -> "Run":
+    from flexbert.checkpoint.remote_folder import run_folder_of
+    from flexbert.checkpoint.start import choose_start
+    from flexbert.ranks import connect, on_rank_zero, world_size
+    from flexbert.training.inputs import open_inputs
+    from flexbert.training.modeling import build_learner
+    from flexbert.training.run import Run
+    from flexbert.training.run_plan import plan_run
+    from flexbert.training.trackers import check_trackers_are_installed
+    from flexbert.training.trainer import Trainer
 
-        from flexbert.checkpoint.remote_folder import run_folder_of
-        from flexbert.checkpoint.start import choose_start
-        from flexbert.training.callbacks.stopping import fit
-        from flexbert.training.inputs import open_inputs
-        from flexbert.training.modeling import build_task
-        from flexbert.training.ranks import connect, disconnect, on_rank_zero
-        from flexbert.training.restoring import restore
-        from flexbert.training.run_plan import plan_run
-        from flexbert.training.trainer import build_trainer
-    watchdog.stop.take_signals()
-
-    # Before connecting, so that no collective times out while an index is built.
-    inputs = open_inputs(config)
+    check_trackers_are_installed(config)
+    inputs = open_inputs(config)  # before connecting, so that no collective times out while an index is built
     device = connect(config)
 
-    folder = run_folder_of(config)
-    with phase("Finding the starting point"):
-        if folder:
-            on_rank_zero(folder.lock)
-        start = on_rank_zero(lambda: choose_start(config))
-        run_plan = plan_run(config, inputs.train, start, dist.get_world_size())
-        if folder:
-            on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))
-    if run_plan.is_finished:
-        log.info(f"This run has already finished: step {start.step} is at or past max_duration, {config.max_duration}.")
-        return
-    if folder:
-        watchdog.own_the_run()
+    with ExitStack() as leaving:
+        folder = run_folder_of(config)
+        with phase("Finding the starting point"):
+            if folder:
+                leaving.callback(folder.unlock)
+                on_rank_zero(folder.lock)
+            start = on_rank_zero(lambda: choose_start(config))
+            run_plan = plan_run(config, inputs.train, start, world_size())
+            if folder:
+                on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))
 
-    with phase("Building the model"):
-        task = build_task(config, inputs, start, device)
-    with phase("Building the trainer"):
-        trainer = build_trainer(config, task, inputs, run_plan, folder, device, watchdog.stop)
-        restore(trainer.state, start)
+        if run_plan.is_finished and (last := start.checkpoint) and folder:
+            end = config.max_duration
+            log.info(f"This run has already finished: step {last.step} is at or past max_duration, {end}.")
+            model, metrics = build_learner(config, inputs, start, device).model, next(read_backwards(folder.path), {})
+            model.load_state_dict(last.weights)
+            return Run(config, model.to(device).eval(), folder.path, last.step, last.timestamp["token"], metrics)
+        if folder:
+            watchdog.own_the_run()
 
-    log.info(f"Training from step {start.step + 1} until {run_plan.timeline}")
-    fit(trainer, eval_first=config.eval_first and not start.resumes_itself)
-    disconnect()
-    log.info(f"Finished at step {trainer.state.timestamp.batch.value}.")
+        with phase("Building the model"):
+            learner = build_learner(config, inputs, start, device)
+        with phase("Building the trainer"):
+            trainer = Trainer(config, inputs, run_plan, learner, device, folder, watchdog.stop, callbacks)
+            trainer.restore(start)
+
+        log.info(f"Training from step {start.step + 1} until {run_plan.timeline}")
+        trainer.fit(eval_first=config.eval_first and not start.resumes_itself)
+    log.info(f"{'Finished' if trainer.state.is_finished else 'A callback stopped the run'} at step {trainer.run.step}.")
+    trainer.run.model.eval()
+    return trainer.run
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ from flexbert.bench.workload import Documents
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import weights_from
 from flexbert.kernels.packing import Packing
-from flexbert.kernels.stable_adamw import StableAdamW
 from flexbert.kernels.trials import seconds
 from flexbert.model.masked_lm import FlexBertForMaskedLM
+from flexbert.optim.adamw import StableAdamW
 
 Losses = Callable[[], Iterator[Tensor]]  # the microbatches' shares of the step's loss
 Entrant = Callable[[], tuple[nn.Module, Losses]]
@@ -44,7 +44,7 @@ class Contest:
     def measure(self, name: str, budget: float) -> dict[str, float]:
         gc.collect()
         model, losses = self.entrants()[name]()
-        optimizer = StableAdamW(model.parameters(), lr=1e-5, fused=self.device.type == "cuda")
+        optimizer = StableAdamW(model.parameters(), lr=1e-5)
 
         def step() -> Tensor:
             total, shares = torch.zeros((), device=self.device), losses()

@@ -50,7 +50,8 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
         _check_same_data(phases[-1], wanted, start, config)
         unseen = find_unseen(config, checkpoint, phases[-1])
         last = phases[-1].moved_to(checkpoint.step, cursors)
-        upcoming = carry_on(last, wanted, sources, unseen, config.train_loader.dataset.order_version)
+        corpus = config.train_loader.corpus
+        upcoming = carry_on(last, wanted, sources, unseen, corpus.order_version if corpus else None)
         if upcoming != last:  # an unchanged phase goes on as it is, so that restarts leave no trace in its rounding
             phases.append(upcoming)
     if start.reset_time:

@@ -15,6 +15,7 @@ from flexbert.checkpoint.format import (
     whole_checkpoints,
 )
 from flexbert.config.run import RunConfig
+from flexbert.config.section import parse
 from flexbert.errors import UserError
 from flexbert.remote import Remote, is_url
 
@@ -25,6 +26,8 @@ _FIRST_START_KEYS = ("load_path", "load_weights_only", "reset_time")
 
 @dataclass
 class Start:
+    """A checkpoint, and what to take from it."""
+
     path: Path | None = None
     resumes_itself: bool = False
     weights_only: bool = False
@@ -87,9 +90,12 @@ def _has_finished(config: RunConfig) -> bool:
     if not config.run_folder or config.save_overwrite:
         return False
     newest = next(whole_checkpoints(config.run_folder, verify=False), None)
-    return bool(
-        newest and newest.flexbert_state.get("finished") and newest.flexbert_state["config"] == config.to_dict()
-    )
+    if not newest or not newest.flexbert_state.get("finished"):
+        return False
+    try:  # an earlier release had fewer keys
+        return parse(RunConfig, newest.flexbert_state["config"], newest.path).to_dict() == config.to_dict()
+    except UserError:
+        return False
 
 
 def _newest_own(folder: Path, verify: bool) -> Checkpoint | None:

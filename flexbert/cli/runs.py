@@ -65,14 +65,13 @@ def doctor(config: Config, overrides: Overrides = None) -> None:
 
     settings = load_config(config, overrides or [])
     with quick_imports():
-        from composer.utils import dist
-
+        from flexbert.ranks import world_size
         from flexbert.training.doctor import Doctor
 
     findings = Doctor(settings).examine()
     for (topic, finding), ranks in findings.items():
         some = f" [{', '.join(ranks[:3])}{' ...' if len(ranks) > 3 else ''}]"
-        print(f"{finding.level:8}{topic}: {finding.text}{some if len(ranks) < dist.get_world_size() else ''}")
+        print(f"{finding.level:8}{topic}: {finding.text}{some if len(ranks) < world_size() else ''}")
     if errors := sum(finding.level == "error" for _, finding in findings):
         raise UserError(f"{errors} of these would stop the run.")
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from flexbert.config.duration import Tokens
 from flexbert.config.section import Probability, Section
+from flexbert.errors import UserError
 
 DEFAULT_SOURCE = "default"
 _WEIGHTS = {"share", "proportion", "repeat", "choose"}
@@ -70,7 +71,18 @@ class Change(Section):
     """The sampling temperature from then on."""
 
 
-class DatasetConfig(Location):
+class ReadingOrder(Section):
+    max_seq_len: PositiveInt
+    """The longest sample, in tokens."""
+    long_documents: Literal["cut", "split"] = "cut"
+    """`split` uses all of a long document, as pieces of `max_seq_len`."""
+    shuffle: bool = False
+    """`false` keeps the stored order."""
+    shuffle_seed: NonNegativeInt = 9176
+    """Decides the order of the documents, and their masks."""
+
+
+class DatasetConfig(ReadingOrder, Location):
     no_effect = Location.no_effect | {
         "tokenizer_name",
         "predownload",
@@ -93,14 +105,6 @@ class DatasetConfig(Location):
     """Either value reads the data in the same way and order. It says how upstream read it, for a rescue."""
     cache_limit: Annotated[PositiveInt, BeforeValidator(_byte_count)] | None = None
     """The most fetched or unpacked data to keep for each stream, such as `500gb`."""
-    max_seq_len: PositiveInt
-    """The longest sample, in tokens."""
-    long_documents: Literal["cut", "split"] = "cut"
-    """`split` uses all of a long document, as pieces of `max_seq_len`."""
-    shuffle: bool = False
-    """`false` keeps the stored order."""
-    shuffle_seed: NonNegativeInt = 9176
-    """Decides the order of the documents, and their masks."""
     mlm_probability: Probability
     """The share of ordinary tokens that become targets."""
     eos_token_id: NonNegativeInt | None = None
@@ -162,7 +166,8 @@ class LoaderConfig(Section):
 
     name: Literal["text"] = "text"
     """The only kind of loader."""
-    dataset: DatasetConfig
+    corpus: DatasetConfig | None = Field(None, alias="dataset")
+    """Required, unless there is a `task`."""
     sequence_packing: bool = False
     """`true`: a step holds batch size x `max_seq_len` tokens. `false`: it holds batch size documents."""
     batch_size_warmup_min_size: PositiveInt | None = None
@@ -179,6 +184,12 @@ class LoaderConfig(Section):
     """On a GPU, keep batches in pinned memory, so that copying them does not block."""
     timeout: NonNegativeFloat = 0
     """Seconds to wait for a worker's batch; 0 for no limit of its own."""
+
+    @property
+    def dataset(self) -> DatasetConfig:
+        if self.corpus is None:
+            raise UserError("This config fine-tunes on a `task`, and this needs a corpus. Use a pretraining config.")
+        return self.corpus
 
     @field_validator("batch_size_warmup_min_size", mode="before")
     @classmethod

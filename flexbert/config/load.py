@@ -1,11 +1,11 @@
 """From a YAML file and `key=value` overrides to a checked config."""
 
-import codecs
 import io
+import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +18,7 @@ from flexbert.config.data import DatasetConfig, LoaderConfig
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import ModelSection
 from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
+from flexbert.config.plugins import import_plug_ins
 from flexbert.config.run import RunConfig
 from flexbert.config.section import Section, parse
 from flexbert.errors import UserError
@@ -35,8 +36,13 @@ _SECTIONS: dict[str, type[Section]] = {
 }
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
-    written = _read_with_parents(Path(path))
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
+    """From a file, or from its content. Modules under `imports` are imported, so that their plug-ins can be named."""
+    if isinstance(source, Mapping):
+        path, written = Path("The config"), _from_mapping(source)
+    else:
+        path, written = Path(source), read_yaml(Path(source))
+    written = _with_parents(written, path)
     keys_in_file = set(written)
     _apply_overrides(written, overrides)
     values = resolve(written, path)
@@ -46,6 +52,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> RunConfig:
     for key in sorted(map(str, set(values) - known - referenced)):
         _check_unused_key(key, known, path, in_file=key in keys_in_file)
 
+    import_plug_ins(values.get("imports") or [], path.parent)
     config = parse(RunConfig, {key: value for key, value in values.items() if key in known}, path)
     variables = {**values, "run_name": config.run_name}
     for key in _PATH_KEYS:
@@ -59,11 +66,10 @@ def read_yaml(path: Path) -> DictConfig:
     os.environ.setdefault("OMEGACONF_MAX_YAML_EXPANDED_NODES", "200000")  # its own limit allows 1,200 streams
     try:
         raw = path.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        content = OmegaConf.load(io.StringIO(raw.decode("utf-16" if utf16 else "utf-8-sig")))
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise UserError(f"{path}, line {line}, is not UTF-8. Save the file as UTF-8.") from None
+        content = OmegaConf.load(io.BytesIO(raw))  # YAML's own reader knows UTF-8, UTF-16 and their marks
+    except yaml.reader.ReaderError as error:
+        line = raw[: error.position].count(b"\n") + 1
+        raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
     except yaml.YAMLError as error:
         detail = " ".join(str(error).replace('in "<file>", ', "at ").split())
         hint = " Indent with spaces, not tabs." if b"\t" in raw else ""
@@ -75,14 +81,22 @@ def read_yaml(path: Path) -> DictConfig:
     return content
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...] = ()) -> DictConfig:
+def _from_mapping(values: Mapping[str, Any]) -> DictConfig:
+    try:
+        plain = OmegaConf.to_container(values) if isinstance(values, DictConfig) else dict(values)
+        return OmegaConf.create(json.loads(json.dumps(plain, default=os.fspath)))
+    except (TypeError, OmegaConfBaseException) as error:
+        raise UserError(f"A config holds only numbers, text, paths, lists and dicts ({_reason(error)}).") from None
+
+
+def _with_parents(written: DictConfig, path: Path, children: tuple[Path, ...] = ()) -> DictConfig:
     """`extends` names another config, relative to this one, whose keys this one overrides."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Remove one `extends`.")
-    written = read_yaml(path)
     if not (parent := written.pop("extends", None)):
         return written
-    merged = _read_with_parents(path.parent / str(parent), (*children, path.resolve()))
+    parent_path = path.parent / str(parent)
+    merged = _with_parents(read_yaml(parent_path), parent_path, (*children, path.resolve()))
     try:
         merged.merge_with(written)
     except (OmegaConfBaseException, TypeError) as error:

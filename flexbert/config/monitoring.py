@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from flexbert.config.section import Section, Switches
+from flexbert.config.plugins import PluggableSwitches
+from flexbert.config.section import Section
 
 
 class NoOptions(Section):
@@ -15,7 +16,7 @@ class SpeedMonitorOptions(Section):
     window_size: PositiveInt = 1
     """Steps to average over."""
     gpu_flops_available: PositiveFloat | None = None
-    """A device's peak FLOP/s, for MFU on a card that Composer does not know."""
+    """A device's peak FLOP/s, for MFU on a card that flexbert does not know."""
 
 
 class GradNormOptions(Section):
@@ -42,7 +43,9 @@ class PackingEfficiencyOptions(Section):
     """Steps between measurements."""
 
 
-class CallbacksConfig(Switches):
+class CallbacksConfig(PluggableSwitches):
+    kind = "callback"
+
     speed_monitor: SpeedMonitorOptions | None = None
     """Log throughput."""
     lr_monitor: NoOptions | None = None
@@ -87,8 +90,23 @@ class TensorBoardOptions(Section):
     """Events go in its subfolder `run_name`. By default, in `tensorboard` in the run's folder."""
 
 
-class LoggersConfig(Switches):
+class MLflowOptions(Section):
+    tracking_uri: str | None = None
+    """The server or database; MLflow's own choice by default, which `MLFLOW_TRACKING_URI` sets."""
+    experiment_name: str = "flexbert"
+    """It is created if it does not exist."""
+    run_name: str | None = None
+    """The run's name there; the top-level `run_name` by default."""
+    tags: dict[str, str] = Field(default_factory=dict)
+    """The run's tags."""
+
+
+class LoggersConfig(PluggableSwitches):
+    kind = "logger"
+
     wandb: WandBOptions | None = None
     """Log to Weights & Biases, as one run across restarts."""
     tensorboard: TensorBoardOptions | None = None
     """Write TensorBoard events."""
+    mlflow: MLflowOptions | None = None
+    """Log to MLflow, as one run across restarts."""

@@ -5,12 +5,21 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from flexbert.config.duration import Duration, TrainingTime
+from flexbert.config.plugins import Choice
 from flexbert.config.section import Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+Role = Literal["embedding", "matrix", "norm", "bias", "head"]
 
 
-class OptimizerConfig(Section):
+class GroupOptions(Section):
+    lr: PositiveFloat | None = None
+    """The group's peak rate; the optimizer's by default."""
+    weight_decay: NonNegativeFloat | None = None
+    """The group's weight decay; the optimizer's by default."""
+
+
+class OptimizerConfig(Choice):
     no_effect = frozenset({"log_grad_norm"})
 
     name: Literal["decoupled_stableadamw", "stableadamw", "decoupled_adamw", "adamw"]
@@ -26,10 +35,12 @@ class OptimizerConfig(Section):
     filter_bias_norm_wd: bool = False
     """Spare biases and norms from weight decay."""
     deterministic: bool = False
-    """On a GPU, use a slower StableAdamW step that is reproducible bit for bit."""
+    """Has no effect: every step is reproducible bit for bit."""
+    groups: dict[Role, GroupOptions] = Field(default_factory=dict)
+    """Settings of their own for a role: `embedding`, `matrix` (the blocks'), `norm`, `bias` or `head`."""
 
 
-class SchedulerConfig(Section):
+class SchedulerConfig(Choice):
     name: Literal[
         "constant_with_warmup",
         "linear_decay_with_warmup",

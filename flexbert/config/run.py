@@ -19,11 +19,14 @@ from pydantic import (
 from flexbert.config.algorithms import AlgorithmsConfig
 from flexbert.config.data import LoaderConfig
 from flexbert.config.duration import Duration, TrainingTime
+from flexbert.config.fsdp import FSDPOptions
 from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
+from flexbert.config.objective import ObjectiveConfig
 from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
+from flexbert.config.plugins import Pluggable
 from flexbert.config.section import Section, Switch
-from flexbert.config.task import TaskConfig
+from flexbert.config.task import Names, TaskConfig
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +74,8 @@ class RunConfig(Section):
     """Names the run in logs, and fills `{run_name}` in paths."""
     seed: int = Field(17, ge=0, lt=2**31)
     """Decides new weights and dropout."""
+    imports: Names = Field(default_factory=list)
+    """Modules or `.py` files that register plug-ins. See [extending](extending.md)."""
     model: ModelSection = Field(default_factory=ModelSection)
     init_from_checkpoint: GrowthConfig | None = None
     """Grow the model from a smaller one."""
@@ -79,8 +84,10 @@ class RunConfig(Section):
     train_loader: LoaderConfig
     eval_loader: LoaderConfig | None = None
     """The evaluation data, with the keys of `train_loader`."""
-    optimizer: OptimizerConfig
-    scheduler: SchedulerConfig
+    objective: Annotated[ObjectiveConfig | None, Pluggable("objective", ObjectiveConfig)] = None
+    """What is learnt: `supervised` if there is a `task`, and otherwise `masked_lm`, by default."""
+    optimizer: Annotated[OptimizerConfig, Pluggable("optimizer", OptimizerConfig, shared=("groups",))]
+    scheduler: Annotated[SchedulerConfig, Pluggable("scheduler", SchedulerConfig)]
     algorithms: AlgorithmsConfig = Field(default_factory=AlgorithmsConfig)
 
     max_duration: TrainingTime
@@ -101,8 +108,8 @@ class RunConfig(Section):
     """A GPU if there is one, by default."""
     compile_config: CompileOptions | None = None
     """Arguments of `torch.compile` for each block. Unlike `compile_model`, it compiles on a CPU too."""
-    fsdp_config: dict[str, Any] | None = None
-    """Shard the model over GPUs, with the options of Composer's FSDP."""
+    fsdp_config: FSDPOptions | None = None
+    """Shard the model over the ranks, with torch's `fully_shard`."""
 
     stall_timeout: NonNegativeFloat = 600.0
     """Seconds without progress in a step before the watchdog ends the job; 0 for no limit."""
@@ -154,22 +161,18 @@ class RunConfig(Section):
     console_log_interval: Duration = Duration(10, "ba")
     """How often to log a line."""
     python_log_level: str | None = None
-    """The level of Composer's own log."""
+    """The level of Composer's own log, in a run that uses its algorithms."""
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
     loggers: LoggersConfig = Field(default_factory=LoggersConfig)
 
     @model_validator(mode="before")
     @classmethod
     def _give_a_task_its_loaders(cls, values: Any) -> Any:
-        """A task's examples go through the same order and loader as a corpus, with no masks."""
-        if not isinstance(values, dict) or not isinstance(task := values.get("task"), dict):
+        """Its examples are in memory, so workers would gain nothing."""
+        if not isinstance(values, dict) or not values.get("task"):
             return values
-        length = task.get("max_seq_len", TaskConfig.model_fields["max_seq_len"].default)
-        dataset = {"local": "task", "max_seq_len": length, "mlm_probability": 0, "shuffle_seed": values.get("seed", 17)}
-        for name in ("train_loader", "eval_loader"):
-            loader = {"num_workers": 0, **(values.get(name) or {})}
-            values = values | {name: loader | {"dataset": dataset | {"shuffle": name == "train_loader"}}}
-        return values
+        loaders = {name: values.get(name) or {} for name in ("train_loader", "eval_loader")}
+        return values | {name: {"num_workers": 0, **given, "dataset": None} for name, given in loaders.items()}
 
     @field_validator("max_duration", "eval_interval", "save_interval", "console_log_interval", mode="before")
     @classmethod
@@ -190,6 +193,11 @@ class RunConfig(Section):
         is_hf = self.model.name == "hf_bert"
         algorithms = self.algorithms
         problems = {
+            **{
+                f"{name}.dataset: This key is required. Add it to the file.": loader
+                and not (loader.corpus or self.task)
+                for name, loader in (("train_loader", self.train_loader), ("eval_loader", self.eval_loader))
+            },
             "autoresume needs a save_folder to resume from. Set one.": self.autoresume and not self.save_folder,
             "algorithms.alibi and gated_linear_units are for hf_bert. Set attention_layer: alibi or mlp_layer: glu.": (
                 not is_hf and (algorithms.alibi or algorithms.gated_linear_units)
@@ -198,8 +206,8 @@ class RunConfig(Section):
                 is_hf and (algorithms.rope_schedule or self.init_from_checkpoint)
             ),
             "Fine-tuning needs model.name: flex_bert or mosaic_bert.": is_hf and self.task,
-            "algorithms.ema does not work with fsdp_config. Use `flexbert average` on checkpoints instead.": (
-                algorithms.ema and self.fsdp_config is not None
+            "A `task` and the objective `supervised` go together. Remove `objective`, or `task`.": (
+                (self.chosen_objective.name == "supervised") != bool(self.task)
             ),
         }
         if found := [problem for problem, holds in problems.items() if holds]:
@@ -212,6 +220,18 @@ class RunConfig(Section):
         if key is None or getattr(self, key) is None:
             key = "stall_timeout"
         return key, getattr(self, key)
+
+    @property
+    def chosen_objective(self) -> ObjectiveConfig:
+        return self.objective or ObjectiveConfig(name="supervised" if self.task else "masked_lm")
+
+    @property
+    def longest_document(self) -> int:
+        return self.task.max_seq_len if self.task else max(each.dataset.max_seq_len for each in self.loaders_in_use)
+
+    @property
+    def recomputes_blocks(self) -> bool:
+        return self.model.gradient_checkpointing or bool(self.fsdp_config and self.fsdp_config.activation_checkpointing)
 
     @property
     def loaders_in_use(self) -> list[LoaderConfig]:

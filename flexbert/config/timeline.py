@@ -1,22 +1,20 @@
-"""Durations in the terms of one run's clock."""
+"""A run's clock, and durations in its terms."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any
 
 from flexbert.config.duration import Duration
 
-_COUNTERS = {"ba": "batch", "sp": "sample", "tok": "token"}
-
-Clock = Mapping[str, Any]
-"""What has been trained: the state dict of Composer's timestamp."""
+_COUNTERS = ("batch", "sample", "token")  # Composer's names
 
 
-@dataclass
+@dataclass(frozen=True)
 class Timeline:
+    """How long a run and its epochs are."""
+
     max_duration: Duration
     epoch: Duration
-    ended_early: bool = False
 
     @property
     def end(self) -> Duration:
@@ -26,31 +24,56 @@ class Timeline:
         return str(self.end) if self.end == self.max_duration else f"{self.max_duration}, which is {self.end}"
 
     def resolve(self, duration: Duration) -> Duration:
-        """Without `ep` and `dur`, which Composer cannot count on an endless loader."""
+        """In steps, samples or tokens."""
         if duration.unit not in ("ep", "dur"):
             return duration
         whole = self.epoch if duration.unit == "ep" else self.end
         return Duration(int(duration.value * whole.value), whole.unit)
 
-    def fraction_done(self, clock: Clock) -> float:
-        return elapsed(clock, self.end.unit) / max(1, self.end.value)
 
-    def is_finished(self, clock: Clock) -> bool:
-        return self.ended_early or self.fraction_done(clock) >= 1
+@dataclass(frozen=True)
+class Clock:
+    """What has been trained."""
 
-    def is_due(self, interval: Duration, before: Clock, after: Clock) -> bool:
-        """Whether a multiple of the interval lies in this step. Being stateless, it is the same after a resume."""
+    timeline: Timeline
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    epoch: int = 0
+    epoch_start: tuple[int, ...] = (0, 0, 0)  # the step, samples and tokens
+
+    @property
+    def done(self) -> float:
+        """The share of the run."""
+        return self.elapsed(self.timeline.end.unit) / max(1, self.timeline.end.value)
+
+    def elapsed(self, unit: str) -> int:
+        return {"ba": self.step, "sp": self.samples, "tok": self.tokens}[unit]
+
+    def after(self, step: int, samples: int, tokens: int, epoch: int) -> "Clock":
+        counts = (step, self.samples + samples, self.tokens + tokens)
+        epoch_start = self.epoch_start if epoch == self.epoch else counts
+        return replace(self, step=step, samples=counts[1], tokens=counts[2], epoch=epoch, epoch_start=epoch_start)
+
+    def crossed(self, interval: Duration, since: "Clock") -> bool:
+        """Whether a multiple of the interval lies between the two. Being stateless, it is the same after a resume."""
         if not interval.value or interval.unit == "sec":
             return False
-        every = self.resolve(interval)
-        return elapsed(before, every.unit) // max(1, every.value) < elapsed(after, every.unit) // max(1, every.value)
+        every = self.timeline.resolve(interval)
+        return since.elapsed(every.unit) // max(1, every.value) < self.elapsed(every.unit) // max(1, every.value)
 
+    def counters(self) -> dict[str, int]:
+        counts = dict(zip(_COUNTERS, (self.step, self.samples, self.tokens), strict=True))
+        starts = zip(_COUNTERS, self.epoch_start, strict=True)
+        return {"epoch": self.epoch, **counts, **{f"{name}_in_epoch": counts[name] - start for name, start in starts}}
 
-def elapsed(clock: Clock, unit: str) -> int:
-    return clock[_COUNTERS[unit]]
+    def to_timestamp(self, seconds: float) -> dict[str, Any]:
+        """As Composer stores it."""
+        iteration = {"iteration": 0, "epoch_in_iteration": self.epoch, "token_in_iteration": self.tokens}
+        times = dict.fromkeys(("iteration_wct", "epoch_wct", "batch_wct"), timedelta())
+        return {**self.counters(), **iteration, **times, "total_wct": timedelta(seconds=seconds)}
 
-
-def clocks_of_step(state: Any) -> tuple[Clock, Clock]:
-    """Before and after the step that has just been trained."""
-    assert state.previous_timestamp is not None
-    return state.previous_timestamp.state_dict(), state.timestamp.state_dict()
+    @classmethod
+    def from_timestamp(cls, timeline: Timeline, stored: dict[str, Any]) -> "Clock":
+        epoch_start = tuple(stored[name] - stored[f"{name}_in_epoch"] for name in _COUNTERS)
+        return cls(timeline, stored["batch"], stored["sample"], stored["token"], stored["epoch"], epoch_start)

@@ -1,7 +1,6 @@
 """What the loader hands to the trainer."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,11 @@ from flexbert.errors import FlexBertError
 from flexbert.kernels.packing import Packing
 
 Arrays = dict[str, np.ndarray]
-"""A microbatch in the making: `cu_seqlens`, `position_ids`, and the model's other inputs."""
+"""A microbatch in the making: `cu_seqlens`, `position_ids`, `labels` and other inputs, of any type and shape."""
+
+Layout = dict[str, tuple[slice, torch.dtype, tuple[int, ...]]]  # each array's bytes, type and shape
+
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -19,15 +22,16 @@ class Microbatch:
 
     packing: Packing
     inputs: dict[str, torch.Tensor]
-    samples: int
-    targets: int
+    samples: int  # 0 for a filler, which keeps its rank in step with the others
+
+    @property
+    def targets(self) -> int:
+        """Its weight in the step."""
+        return len(self.inputs["labels"]) if self.samples else 0
 
     def to(self, device: torch.device) -> "Microbatch":
         inputs = {name: value.to(device, non_blocking=True) for name, value in self.inputs.items()}
         return replace(self, packing=self.packing.to(device), inputs=inputs)
-
-    def __deepcopy__(self, memo: Any) -> "Microbatch":
-        return self  # Composer copies each microbatch in case it gets changed; this one cannot be
 
 
 @dataclass(frozen=True)
@@ -37,33 +41,32 @@ class StepBatch:
     All arrays lie in one buffer, which crosses from the worker, and is pinned, in one piece.
     """
 
-    step: int
-    digest: str
-    global_tokens: int
     buffer: torch.Tensor
-    sizes: list[dict[str, int]]
+    layouts: list[Layout]
     samples: list[int]
+    step: int = 0
+    digest: str = ""
+    global_tokens: int = 0
+    global_samples: int = 0
     error: FlexBertError | None = None
 
     @classmethod
-    def pack(
-        cls,
-        step: int,
-        digest: str,
-        global_tokens: int,
-        microbatches: list[Arrays],
-        samples: list[int],
-        error: FlexBertError | None = None,
-    ) -> "StepBatch":
-        arrays = [array for microbatch in microbatches for array in microbatch.values()]
-        buffer = torch.from_numpy(np.concatenate(arrays, dtype=np.int32, casting="unsafe"))
-        sizes = [{name: len(array) for name, array in microbatch.items()} for microbatch in microbatches]
-        return cls(step, digest, global_tokens, buffer, sizes, samples, error)
+    def pack(cls, microbatches: list[Arrays], samples: list[int]) -> "StepBatch":
+        parts, layouts, offset = [], list[Layout](), 0
+        for arrays in microbatches:
+            layouts.append({})
+            for name, array in arrays.items():
+                array = np.ascontiguousarray(array)
+                dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+                layouts[-1][name] = slice(offset, offset + array.nbytes), dtype, array.shape
+                parts += [array.ravel().view(np.uint8), np.zeros(-array.nbytes % _ALIGNMENT, np.uint8)]
+                offset += array.nbytes + len(parts[-1])
+        return cls(torch.from_numpy(np.concatenate(parts)), layouts, samples)
 
     @classmethod
     def single(cls, arrays: Arrays) -> Microbatch:
         """A microbatch that belongs to no step."""
-        return cls.pack(0, "", 0, [arrays], [len(arrays["cu_seqlens"]) - 1]).microbatches()[0]
+        return cls.pack([arrays], [len(arrays["cu_seqlens"]) - 1]).microbatches()[0]
 
     def pin_memory(self) -> "StepBatch":
         return replace(self, buffer=self.buffer.pin_memory())
@@ -76,13 +79,14 @@ class StepBatch:
 
     @property
     def targets(self) -> int:
-        return sum(sizes["labels"] for sizes in self.sizes)
+        return sum(microbatch.targets for microbatch in self.microbatches())
 
     def microbatches(self) -> list[Microbatch]:
-        parts = iter(self.buffer.split([size for sizes in self.sizes for size in sizes.values()]))
         result = []
-        for sizes, samples in zip(self.sizes, self.samples, strict=True):
-            inputs = {name: next(parts) for name in sizes}
+        for layout, samples in zip(self.layouts, self.samples, strict=True):
+            inputs = {
+                name: self.buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in layout.items()
+            }
             packing = Packing.on_host(inputs.pop("cu_seqlens"), inputs.pop("position_ids"))
-            result.append(Microbatch(packing, inputs, samples, sizes.get("labels", 0)))
+            result.append(Microbatch(packing, inputs, samples))
         return result

@@ -1,5 +1,7 @@
-"""From a list of samples to the arrays of a masked-LM microbatch."""
+"""From a list of samples to the arrays of a microbatch."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol, cast
 
 import numpy as np
@@ -7,7 +9,6 @@ import numpy as np
 from flexbert.config.data import DatasetConfig
 from flexbert.data.batch import Arrays
 from flexbert.data.hashing import draw, key_of
-from flexbert.data.masking import Masker
 from flexbert.data.order.line import names_of
 from flexbert.data.order.plan import Plan
 from flexbert.data.storage.dataset import NoStreamingDataset
@@ -21,33 +22,58 @@ def stream_layout(lengths: np.ndarray) -> Arrays:
 
 
 class Collator(Protocol):
+    """Makes the arrays of a microbatch: of a step's samples, or of made-up documents."""
+
     def __call__(self, samples: np.ndarray, step: int) -> Arrays: ...
-    def filler(self, lengths: np.ndarray, with_targets: bool = False) -> Arrays: ...
+    def filler(self, lengths: np.ndarray) -> Arrays: ...
 
 
-class MaskedLMCollator:
-    def __init__(self, plan: Plan, masker: Masker, dataset: DatasetConfig) -> None:
+@dataclass(frozen=True)
+class Documents:
+    """A microbatch's documents, end to end, as an objective's `collate` gets them."""
+
+    tokens: np.ndarray
+    cu_seqlens: np.ndarray  # where each document starts, and where the last one ends
+    position_ids: np.ndarray
+    draws: np.ndarray  # 64 random bits for each token, keyed by its document and epoch, so no layout changes them
+    mask_rate: float  # the dataset's `mlm_probability`, by its schedule
+
+    def random(self, stream: int = 0) -> np.ndarray:
+        """A number in [0, 1) for each token. Each `stream` is independent of the others."""
+        return (draw(self.draws, np.full(len(self.draws), stream + 1)) >> np.uint64(11)) * 2.0**-53
+
+
+class DocumentCollator:
+    """Reads a corpus's documents, and has `collate` make the inputs and labels of them."""
+
+    def __init__(
+        self, plan: Plan, dataset: DatasetConfig, vocabulary_size: int, collate: Callable[[Documents], Arrays]
+    ) -> None:
         self.plan = plan
         self.files = [cast(NoStreamingDataset, plan.sources[name]).files for name in plan.names]
-        self.masker = masker
         self.dataset = dataset
+        self.vocabulary_size = vocabulary_size
+        self.collate = collate
 
     def __call__(self, samples: np.ndarray, step: int) -> Arrays:
         layout = stream_layout(samples["length"])
         tokens = self._read(samples)
-        if tokens.min() < 0 or tokens.max() >= self.masker.vocabulary_size:
+        if tokens.min() < 0 or tokens.max() >= self.vocabulary_size:
             raise self._unknown_token(samples, tokens, layout["cu_seqlens"])
-        keys = np.repeat(self._mask_keys(samples), samples["length"])
+        draws = draw(np.repeat(self._mask_keys(samples), samples["length"]), layout["position_ids"])
         rate = self.dataset.masking_rate(self.plan.phase.position_after(step - 1))
-        masked = self.masker(tokens, keys, layout["position_ids"], rate)
-        return {**self._cut_at_separators(layout, tokens), **masked._asdict()}
+        return self._arrays(tokens, self._cut_at_separators(layout, tokens), draws, rate)
 
-    def filler(self, lengths: np.ndarray, with_targets: bool = False) -> Arrays:
-        """A microbatch of made-up documents. Without targets, it has no weight."""
-        layout = stream_layout(lengths)
-        tokens = np.full(lengths.sum(), self.masker.mask_id)
-        targets = np.arange(int(with_targets * self.dataset.mlm_probability * len(tokens)))
-        return {**layout, "input_ids": tokens, "target_indices": targets, "labels": tokens[targets]}
+    def filler(self, lengths: np.ndarray) -> Arrays:
+        draws = draw(key_of("filler"), np.arange(lengths.sum()))
+        tokens = (draws % np.uint64(self.vocabulary_size)).astype(np.int64)
+        return self._arrays(tokens, stream_layout(lengths), draws, self.dataset.mlm_probability)
+
+    def _arrays(self, tokens: np.ndarray, layout: Arrays, draws: np.ndarray, rate: float) -> Arrays:
+        arrays = self.collate(Documents(tokens, layout["cu_seqlens"], layout["position_ids"], draws, rate))
+        if "labels" not in arrays:
+            raise UserError("An objective's collate must give `labels`, with a row for each target.")
+        return layout | arrays
 
     def _read(self, samples: np.ndarray) -> np.ndarray:
         pieces = [np.empty(0, np.int64)] * len(samples)
@@ -81,11 +107,11 @@ class MaskedLMCollator:
         return draw(np.array([key_of_pass[each] for each in passes]), names_of(samples))
 
     def _unknown_token(self, samples: np.ndarray, tokens: np.ndarray, cu_seqlens: np.ndarray) -> UserError:
-        at = np.flatnonzero((tokens < 0) | (tokens >= self.masker.vocabulary_size))[0]
+        at = np.flatnonzero((tokens < 0) | (tokens >= self.vocabulary_size))[0]
         sample = samples[np.searchsorted(cu_seqlens, at, side="right") - 1]
         return UserError(
             f"{self._locate(sample)} holds the token id {tokens[at]}, but the tokenizer's vocabulary has "
-            f"{self.masker.vocabulary_size} tokens. Set tokenizer_name to the tokenizer that made this data."
+            f"{self.vocabulary_size} tokens. Set tokenizer_name to the tokenizer that made this data."
         )
 
     def _locate(self, sample: np.void) -> str:

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import time
+import traceback
 import warnings
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -13,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from flexbert.config.data import LoaderConfig
-from flexbert.data.batch import StepBatch
+from flexbert.data.batch import Arrays, StepBatch
 from flexbert.data.collate import Collator
 from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan
@@ -51,49 +53,58 @@ class RankBatches(Dataset[StepBatch]):
         samples = self.plan.samples(step, one_pass=self.one_pass)
         microbatch_tokens = self.microbatch_size * self.plan.phase.order.max_seq_len
         parts = deal(samples["length"], self.world_size, microbatch_tokens)[self.rank]
-        pack = partial(StepBatch.pack, step, self.plan.digest(samples), int(samples["length"].sum()))
-        filler = self.collate.filler(FILLER_LENGTHS)
         try:
-            microbatches = [self.collate(samples[part], step) if len(part) else filler for part in parts]
+            microbatches = [self.collate(samples[part], step) if len(part) else self._filler() for part in parts]
+            batch = StepBatch.pack(microbatches, [len(part) for part in parts])
         except FlexBertError as error:
             # This rank stays in step with the others, so that it can tell them why they all stop.
-            return pack([filler] * len(parts), [0] * len(parts), error)
-        return pack(microbatches, [len(part) for part in parts])
+            batch = replace(StepBatch.pack([self._filler()] * len(parts), [0] * len(parts)), error=error)
+        digest, tokens = self.plan.digest(samples), int(samples["length"].sum())
+        return replace(batch, step=step, digest=digest, global_tokens=tokens, global_samples=len(samples))
+
+    def _filler(self) -> Arrays:
+        return self.collate.filler(FILLER_LENGTHS)
 
 
 @dataclass
-class Loader:
-    """The batches of `steps`, in order. It has no length, so that Composer keeps no epochs of its own."""
+class Loader(Iterator[StepBatch]):
+    """The batches of `steps`, in order. Its workers start when the first is asked for."""
 
     batches: RankBatches
     steps: Iterable[int]
     config: LoaderConfig
     pin_memory: bool = False
-    _pass: Generator[StepBatch, None, None] | None = None
+    waited: float = 0.0  # for the last batch, in seconds
+    _pass: Iterator[StepBatch] | None = None
 
-    def __iter__(self) -> Iterator[StepBatch]:
-        self._pass = self._run()
-        return self._pass
+    def __next__(self) -> StepBatch:
+        activity.mark(LOADING)
+        asked_at = time.perf_counter()
+        try:
+            if self._pass is None:
+                others = set(multiprocessing.active_children())
+                self._pass = self._start()
+                self._workers = set(multiprocessing.active_children()) - others
+            batch = next(self._pass, None)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or they would keep the workers from `close`
+            raise
+        self.waited = time.perf_counter() - asked_at
+        activity.mark(WAITING)
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def seek(self, steps: Iterable[int]) -> None:
+        """Drop the batches that were made ahead, and go on with these steps."""
+        self.close()
+        self.steps = steps
 
     def close(self) -> None:
-        if self._pass:
-            self._pass.close()
-
-    def _run(self) -> Generator[StepBatch, None, None]:
-        activity.mark(LOADING)
-        others = set(multiprocessing.active_children())
-        batches = self._start()
-        workers = set(multiprocessing.active_children()) - others
-        try:
-            for batch in batches:
-                activity.mark(WAITING)
-                yield batch
-                activity.mark(LOADING)
-            activity.mark(WAITING)
-        finally:
-            if workers:
-                batches._shutdown_workers()  # type: ignore[attr-defined]
-            for worker in workers:  # one that is stuck ignores torch's SIGTERM, and Python would wait for it at exit
+        """The next batch is the first again."""
+        if self._pass is not None:
+            self._pass = None  # torch ends its workers when their iterator goes
+            for worker in self._workers:  # one that is stuck ignores torch's SIGTERM, and Python would wait for it
                 worker.kill()
 
     def _start(self) -> Iterator[StepBatch]:

@@ -23,9 +23,8 @@ class Masker:
         self._ordinary = np.ones(vocabulary_size, bool)
         self._ordinary[list(special_ids)] = False
 
-    def __call__(self, tokens: np.ndarray, keys: np.ndarray, positions: np.ndarray, rate: float) -> Masked:
-        """`keys` and `positions` give each token its sample's key and its place in that sample."""
-        draws = draw(keys, positions)
+    def __call__(self, tokens: np.ndarray, draws: np.ndarray, rate: float) -> Masked:
+        """`draws` has 64 random bits for each token."""
         targets = np.flatnonzero(draws < np.uint64(min(int(rate * 2**64), 2**64 - 1)))
         targets = targets[self._ordinary[tokens[targets]]]
         labels, chosen = tokens[targets], draws[targets]
@@ -36,4 +35,4 @@ class Masker:
         input_ids[targets] = np.where(action < 0.8 * 2**16, self.mask_id, labels)
         replaced = np.flatnonzero(action >= 0.9 * 2**16)
         input_ids[targets[replaced]] = draw(chosen[replaced], np.zeros_like(replaced)) % np.uint64(self.vocabulary_size)
-        return Masked(input_ids, targets, labels)
+        return Masked(input_ids, targets.astype(np.int32), labels.astype(np.int32))

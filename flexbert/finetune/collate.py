@@ -20,12 +20,11 @@ class ExampleCollator:
         chosen = samples["index"].tolist()
         labels = np.concatenate([self.examples.labels[number] for number in chosen])
         arrays = model_inputs([self.examples.examples[number] for number in chosen], *self.shape)
-        # A batch is all int32, so a regression's score travels as its bits.
-        return {**arrays, "labels": labels.view(np.int32), "example_ids": samples["index"]}
+        return {**arrays, "labels": labels, "example_ids": samples["index"]}
 
-    def filler(self, lengths: np.ndarray, with_targets: bool = False) -> Arrays:
+    def filler(self, lengths: np.ndarray) -> Arrays:
         """Made-up documents. Their gradient is zero, but every parameter has one."""
-        limit, nothing = self.task.max_seq_len, np.empty(0, int)
+        limit, nothing = self.task.max_seq_len, np.empty(0, np.int32)
         pieces = [min(limit, length - start) for length in lengths.tolist() for start in range(0, length, limit)]
         arrays = model_inputs([Example([np.zeros((2, piece), int)], nothing, False) for piece in pieces], *self.shape)
         return {**arrays, "target_indices": nothing, "labels": nothing, "example_ids": nothing}
@@ -44,5 +43,5 @@ def model_inputs(examples: list[Example], kind: str | None, choices: int, token_
         targets = np.where(exists.ravel(), exists.cumsum() - 1, -1)
     else:
         targets = np.arange(len(examples))
-    arrays = {**layout, "input_ids": input_ids, "target_indices": targets}
-    return arrays | {"token_type_ids": types} if token_types > 1 else arrays
+    arrays = {**layout, "input_ids": input_ids.astype(np.int32), "target_indices": targets.astype(np.int32)}
+    return arrays | {"token_type_ids": types.astype(np.int32)} if token_types > 1 else arrays

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Sequence
 
+from flexbert.config.data import ReadingOrder
 from flexbert.config.task import TaskConfig
 from flexbert.data.records import ReadOptions, Record
 from flexbert.data.storage.index import IndexInMemory
@@ -19,7 +20,10 @@ _BATCH = 2048
 
 
 class Examples:
+    """One set of a task, tokenized."""
+
     is_plain = True
+    reading: ReadingOrder  # which a corpus has in its config
 
     def __init__(self, task: TaskConfig, names: Sequence[str], records: list[Record], tokenizer: Tokenizer) -> None:
         self.origin = ", ".join(names)

@@ -6,8 +6,15 @@ As is usual, this is the model's count: it takes no credit away for the rows tha
 from collections import Counter
 
 import numpy as np
+import torch
 
 from flexbert.config.model import FlexBertConfig
+
+# In 16 bits, and in fp32 without tensor cores. The first name that fits counts.
+_TERAFLOPS = {
+    "h200": (989.5, 67), "h100 pcie": (756.5, 51), "h100 80gb hbm3": (989.5, 67), "a100": (312, 19.5),
+    "a10": (125, 31.2), "v100-sxm": (125, 15.7), "v100-pcie": (112, 14), "t4": (65, 8.1),
+}  # fmt: skip
 
 
 def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) -> dict[str, float]:
@@ -40,3 +47,10 @@ def _attended_pairs(lengths: np.ndarray, window: int | None) -> np.ndarray:
     lengths = lengths.astype(np.int64)
     beyond = np.zeros_like(lengths) if window is None else np.maximum(lengths - window, 1)
     return lengths * lengths - beyond * (beyond - 1)
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The card's nominal dense rate, if it is known."""
+    name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
+    half, full = next((rates for card, rates in _TERAFLOPS.items() if card in name), (0, 0))
+    return 1e12 * (full if dtype == torch.float32 else half) or None

@@ -3,10 +3,12 @@
 import logging
 import math
 from collections.abc import Callable
+from typing import Any, get_args
 
 from flexbert.config.optimization import SchedulerConfig
-from flexbert.config.timeline import Clock, Timeline, elapsed
+from flexbert.config.timeline import Clock, Timeline
 from flexbert.errors import UserError
+from flexbert.registry import register
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +29,12 @@ def ramp(shape: str, start: float, finish: float, done: float, length: float) ->
 class Schedule:
     """Gives the share of the peak learning rate that a step uses, from the clock before that step."""
 
-    def __init__(self, config: SchedulerConfig, timeline: Timeline) -> None:
+    def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.timeline = timeline
+        self.timeline: Timeline | None = None
+
+    def _lay_out(self, timeline: Timeline) -> None:
+        config, self.timeline = self.config, timeline
         self.end = timeline.resolve(config.t_max) if config.name == "one_minus_sqrt" else timeline.end
         self.warmup = timeline.resolve(config.t_warmup)
         if timeline.resolve(config.t_max) != self.end:
@@ -39,9 +44,11 @@ class Schedule:
 
     def __call__(self, clock: Clock) -> float:
         config = self.config
-        warmed = elapsed(clock, self.warmup.unit)
+        if clock.timeline != self.timeline:
+            self._lay_out(clock.timeline)
+        warmed = clock.elapsed(self.warmup.unit)
         if warmed >= self.warmup.value or config.name == "one_minus_sqrt":
-            return self._after_warmup(elapsed(clock, self.end.unit))
+            return self._after_warmup(clock.elapsed(self.end.unit))
         if config.name == "cosine_inverse_sqrt":
             return ramp(config.warmup_schedule, config.alpha_s, 1, warmed, self.warmup.value)
         return ramp("linear", 1e-10 if config.name == "warmup_stable_decay" else 0, 1, warmed, self.warmup.value)
@@ -87,6 +94,7 @@ class Schedule:
         return ramp(shape, 1, self.config.alpha_f, now - (self.end.value - length), length)
 
     def _length(self, key: str) -> float:
+        assert self.timeline is not None
         duration = self.timeline.resolve(getattr(self.config, key))
         if duration.value and duration.unit != self.end.unit:
             raise UserError(
@@ -94,3 +102,13 @@ class Schedule:
                 "Give both in one unit, or give it as a fraction, such as 0.1dur."
             )
         return duration.value
+
+
+def _register(name: str) -> None:
+    @register("scheduler", name)
+    def build(**options: Any) -> Schedule:
+        return Schedule(SchedulerConfig.model_validate({"name": name, **options}))
+
+
+for _name in get_args(SchedulerConfig.model_fields["name"].annotation):
+    _register(_name)

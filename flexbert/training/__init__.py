@@ -1,1 +1,1 @@
-"""Everything that touches Composer."""
+"""The training loop. `trainer.py` holds the whole step."""

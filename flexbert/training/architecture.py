@@ -35,7 +35,7 @@ def settle_architecture(config: RunConfig, tokenizer: Tokenizer, pretrained: Sto
         log.info(f"vocab_size grows from {model.vocab_size} to {rounded}, to fit the tokenizer.")
     model.vocab_size, model.pad_token_id = rounded, tokenizer.pad_token_id
 
-    longest = max(loader.dataset.max_seq_len for loader in config.loaders_in_use)
+    longest = config.longest_document
     if model.embedding_layer != "absolute_pos":  # there it only tells exports how long a text may be
         stated = inherits or "max_position_embeddings" in section.options
         model.max_position_embeddings = max(longest, model.max_position_embeddings if stated else 0)
@@ -60,8 +60,6 @@ def settle_head(config: RunConfig, task: TaskConfig, most_choices: int, pretrain
             setattr(model, key, like_modernbert[key])
     model.num_labels = most_choices if task.kind == "multiple_choice" else len(task.label_names or [None])
     model.problem_type = _PROBLEM_TYPES.get(task.kind, "single_label_classification")
-    for loader in filter(None, (config.train_loader, config.eval_loader)):  # an example holds all its choices
-        loader.dataset.max_seq_len = task.max_seq_len * most_choices
 
 
 def _sizes_of_named_model(section: ModelSection) -> dict[str, Any]:

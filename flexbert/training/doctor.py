@@ -11,7 +11,6 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from composer.utils import dist
 
 from flexbert.checkpoint.format import list_checkpoints
 from flexbert.checkpoint.start import choose_start
@@ -22,18 +21,20 @@ from flexbert.errors import FlexBertError
 from flexbert.kernels.select import choose_kernels
 from flexbert.parallel import usable_cores
 from flexbert.progress import format_seconds, phase
-from flexbert.training.fsdp import parallelism_config
+from flexbert.ranks import connect, gather, local_world_size, peer_to_peer_hint, rank, sum_over_ranks, world_size
 from flexbert.training.inputs import Inputs, open_inputs
-from flexbert.training.modeling import new_task
-from flexbert.training.ranks import connect, peer_to_peer_hint, precision_on
+from flexbert.training.modeling import dtype_on, new_model, new_objective
+from flexbert.training.parallel import mesh_shape
 from flexbert.training.run_plan import plan_run
+from flexbert.training.trackers import check_trackers_are_installed
 
-_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.float32}
 _SAMPLED_DOCUMENTS = 2000
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     level: str  # ok, warning or error
     text: str  # unless it is ok, this ends with the fix
 
@@ -43,10 +44,12 @@ def finding(is_fine: bool, text: str, fix: str, level: str = "warning") -> Findi
 
 
 class Doctor:
+    """Each check is a method that yields its findings."""
+
     def __init__(self, config: RunConfig) -> None:
         self.config = config
         self.device = connect(config)
-        self.local_ranks = dist.get_local_world_size()
+        self.local_ranks = local_world_size()
         self.inputs: Inputs | None = None
 
     def examine(self) -> dict[tuple[str, Finding], list[str]]:
@@ -69,9 +72,9 @@ class Doctor:
             except FlexBertError as error:
                 mine.append((topic, Finding("error", str(error))))
         found: dict[tuple[str, Finding], list[str]] = {}
-        for rank, (host, findings) in enumerate(dist.all_gather_object((socket.gethostname(), mine))):
+        for number, (host, findings) in enumerate(gather((socket.gethostname(), mine))):
             for each in findings:
-                found.setdefault(each, []).append(f"rank {rank} on {host}")
+                found.setdefault(each, []).append(f"rank {number} on {host}")
         return found
 
     @cached_property
@@ -79,10 +82,12 @@ class Doctor:
         if self.inputs is None:
             raise FlexBertError("Not checked, since the data or the tokenizer did not open.")
         with torch.device("meta"):
-            return new_task(self.config, self.inputs).model
+            return new_model(self.config, self.inputs)
 
     def data(self) -> Iterator[Finding]:
+        check_trackers_are_installed(self.config)
         self.inputs = inputs = open_inputs(self.config)
+        objective = new_objective(self.config, inputs, self.model)
         vocab_size = (inputs.hf_config or self.config.model.architecture).vocab_size
         yield finding(
             vocab_size < len(inputs.tokenizer) + 1024,
@@ -93,7 +98,7 @@ class Doctor:
             for name, source in sources.items():
                 plan = Plan({name: source}, first_phase(loader, {name: source}, _SAMPLED_DOCUMENTS))
                 samples = plan.samples(1, one_pass=True)[:_SAMPLED_DOCUMENTS]
-                inputs.collator(self.config, plan, loader)(samples, 1)
+                objective.collator(plan, loader)(samples, 1)
                 lost = 1 - plan.lines[0].tokens / source.index.meta.tokens
                 yield finding(
                     lost < 0.25 or loader is not self.config.train_loader,
@@ -105,10 +110,11 @@ class Doctor:
 
     def start(self) -> Iterator[Finding]:
         config = self.config
-        parallelism_config(config, self.device)
-        start = choose_start(config, verify=dist.get_global_rank() == 0)
+        if config.fsdp_config and world_size() > 1:
+            mesh_shape(config.fsdp_config)
+        start = choose_start(config, verify=rank() == 0)
         if self.inputs:
-            plan_run(config, self.inputs.train, start, dist.get_world_size())
+            plan_run(config, self.inputs.train, start, world_size())
             if start.checkpoint:
                 check_weights(self.model, start.checkpoint.weights, start.path)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []
@@ -141,12 +147,12 @@ class Doctor:
         loader = self.config.train_loader
         waiting = loader.num_workers * (loader.prefetch_factor or 2) + 2
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        needed = 200 + 5 * waiting + dist.get_world_size()
+        needed = 200 + 5 * waiting + world_size()
         yield finding(
             not 0 <= files < needed, f"A process may open {files:,} files.", f"Run `ulimit -n {2 * needed}` first."
         )
         if Path("/dev/shm").is_dir():
-            step_bytes = 12 * self.config.global_train_batch_size * loader.dataset.max_seq_len / dist.get_world_size()
+            step_bytes = 12 * self.config.global_train_batch_size * self.config.longest_document / world_size()
             free = shutil.disk_usage("/dev/shm").free
             wanted = step_bytes * waiting * self.local_ranks
             yield finding(
@@ -167,20 +173,18 @@ class Doctor:
     def kernels(self) -> Iterator[Finding]:
         if self.config.model.name == "hf_bert":
             return
-        assert self.device._device is not None
-        dtype = _DTYPES[precision_on(self.device, self.config)]
-        kernels = choose_kernels(self.config.model.architecture, self.device._device, dtype)
+        kernels = choose_kernels(self.config.model.architecture, self.device, dtype_on(self.device, self.config))
         for failure in kernels.failures:
             fix = "Check the driver, a C compiler, and that the package fits this torch."
             yield Finding("warning", f"{failure}. {fix}")
         yield finding(
-            self.device.name != "gpu" or "sdpa" not in kernels.names.values(),
-            f"On {self.device.name}: {kernels}.",
+            self.device.type != "cuda" or "sdpa" not in kernels.names.values(),
+            f"On {self.device}: {kernels}.",
             "FlashAttention is much faster: use amp_bf16 on an Ampere or later card, and install flash-attn if asked.",
         )
 
     def pinned_memory(self) -> Iterator[Finding]:
-        if self.device.name != "gpu" or not self.config.train_loader.pin_memory:
+        if self.device.type != "cuda" or not self.config.train_loader.pin_memory:
             yield Finding("ok", "Not used.")
             return
         try:
@@ -191,17 +195,17 @@ class Doctor:
             yield Finding("error", f"Pinning failed ({error}). {fix}")
 
     def all_reduce(self) -> Iterator[Finding]:
-        if dist.get_world_size() == 1:
+        if world_size() == 1:
             yield Finding("ok", "Not tried on one rank. To time it, run `composer -m flexbert.cli doctor CONFIG`.")
             return
         if hint := peer_to_peer_hint():
             yield Finding("warning", hint)
-        values = self.device.tensor_to_device(torch.zeros(1 << 23))
+        values = torch.zeros(1 << 23, device=self.device)
         for _ in range(2):  # the first also sets up the connections
             started = time.perf_counter()
-            dist.all_reduce(values.fill_(1))
-            correct = bool((values == dist.get_world_size()).all())
-        seconds = max(dist.all_gather_object(time.perf_counter() - started))
+            sum_over_ranks(values.fill_(1))
+            correct = bool((values == world_size()).all())
+        seconds = max(gather(time.perf_counter() - started))
         step = seconds * sum(parameter.nbytes for parameter in self.model.parameters()) / values.nbytes
         fix = "Check NCCL_SOCKET_IFNAME (or GLOO_SOCKET_IFNAME) and the fabric; NCCL_DEBUG=INFO shows the route."
         if not correct:

@@ -1,41 +1,37 @@
 """Opening what a run reads, and checking that it fits together. No other rank is needed for this."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from flexbert.config.data import DEFAULT_SOURCE, LoaderConfig
+from flexbert.config.data import DEFAULT_SOURCE, ReadingOrder
 from flexbert.config.run import RunConfig
 from flexbert.convert.stored import StoredModel
-from flexbert.data.collate import Collator, MaskedLMCollator
-from flexbert.data.order.plan import Plan
 from flexbert.data.sources import Sources, open_sources
-from flexbert.data.tokenizer import Tokenizer, masker_for
-from flexbert.finetune.collate import ExampleCollator
-from flexbert.finetune.examples import Examples, open_examples
+from flexbert.data.tokenizer import Tokenizer, portable_files
+from flexbert.finetune.examples import open_examples
 from flexbert.progress import phase
 from flexbert.training.architecture import settle_architecture, settle_head
-from flexbert.training.callbacks.trackers import check_trackers_are_installed
 from flexbert.training.hf_bert import load_hf_config
 from flexbert.training.pretrained import find_tokenizer, open_pretrained
 
 
 @dataclass
 class Inputs:
+    """The tokenizer, the data and the pretrained model."""
+
     tokenizer: Tokenizer
     train: Sources
     evaluation: Sources
     pretrained: StoredModel | None
     hf_config: Any = None
 
-    def collator(self, config: RunConfig, plan: Plan, loader: LoaderConfig) -> Collator:
-        if not config.task:
-            return MaskedLMCollator(plan, masker_for(self.tokenizer), loader.dataset)
-        (examples,) = plan.sources.values()
-        return ExampleCollator(cast(Examples, examples), config.task, config.model.architecture)
+    def description(self, config: RunConfig) -> dict[str, Any]:
+        """What a checkpoint holds of them."""
+        tokenizer = portable_files(self.tokenizer) if self.tokenizer.is_fast else {}
+        return {"config": config.to_dict(), "tokenizer": tokenizer}
 
 
 def open_inputs(config: RunConfig) -> Inputs:
-    check_trackers_are_installed(config)
     pretrained = open_pretrained(config)
     tokenizer = find_tokenizer(config, pretrained)
     with phase("Opening the data"):
@@ -51,5 +47,9 @@ def open_inputs(config: RunConfig) -> Inputs:
     else:
         settle_architecture(config, tokenizer, pretrained)
     if config.task:
-        settle_head(config, config.task, max(each.most_choices for each in (examples, *sets.values())), pretrained)
+        choices = max(each.most_choices for each in (examples, *sets.values()))
+        settle_head(config, config.task, choices, pretrained)
+        for each in (examples, *sets.values()):  # an example holds all its choices
+            longest = config.task.max_seq_len * choices
+            each.reading = ReadingOrder(max_seq_len=longest, shuffle=each is examples, shuffle_seed=config.seed)
     return inputs

@@ -1,32 +1,38 @@
-"""Building the model of a run, with the weights that it starts from."""
+"""Building the model of a run and its objective, with the weights that a new run starts from."""
 
+import json
 import logging
 from typing import Any
 
 import torch
-from composer.devices import Device
+from torch import nn
 
+from flexbert import registry
 from flexbert.checkpoint.start import Start
 from flexbert.config.run import CompileOptions, RunConfig
+from flexbert.config.task import TaskInputs
 from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.grow import grow
 from flexbert.convert.read import read_model
-from flexbert.convert.weights import load_weights
+from flexbert.convert.stored import StoredModel
+from flexbert.convert.weights import check_weights
+from flexbert.errors import UserError
 from flexbert.model.tasks import MODELS, model_task
-from flexbert.training.hf_bert import HuggingFaceTask, new_hf_model
+from flexbert.objectives.objective import Learner, Objective
+from flexbert.training.hf_bert import new_hf_model
 from flexbert.training.inputs import Inputs
-from flexbert.training.task import FineTuningTask, MaskedLMTask, Task
 
 log = logging.getLogger(__name__)
 
+_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.float32}
 
-def build_task(config: RunConfig, inputs: Inputs, start: Start, device: Device) -> Task:
+
+def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch.device) -> Learner:
+    """A checkpoint's weights are only checked here. They are loaded with the rest of its state."""
     torch.manual_seed(config.seed)
-    task = new_task(config, inputs, downloads_weights=config.model.use_pretrained and not start.checkpoint)
-    model: Any = task.model
-
+    model: Any = new_model(config, inputs, downloads_weights=config.model.use_pretrained and not start.checkpoint)
     if start.checkpoint:
-        load_weights(model, start.checkpoint.weights, start.path)
+        check_weights(model, start.checkpoint.weights, start.path)
     elif growth := config.init_from_checkpoint:
         small = read_model(growth.source)
         model.load_state_dict(grow(small.weights, model.state_dict(), model.config, growth.mode))
@@ -35,23 +41,49 @@ def build_task(config: RunConfig, inputs: Inputs, start: Start, device: Device) 
         adopt_weights(model, pretrained, inputs.tokenizer)
     log.info(f"The model has {sum(parameter.numel() for parameter in model.parameters()):,} parameters.")
 
-    asked = task.architecture and config.model.architecture.compile_model
-    if config.compile_config or (asked and device.name == "gpu"):
+    asked = not inputs.hf_config and config.model.architecture.compile_model
+    if config.compile_config or (asked and device.type == "cuda"):
         options = (config.compile_config or CompileOptions()).to_dict()
-        compile_model = model.bert.compile_blocks if task.architecture else model.compile
+        compile_model = model.compile if inputs.hf_config else model.bert.compile_blocks
         compile_model(**options)
     elif asked:
         log.info("Not compiling, since compile_model is for GPUs. To compile here anyway, set compile_config: {}.")
-    return task
+    return Learner(model, new_objective(config, inputs, model), dtype_on(device, config))
 
 
-def new_task(config: RunConfig, inputs: Inputs, downloads_weights: bool = False) -> Task:
-    train_metrics = not config.model.disable_train_metrics
+def new_model(config: RunConfig, inputs: Inputs, downloads_weights: bool = False) -> nn.Module:
     if inputs.hf_config:
-        return HuggingFaceTask(new_hf_model(config, inputs.hf_config, downloads_weights), train_metrics)
+        return new_hf_model(config, inputs.hf_config, downloads_weights)
     architecture = config.model.architecture.model_copy(update={"compile_model": False})
     model: Any = MODELS[model_task(config.task.kind) if config.task else "masked_lm"](architecture)
-    model.bert.gradient_checkpointing = config.model.gradient_checkpointing
-    for block in model.bert.blocks:  # Composer's FSDP reads these
-        vars(block).update(_fsdp_wrap=True, _activation_checkpointing=True)
-    return FineTuningTask(model, config.task) if config.task else MaskedLMTask(model, train_metrics)
+    model.bert.gradient_checkpointing = config.recomputes_blocks
+    return model
+
+
+def new_objective(config: RunConfig, inputs: Inputs, model: nn.Module) -> Objective:
+    chosen = config.chosen_objective
+    objective = registry.build("objective", chosen.name, chosen.arguments())
+    if not isinstance(objective, Objective):
+        raise UserError(f"The objective {chosen.name} must be a subclass of flexbert.Objective.")
+    objective.tokenizer = inputs.tokenizer
+    objective.setup(model, config)
+    return objective
+
+
+def dtype_on(device: torch.device, config: RunConfig) -> torch.dtype:
+    """Of the matrix products."""
+    if device.type == "cuda" or config.precision == "fp32":
+        return _DTYPES[config.precision]
+    log.info(f"Training in fp32: {config.precision} needs a GPU.")
+    return torch.float32
+
+
+def describe_model(config: RunConfig, model: Any) -> dict[str, Any]:
+    """What a checkpoint needs for the model to be built again."""
+    if config.model.name == "hf_bert":
+        return {"model_name": "hf_bert", "model_config": json.loads(model.config.to_json_string(use_diff=False))}
+    stored = StoredModel("", {}, model.config)
+    if task := config.task:
+        stored.task, stored.labels = model_task(task.kind), task.label_names or []
+        stored.task_inputs = task.model_dump(include=set(TaskInputs.model_fields))
+    return stored.description()

@@ -1,13 +1,17 @@
 """What this job will train: from which checkpoint, on which documents, at which rates, until when."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from flexbert import registry
 from flexbert.checkpoint.history import data_history
 from flexbert.checkpoint.start import Start
+from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.duration import Duration
 from flexbert.config.run import RunConfig
-from flexbert.config.timeline import Timeline
+from flexbert.config.timeline import Clock, Timeline
+from flexbert.data.batch import StepBatch
 from flexbert.data.order.mixture import samples_in_an_epoch
 from flexbert.data.order.phase import DataPhase
 from flexbert.data.order.plan import Plan, sizes_of
@@ -20,27 +24,40 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class RunPlan:
+    """It follows from the config and the checkpoint alone, so every rank works out the same."""
+
     start: Start
     phases: list[DataPhase]
     plan: Plan
     timeline: Timeline
-    schedule: Schedule
+    schedule: Callable[[Clock], float]
+    ended_early: bool
 
     @property
     def is_finished(self) -> bool:
-        return self.start.continued is not None and self.timeline.is_finished(self.start.continued.timestamp)
+        last = self.start.continued
+        return last is not None and (self.ended_early or Clock.from_timestamp(self.timeline, last.timestamp).done >= 1)
+
+    def clock_after(self, clock: Clock, batch: StepBatch, count_padding: bool) -> Clock:
+        phase = self.plan.phase
+        tokens = phase.batch_size_at(batch.step) * phase.order.max_seq_len if count_padding else batch.global_tokens
+        return clock.after(batch.step, batch.global_samples, tokens, int(self.plan.epochs_after(batch.step)))
 
 
 def plan_run(config: RunConfig, sources: Sources, start: Start, world_size: int) -> RunPlan:
     phases, unseen = data_history(config, sources, start, world_size)
     plan = Plan(sources, phases[-1], unseen)
     plan.samples(start.step + 1)  # the seek, which the loader's workers will inherit
-    epoch = Duration(samples_in_an_epoch(config.train_loader.dataset, sizes_of(sources, plan.phase.order)), "sp")
+    sizes, corpus = sizes_of(sources, plan.phase.order), config.train_loader.corpus
+    epoch = Duration(samples_in_an_epoch(corpus, sizes) if corpus else sizes[DEFAULT_SOURCE].samples, "sp")
     if any(line.epoch_size == line.order.epoch_limit for line in plan.lines):
         epoch = Duration(config.train_subset_num_batches, "ba")
     ended_early = start.resumes_itself and start.checkpoint and start.checkpoint.flexbert_state.get("ended_early")
-    timeline = Timeline(config.max_duration, epoch, bool(ended_early))
-    run_plan = RunPlan(start, phases, plan, timeline, Schedule(config.scheduler, timeline))
+    timeline = Timeline(config.max_duration, epoch)
+    schedule = registry.build("scheduler", config.scheduler.name, config.scheduler.arguments())
+    if isinstance(schedule, Schedule):
+        schedule(Clock(timeline))  # so that a mistake shows before the model is built
+    run_plan = RunPlan(start, phases, plan, timeline, schedule, bool(ended_early))
     if run_plan.is_finished and start.path and not _is_in_run_folder(start, config):
         raise UserError(
             f"{start.path} is already past max_duration ({config.max_duration}). "

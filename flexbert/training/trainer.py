@@ -1,127 +1,246 @@
-"""Assembling Composer's trainer."""
+"""The training step, and the loop around it."""
 
-import warnings
-from collections.abc import Callable
-from typing import Any, cast
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-from composer import Callback, Trainer
-from composer.devices import Device
-from composer.loggers import LoggerDestination
-from composer.utils import dist
+import torch
 
 from flexbert.checkpoint.folder import RunFolder
+from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, checkpoint_name
+from flexbert.checkpoint.saver import Saver
+from flexbert.checkpoint.start import Start
 from flexbert.config.run import RunConfig
+from flexbert.data.batch import StepBatch
+from flexbert.data.hashing import key_of
 from flexbert.data.loader import Loader, RankBatches, Steps
-from flexbert.data.tokenizer import portable_files
-from flexbert.finetune.examples import Examples
-from flexbert.training.algorithms import build_algorithms
-from flexbert.training.callbacks.agreement import Agreement
-from flexbert.training.callbacks.marks import EvaluationProgress, Marks
-from flexbert.training.callbacks.monitors import build_callbacks
-from flexbert.training.callbacks.rehearsal import DryRun
-from flexbert.training.callbacks.reporting import Reporter
-from flexbert.training.callbacks.saving import Saver
-from flexbert.training.callbacks.scoring import Scorer
-from flexbert.training.callbacks.stepping import Stepping
-from flexbert.training.callbacks.stopping import Stopper
-from flexbert.training.callbacks.trackers import build_trackers
-from flexbert.training.evaluation import build_evaluators
-from flexbert.training.fsdp import parallelism_config
+from flexbert.errors import ExitCode, FlexBertError
+from flexbert.files import write_json
+from flexbert.objectives.objective import Learner, Sums
+from flexbert.optim.gradients import scale_and_clip, share_of_norm
+from flexbert.optim.optimizer import update
+from flexbert.progress import activity, phase
+from flexbert.ranks import fail_together, gather, on_rank_zero, rank, world_size
+from flexbert.training.dry_run import DryRun
+from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.inputs import Inputs
-from flexbert.training.optimizer import build_optimizer
-from flexbert.training.ranks import on_rank_zero, precision_on
+from flexbert.training.modeling import describe_model
+from flexbert.training.parallel import Parallel
+from flexbert.training.reporting import Reporter
+from flexbert.training.rope_schedule import RopeSchedule
+from flexbert.training.run import Callback, Run
 from flexbert.training.run_plan import RunPlan
-from flexbert.training.task import Task, data_spec
-from flexbert.watch.metrics_file import MetricsFile
+from flexbert.training.state import TrainState
+from flexbert.training.step import Moment, Step, StepFlags, Stopped, Tally
+from flexbert.watch import slurm
 from flexbert.watch.stop import StopRequests
 
-
-def build_trainer(
-    config: RunConfig,
-    task: Task,
-    inputs: Inputs,
-    run_plan: RunPlan,
-    folder: RunFolder | None,
-    device: Device,
-    stop: StopRequests,
-) -> Trainer:
-    place = device._device
-    precision = precision_on(device, config)
-    plan = run_plan.plan
-    timeline = run_plan.timeline
-    assert place is not None
-    collate = inputs.collator(config, plan, config.train_loader)
-    rehearsal = DryRun(collate, plan.phase.order.max_seq_len, place, precision)
-    microbatch_size = rehearsal.microbatch_size(config, device.module_to_device(task))
-    batches = RankBatches(plan, collate, microbatch_size, dist.get_global_rank(), dist.get_world_size())
-    loader = Loader(
-        batches, Steps(run_plan.start.step + 1, config.skip_steps), config.train_loader, device.name == "gpu"
-    )
-
-    agreement = Agreement(stop)
-    reporter = Reporter(config, task.architecture, plan, timeline, agreement)
-    loggers = _start_logging(config, reporter, folder, run_plan.start.step)
-    saver = scorer = None
-    if folder:
-        extras = _extras(config, task, inputs, run_plan)
-        saver = Saver(folder, config.save_interval, timeline, agreement, extras, before_save=reporter.flush)
-    if config.task:
-        sets = cast(dict[str, Examples], inputs.evaluation)
-        scorer = Scorer(config.task, sets, config.model.architecture.num_labels, timeline, saver)
-    # The order matters: a step is measured, then recorded, then saved, and only then may the run stop.
-    callbacks: list[Callback | None] = [
-        Marks(),
-        rehearsal,
-        Stepping(plan, run_plan.schedule),
-        agreement,
-        EvaluationProgress(),
-        *build_callbacks(config.callbacks),
-        scorer,
-        reporter if loggers else None,
-        saver,
-        Stopper(agreement, timeline),
-    ]
-
-    warnings.filterwarnings("ignore", "Specified `eval_interval|The memory monitor only works")
-    return Trainer(
-        run_name=config.run_name,
-        seed=config.seed,
-        model=task,
-        device=device,
-        precision=precision,
-        parallelism_config=parallelism_config(config, device),
-        dist_timeout=config.dist_timeout,
-        optimizers=build_optimizer(config.optimizer, task, sharded=config.fsdp_config is not None),
-        max_duration=str(timeline.end),
-        train_dataloader=data_spec(loader, place, config.count_padding_tokens),
-        eval_dataloader=build_evaluators(config, inputs, timeline, place, microbatch_size) or None,
-        device_train_microbatch_size=1,  # not used: the loader has already split each batch
-        accumulate_train_batch_on_tokens=True,
-        spin_dataloaders=False,
-        algorithms=build_algorithms(config, task, timeline),
-        callbacks=[callback for callback in callbacks if callback],
-        loggers=loggers,
-        progress_bar=False,
-        python_log_level=config.python_log_level,
-    )
+log = logging.getLogger(__name__)
 
 
-def _start_logging(
-    config: RunConfig, reporter: Reporter, folder: RunFolder | None, last_step: int
-) -> list[LoggerDestination]:
-    """A collective. Only rank 0 gets any loggers."""
-    loggers: list[LoggerDestination] = []
+class Trainer:
+    """Trains one job's share of a run. Every rank makes the same calls."""
 
-    def start() -> None:
-        reporter.file = MetricsFile(folder.path, last_step) if folder else None
-        loggers.extend([reporter.collector, *build_trackers(config, last_step)])
+    def __init__(
+        self,
+        config: RunConfig,
+        inputs: Inputs,
+        run_plan: RunPlan,
+        learner: Learner,
+        device: torch.device,
+        folder: RunFolder | None,
+        stop: StopRequests,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self.config, self.run_plan, self.device, self.stop = config, run_plan, device, stop
+        self.plan, self.objective = run_plan.plan, learner.objective
+        collate = self.objective.collator(self.plan, config.train_loader)
+        dry_run = DryRun(learner.to(device), collate, self.plan.phase.order.max_seq_len, device)
+        microbatch_size = dry_run.microbatch_size(config)
+        self.parallel = Parallel(config, learner, device, dry_run)
+        self.state = TrainState(config, learner, run_plan, device)
+        self.rope_schedule = RopeSchedule(config, learner.model)
 
-    on_rank_zero(start)
-    return loggers
+        batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size())
+        self.loader = Loader(batches, Steps(1, config.skip_steps), config.train_loader, device.type == "cuda")
+        self.evaluator = Evaluator(config, inputs, self.parallel, microbatch_size)
+        self.best = BestScores(config, inputs) if config.task else None
+        self.saver = folder and Saver(folder)
+        self.description = inputs.description(config) | {"eras": [each.to_dict() for each in run_plan.phases]}
 
+        self.run = Run(config, learner.model, folder.path if folder else None, step=0, tokens=0)
+        self.reporter = Reporter(self.run, self.state, self.plan, microbatch_size, callbacks)
+        self.state.callbacks = self.reporter.by_name | ({"Scorer": self.best} if self.best else {})
+        self.state.check_storable()
 
-def _extras(config: RunConfig, task: Task, inputs: Inputs, run_plan: RunPlan) -> Callable[[int], dict[str, Any]]:
-    """What our checkpoints hold besides Composer's state. Only the model's description can change during a run."""
-    tokenizer = portable_files(inputs.tokenizer) if inputs.tokenizer.is_fast else {}
-    fixed = {"config": config.to_dict(), "eras": [phase.to_dict() for phase in run_plan.phases], "tokenizer": tokenizer}
-    return lambda step: {**fixed, "cursors": run_plan.plan.cursors_after(step), "model": task.description()}
+        self.reads_late = device.type == "cuda"  # a CPU has finished a step by the time it has queued it
+        self.flags = StepFlags()  # as last agreed
+        self._unread: Step | None = None
+        self._saved_at = time.monotonic()
+
+    def restore(self, start: Start) -> None:
+        """Before the first step, or between any two."""
+        self._unread = None
+        self.state.restore(start)
+        self.reporter.rewind()
+        self.loader.seek(Steps(self.run.step + 1, self.config.skip_steps))
+
+    def fit(self, eval_first: bool = False) -> None:
+        """Train to the end, or to a requested stop and its checkpoint."""
+        config, state = self.config, self.state
+        with ExitStack() as leaving:
+            leaving.callback(self.loader.close)
+            leaving.enter_context(self.reporter.open())
+            if eval_first:
+                self.evaluate()
+            self._since = Moment(self.device)
+            while not (state.is_finished or self.flags.leaves):
+                before = state.clock
+                activity.stage, activity.step = "step", before.step + 1
+                self.train_step(next(self.loader))
+
+                evaluates = state.clock.crossed(config.eval_interval, before) or state.is_finished
+                saves = state.clock.crossed(config.save_interval, before)
+                if self.reads_late and not (evaluates or saves or any(self.flags)):
+                    continue  # the next step reports this one
+                self.report(evaluates)
+                if saves or any(self.flags) or state.is_finished:
+                    self.save()
+                self._since = Moment(self.device)
+            activity.stage = "save"
+            activity.mark("closing the loader and the logs")
+        gather(None)  # or a launcher might kill rank 0, for another's exit code, while it is still logging
+        if state.ema:
+            state.ema.swap()  # the caller gets the weights that the checkpoint has
+        if self._is_interrupted:
+            raise self._stopped()
+
+    def train_step(self, batch: StepBatch) -> None:
+        """Queue one step on the device. The host waits only for the step before it."""
+        state, before = self.state, self.state.clock
+        self._seed(batch.step)
+        self.rope_schedule.follow(before)
+
+        # Forward and backward. No rank knows the step's targets yet, so a rough count stands in for them.
+        rough_targets = max(1, self.objective.rough_targets(batch))
+        sums, microbatches = Sums(), batch.microbatches()
+        for microbatch in microbatches:
+            with self.parallel.training(reduces_gradients=microbatch is microbatches[-1]):
+                activity.mark("forward pass")
+                means = self.parallel(microbatch)
+                activity.mark("backward pass")
+                weight = microbatch.targets * world_size() / rough_targets  # the reduction takes the ranks' mean
+                (means["loss"] * (weight * state.loss_scale.value)).backward()
+            sums.add(microbatch, means)
+
+        # The device has those passes to get on with, and the weights are still those of the step before.
+        self.report()
+
+        # One small collective: the loss, the metrics, the gradient's norm and the flags.
+        activity.mark("update")
+        trained = [parameter for parameter in state.names if parameter.grad is not None]
+        squares = share_of_norm([parameter.grad for parameter in trained])
+        tally = Tally(sums | {"gradient_squares": squares}, self._own_flags(batch)._asdict(), self.device)
+
+        # Clip, guard and update. A bad step cancels itself on the device, so nothing is lost by learning of it late.
+        scale = rough_targets / tally["targets"].clamp(min=1) / state.loss_scale.value
+        norm = tally["gradient_squares"].sqrt() * scale
+        scale_and_clip(trained, scale, norm, self.config.algorithms.gradient_clipping)
+        cancel = ~(tally["loss"] + norm).isfinite() | (tally["targets"] == 0) | (tally["failed"] > 0)
+        update(state.optimizer, state.schedule(before), cancel)
+        state.loss_scale.update(overflowed=~norm.isfinite())
+        figures = self.reporter.measure(batch.step)
+        state.optimizer.zero_grad()
+
+        state.clock = self.run_plan.clock_after(before, batch, self.config.count_padding_tokens)
+        if state.ema:
+            state.ema.update(before, state.clock)
+        self._unread = Step(batch, before, state.clock, tally, list(sums), figures, self._since, self.loader.waited)
+        self._since = self._unread.ended
+        activity.mark("end of the step")
+
+    def report(self, evaluates: bool = False) -> None:
+        """Read the step that was queued last, and tell the callbacks and the loggers."""
+        step, self._unread = self._unread, None
+        if step is None:
+            return
+        figures = step.read()
+        self._agree(step.tally, step.batch)
+        step.check(overflows_are_normal=self.state.loss_scale.enabled)
+        self.state.seconds += step.seconds
+        self.reporter.after_step(step, figures | self.rope_schedule.figures(step.before))
+        scores = self.evaluate() if evaluates and not self._is_interrupted else {}
+        if scores and self.best:
+            self._keep_if_best(self.best, scores)
+        self.reporter.log_step()
+        if world_size() == 1 and self.run.stop_requested:  # there is nobody to agree with
+            self.flags = self.flags._replace(ended=True)
+
+    def evaluate(self) -> dict[str, dict[str, float]]:
+        """The scores of each set. A stop cuts any evaluation short but the final one, and then there are none."""
+
+        def goes_on(batch: StepBatch) -> bool:
+            self._agree(Tally({}, self._own_flags(batch)._asdict(), self.device), batch)
+            return not self._is_interrupted
+
+        self.rope_schedule.follow(self.state.clock)
+        with self.state.averaged():
+            if scores := self.evaluator(goes_on):
+                self.reporter.after_eval(scores)
+        return scores
+
+    def save(self, best: bool = False) -> None:
+        """The best checkpoint has a name of its own, and no optimizer."""
+        if self.saver:
+            name = BEST_NAME if best else checkpoint_name(self.state.clock.epoch, self.state.clock.step)
+            with phase(f"Saving {self.saver.folder.path / name}", stage="save"):
+                description = self.description | {"model": describe_model(self.config, self.run.model)}
+                description["cursors"] = self.plan.cursors_after(self.state.clock.step)
+                self.saver.write(name, self.state.snapshot(description, best), first=self.reporter.flush)
+                self.saver.wait()
+        if not best:
+            self._saved_at, self.flags = time.monotonic(), self.flags._replace(save_wanted=False)
+            if self.saver:
+                self.reporter.after_save()
+
+    @property
+    def _is_interrupted(self) -> bool:
+        """By a stop from outside, before its end."""
+        return (self.flags.stopped or self.flags.paused) and not self.state.is_finished
+
+    def _keep_if_best(self, best: BestScores, scores: dict[str, dict[str, float]]) -> None:
+        if best.take(scores, self.run.step) and (folder := self.run.folder):
+            self.save(best=True)
+            on_rank_zero(lambda: write_json(folder / SCORES_NAME, best.best))
+        if best.has_run_out_of_patience and not self.state.is_finished:
+            log.info(f"Stopping early: {best.metric} was best at step {best.best['step']}.")
+            self.state.ended_early = True
+
+    def _seed(self, step: int) -> None:
+        """Dropout is a function of the step, so that a resumed run repeats an unbroken one."""
+        seed = int(key_of("dropout", self.state.seed, step, rank()))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type in ("cuda", "mps"):
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def _own_flags(self, batch: StepBatch) -> StepFlags:
+        interval = self.config.save_interval
+        return StepFlags(
+            failed=bool(batch.error or self.reporter.error),
+            stopped=self.stop.code == ExitCode.STOPPED,
+            paused=self.stop.code == ExitCode.PAUSED,
+            ended=self.run.stop_requested,
+            save_wanted=interval.unit == "sec" and 0 < interval.value <= time.monotonic() - self._saved_at,
+        )
+
+    def _agree(self, tally: Tally, batch: StepBatch) -> None:
+        self.flags = tally.flags()
+        if self.flags.failed:
+            fail_together(batch.error or self.reporter.error)
+
+    def _stopped(self) -> FlexBertError:
+        requeues = not self.flags.paused and slurm.stop_file()
+        then = "Its job requeues itself, unless it was cancelled." if requeues else "Start it again to go on."
+        code = ExitCode.PAUSED if self.flags.paused else ExitCode.STOPPED
+        return Stopped(f"The run stopped after step {self.run.step}. {then}", code)

@@ -4,9 +4,11 @@ import logging
 import os
 import select
 import signal
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from flexbert.errors import ExitCode
 from flexbert.watch import slurm
@@ -18,7 +20,9 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class StopRequests:
-    def __init__(self, run_folder: Path | None, reads_files: bool) -> None:
+    """It takes the signals until `give_back_signals`."""
+
+    def __init__(self, run_folder: Path | None, reads_files: bool, signals: tuple[int, ...] = SIGNALS) -> None:
         self.code: ExitCode | None = None
         self.since = 0.0
         self.interrupts = 0
@@ -29,19 +33,24 @@ class StopRequests:
         self._launcher = os.getppid() if "LOCAL_RANK" in os.environ else None
         self._signals, self._wakeup = os.pipe()
         os.set_blocking(self._wakeup, False)
-        self.take_signals()
+        self._handlers: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            # Python runs handlers on the main thread, which may be stuck in C. The pipe gets each signal at once.
+            self._old_wakeup = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+            self._handlers = {number: signal.signal(number, lambda *_: None) for number in signals}
 
-    def take_signals(self) -> None:
-        """Call this again after importing Composer, which installs handlers that exit without saving."""
-        # Python runs handlers on the main thread, which may be stuck in C. The pipe gets each signal at once.
-        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
-        for number in SIGNALS:
-            signal.signal(number, lambda *_: None)
+    def give_back_signals(self) -> None:
+        if self._handlers:
+            signal.set_wakeup_fd(self._old_wakeup)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.close(self._signals)
+        os.close(self._wakeup)
 
     def wait(self, seconds: float) -> None:
         """Sleep until a signal comes or the time is up, and take note of any request."""
         if select.select([self._signals], [], [], seconds)[0]:
-            for number in set(os.read(self._signals, 256)) & set(SIGNALS):
+            for number in set(os.read(self._signals, 256)) & set(self._handlers):
                 self.interrupts += number == signal.SIGINT
                 reason = signal.Signals(number).name
                 self._request(ExitCode.PAUSED if number == signal.SIGINT else ExitCode.STOPPED, reason)
@@ -64,4 +73,4 @@ class StopRequests:
     def _request(self, code: ExitCode, reason: str) -> None:
         if self.code is None:
             self.code, self.since = code, time.monotonic()
-            log.info(f"Asked to stop ({reason}). The step in progress will be finished and saved.")
+            log.info(f"Asked to stop ({reason}). The steps in progress will be finished and saved.")

@@ -2,6 +2,7 @@
 
 import faulthandler
 import logging
+import signal
 import sys
 import threading
 import time
@@ -16,7 +17,7 @@ from flexbert.progress import activity, format_seconds
 from flexbert.watch.alarm import ANSWER_SECONDS, Alarm
 from flexbert.watch.diagnosis import is_lost_contact
 from flexbert.watch.stacks import MAIN, describe
-from flexbert.watch.stop import StopRequests
+from flexbert.watch.stop import SIGNALS, StopRequests
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +27,18 @@ _START_UP_GRACE_SECONDS = 3.0  # a rank stopped for another's mistake is usually
 
 
 class Watchdog:
-    """Use it as a context around the whole run. It also turns a crash into a report."""
+    """Use it as a context around the whole run. It also turns a crash into a report.
 
-    def __init__(self, config: RunConfig) -> None:
+    In a process that it does not own, such as a notebook's, it warns of a stall, and Ctrl-C stays the caller's.
+    """
+
+    def __init__(self, config: RunConfig, owns_process: bool = True) -> None:
         self.config = config
+        self.owns_process = owns_process
         self.alarm = Alarm(config.run_folder)
         self.beat, self.board = self.alarm.beat, self.alarm.board
-        self.stop = StopRequests(config.run_folder, reads_files=self.beat.rank == 0)
+        signals = tuple(number for number in SIGNALS if owns_process or number != signal.SIGINT)
+        self.stop = StopRequests(config.run_folder, reads_files=self.beat.rank == 0, signals=signals)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
@@ -46,13 +52,16 @@ class Watchdog:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, Exception) and not isinstance(error, FlexBertError):
+        if self.owns_process and isinstance(error, Exception) and not isinstance(error, FlexBertError):
             self._crashed(error)
         self._done.set()
         self.stop.wake()
         self._thread.join()
-        faulthandler.cancel_dump_traceback_later()
         self.stop.close()
+        if self.owns_process:
+            faulthandler.cancel_dump_traceback_later()
+        else:
+            self.stop.give_back_signals()
         self.beat.exit_code = getattr(error, "exit_code", ExitCode.CRASHED if error else ExitCode.FINISHED)
         self.beat.error = str(error) if error else None
         self.alarm.publish()
@@ -69,6 +78,9 @@ class Watchdog:
             if self._done.is_set():
                 return
             key, limit = self.config.stall_limit(activity.stage)
+            if not self.owns_process:
+                self._warn_of_a_stall(key, limit)
+                continue
             # If the GIL is never released, this thread cannot act. This timer runs in C, and can.
             faulthandler.dump_traceback_later(limit + 30 if limit else 1e8, exit=True, file=sys.__stderr__ or 2)
             self._keep_time(limit)
@@ -79,6 +91,12 @@ class Watchdog:
                 self.alarm.end_the_job(headline, ExitCode.STALLED)
             if self.stop.code:
                 self._stop_if_no_step_will(self.stop.code)
+
+    def _warn_of_a_stall(self, key: str, limit: float) -> None:
+        idle = self.beat.idle
+        self._keep_time(limit)
+        if limit and self.beat.idle // limit > idle // limit:
+            log.warning(f"No progress for {format_seconds(self.beat.idle)} ({key}). The run is at: {activity.doing}.")
 
     def _keep_time(self, limit: float) -> None:
         """Progress on any rank counts, since the others may be waiting for it. A slow step or save sends a pulse."""

@@ -4,14 +4,17 @@ import pytest
 
 from flexbert.config.duration import Duration
 from flexbert.config.optimization import SchedulerConfig
-from flexbert.config.timeline import Timeline
+from flexbert.config.timeline import Clock, Timeline
 from flexbert.errors import UserError
 from flexbert.optim.schedules import Schedule
 
 
 def schedule_of(max_duration="100ba", **options):
-    schedule = Schedule(SchedulerConfig(**options), Timeline(Duration.parse(max_duration), Duration(50, "sp")))
-    return lambda now: schedule({"batch": now, "token": now, "sample": now})
+    schedule, timeline = (
+        Schedule(SchedulerConfig(**options)),
+        Timeline(Duration.parse(max_duration), Duration(50, "sp")),
+    )
+    return lambda now: schedule(Clock(timeline, now, now, now))
 
 
 @pytest.mark.parametrize("case", range(10))
@@ -43,4 +46,4 @@ def test_the_shapes(options, expected):
 
 def test_units_that_cannot_be_compared_are_refused():
     with pytest.raises(UserError, match=r"scheduler\.t_warmup counts tok"):
-        schedule_of(name="cosine_with_warmup", t_warmup="5tok")
+        schedule_of(name="cosine_with_warmup", t_warmup="5tok")(0)

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flexbert.config.load import load_config
-from flexbert.data.collate import MaskedLMCollator
+from flexbert.data.batch import StepBatch
+from flexbert.data.collate import stream_layout
 from flexbert.data.hashing import draw
 from flexbert.data.loader import Loader, RankBatches
 from flexbert.data.masking import Masker
@@ -16,7 +17,7 @@ from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.model.flops import document_costs, training_flops
-from tests.support.corpus import MASK, VOCABULARY
+from tests.support.corpus import MASK, VOCABULARY, masking_collator
 from tests.support.project import ROOT
 
 MASKER = Masker(VOCABULARY, MASK, range(5))
@@ -45,7 +46,7 @@ def test_web_like_lengths_fill_the_expected_microbatches():
 def test_masks_are_80_10_10_and_spare_special_tokens():
     tokens = np.random.default_rng(0).integers(50, size=2_000_000)
     keys = np.repeat(draw(np.uint64(1), np.arange(20_000)), 100)
-    input_ids, targets, labels = MASKER(tokens, keys, np.arange(len(tokens)) % 100, 0.3)
+    input_ids, targets, labels = MASKER(tokens, draw(keys, np.arange(len(tokens)) % 100), 0.3)
 
     assert np.array_equal(labels, tokens[targets]) and labels.min() == 5
     assert np.array_equal(np.delete(input_ids, targets), np.delete(tokens, targets))
@@ -58,14 +59,14 @@ def test_masks_are_80_10_10_and_spare_special_tokens():
 
 @pytest.mark.parametrize(("rate", "count"), [(0.0, 0), (1.0, 50)])
 def test_the_extreme_rates(rate, count):
-    assert len(MASKER(np.full(50, 9), np.ones(50, np.uint64), np.arange(50), rate).labels) == count
+    assert len(MASKER(np.full(50, 9), draw(np.uint64(1), np.arange(50)), rate).labels) == count
 
 
 def batches_of(project, *overrides, **layout):
     loader = project.config(*overrides).train_loader
     sources = open_sources(loader)
     plan = Plan(sources, first_phase(loader, sources, 8))
-    return RankBatches(plan, MaskedLMCollator(plan, MASKER, loader.dataset), **layout)
+    return RankBatches(plan, masking_collator(plan, loader.dataset), **layout)
 
 
 def masked_documents(batch):
@@ -114,7 +115,7 @@ def test_workers_give_the_steps_in_order(project):
 
 def test_the_masks_never_change():
     """If this fails, every stored run would resume on other masks. Fix the code, not the digest."""
-    masked = MASKER(np.arange(5000) % VOCABULARY, np.full(5000, 77, np.uint64), np.arange(5000), 0.3)
+    masked = MASKER(np.arange(5000) % VOCABULARY, draw(np.uint64(77), np.arange(5000)), 0.3)
     assert (
         hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in masked)).hexdigest()[:12] == "1177fa919e55"
     )
@@ -131,3 +132,11 @@ def test_dealing_by_cost_evens_out_the_flops_of_long_documents():
         return max(flops) / np.mean(flops)
 
     assert busiest(document_costs(model, lengths)) < 1.01 < 1.04 < busiest(None)
+
+
+def test_a_batch_holds_arrays_of_any_type_and_shape():
+    arrays = {"labels": np.float64([[0.1, 2], [3, 4]]).T, "flags": np.array([True] * 3), "none": np.empty((0, 2), int)}
+    microbatches = StepBatch.pack([stream_layout(np.array([3])) | arrays] * 2, [1, 0]).microbatches()
+    assert [each.targets for each in microbatches] == [2, 0]
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(microbatches[1].inputs[name].numpy(), array, strict=True)

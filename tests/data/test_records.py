@@ -36,6 +36,7 @@ SAME = {
     "crlf.csv": CSV.replace("\n", "\r\n").encode(),
     "cr.csv": CSV.replace("\n", "\r").encode(),
     "utf16.tsv": between_fields("\t").encode("utf-16"),
+    "unmarked.csv": CSV.encode("utf-16-le"),
     "semicolons.csv": between_fields(";").encode(),
     "excel.csv": ("sep=;\n" + between_fields(";")).encode(),
     "header.CSV": CSV.replace("id,text", "ID, Text ").encode(),
@@ -94,7 +95,6 @@ def test_folders_and_globs_are_read_in_sorted_order_without_what_is_not_data(tmp
     ("name", "content", "message"),
     [
         ("a.csv", CSV.encode("cp1252"), r"line 2: This is not UTF-8.*--encoding"),
-        ("a.csv", CSV.encode("utf-16-le"), "zero bytes"),
         ("a.csv", b"id,body\n1,x\n", "line 1: There is no column 'text', only 'id', 'body'"),
         ("a.csv", b"id,text\n1,x\n2,a,b\n", "line 3: This row has 3 fields"),
         ("a.csv", b'id,text\n1,"open\n2,x\n', "line 2: This row cannot be split"),

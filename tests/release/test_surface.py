@@ -18,6 +18,7 @@ from flexbert.errors import ExitCode
 from tests.support.project import ROOT, command
 
 COMMANDS = typer.main.get_command(cli.app).commands
+THE_TRAINERS = ("collator", "rough_targets", "scores")
 
 
 def keys_of(section, path):
@@ -32,6 +33,12 @@ def surface():
     for name in flexbert.__all__:
         value = getattr(flexbert, name)
         yield f"python {name}"
+        if name in ("Callback", "Objective"):
+            methods = {key: each for key, each in vars(value).items() if callable(each) and key not in THE_TRAINERS}
+            yield from (
+                f"python {name} {key} {' '.join(inspect.signature(methods[key]).parameters)}" for key in methods
+            )
+            continue
         for function in (value, getattr(value, "forward", None)):
             if function and value is not FlexBertConfig:
                 arguments = inspect.signature(function).parameters.values()

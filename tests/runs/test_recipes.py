@@ -87,9 +87,9 @@ def test_continued_pretraining_with_a_larger_vocabulary_outlives_its_source(proj
 
 
 def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(project, modernbert_base):
-    from flexbert.data.collate import MaskedLMCollator
     from flexbert.data.order.plan import Plan, first_phase
     from flexbert.data.tokenizer import masker_for
+    from tests.support.corpus import masking_collator
 
     tokenizer, config = load_tokenizer(modernbert_base), YAMLS / "continued-pretraining.yaml"
     write_dataset(
@@ -101,7 +101,7 @@ def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(pr
 
     loader = load_config(config, settings).train_loader
     plan = Plan(sources := open_sources(loader), first_phase(loader, sources, 1))
-    batch = MaskedLMCollator(plan, masker_for(tokenizer), loader.dataset)(plan.samples(1), 1)
+    batch = masking_collator(plan, loader.dataset, masker_for(tokenizer))(plan.samples(1), 1)
     labels = torch.full((1, 160), -100)
     labels[0, batch["target_indices"]] = torch.from_numpy(batch["labels"])
     with torch.no_grad():

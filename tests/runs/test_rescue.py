@@ -49,7 +49,7 @@ def test_load_path_goes_on_at_step_21_with_the_rest_of_the_epoch(project, legacy
 
 
 def test_fed_upstreams_batches_we_give_its_losses(project, legacy):
-    from flexbert.training.optimizer import build_optimizer
+    from flexbert.optim.optimizer import build_optimizer
 
     model, batches = flexbert.load_model(CHECKPOINT).train(), load_file("batches.safetensors")
     optimizer = build_optimizer(load_config("train.yaml").optimizer, model)
@@ -77,7 +77,7 @@ def test_fed_upstreams_batches_we_give_its_losses(project, legacy):
 
 @pytest.mark.parametrize("name", ["stableadamw", "decoupled_stableadamw"])
 def test_the_optimizers_steps_are_upstreams(shared, name):
-    from flexbert.training.optimizer import build_optimizer
+    from flexbert.optim.optimizer import build_optimizer
 
     path = shared / "reference/stableadamw.safetensors"
     recorded, settings = load_file(path), json.loads(safe_open(path, "pt").metadata()["hyperparameters"])

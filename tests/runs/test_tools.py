@@ -1,16 +1,11 @@
-"""doctor, report and FSDP."""
+"""doctor and report."""
 
 import os
 import subprocess
-from types import SimpleNamespace
 
-import pytest
-import torch
-
-from flexbert.errors import UserError
 from tests.support.corpus import write_dataset
 from tests.support.jobs import free_port
-from tests.support.project import BIN, NO_DROPOUT, command
+from tests.support.project import BIN, command
 
 
 def test_doctor_on_two_ranks(project):
@@ -47,48 +42,3 @@ def test_report_marks_restarts(project):
     assert "restart" in (project.folder / command("report", "run", "--out", "a.svg").strip()).read_text()
     assert (project.folder / command("report", "run").strip()).read_bytes().startswith(b"\x89PNG")
     assert "no steps yet" in command("report", "data", code=2)
-
-
-@pytest.mark.parametrize(
-    ("override", "device", "message"),
-    [
-        ("fsdp_config.sharding_stratgy=FULL_SHARD", "gpu", "Did you mean 'sharding_strategy'"),
-        ("fsdp_config.state_dict_type=sharded", "gpu", "must be full"),
-        ("fsdp_config.sharding_strategy=FULL_SHARD", "cpu", "needs GPUs"),
-    ],
-)
-def test_fsdp_settings_that_cannot_work(project, override, device, message):
-    from flexbert.training.fsdp import parallelism_config
-
-    with pytest.raises(UserError, match=message):
-        parallelism_config(project.config(override), SimpleNamespace(name=device))
-
-
-def shard_on_the_cpu():
-    """torch's FSDP can shard over CPUs, though Composer never asks it to."""
-    from composer.core import state
-    from composer.distributed import dist_strategy
-
-    from flexbert.training import fsdp, trainer
-
-    sharded = dist_strategy.FullyShardedDataParallel.__init__
-    dist_strategy.FullyShardedDataParallel.__init__ = lambda *given, **named: sharded(
-        *given, **named | {"device_id": torch.device("cpu")}
-    )
-    # Offloading from a CPU to itself makes no copy, and leaves the state in freed memory.
-    options = state.StateDictOptions
-    state.StateDictOptions = lambda **named: options(**named | {"cpu_offload": False})
-    torch.cuda.current_device = lambda: 0
-    trainer.parallelism_config = lambda config, _: fsdp.parallelism_config(config, SimpleNamespace(name="gpu"))
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_fsdp_trains_as_ddp_does_and_their_checkpoints_are_the_same_kind(project, device):
-    ranks, fault = (2, shard_on_the_cpu) if device == "cpu" else (min(2, torch.cuda.device_count()), None)
-    settings = [NO_DROPOUT, f"device={device}", "precision=fp32", "scheduler.t_decay=0ba", "optimizer.lr=1e-3"]
-    fsdp = ["fsdp_config.sharding_strategy=FULL_SHARD", "fsdp_config.activation_checkpointing=true"]
-    project.train(*settings, "max_duration=12ba", "run_name=ddp", ranks=ranks)
-    project.train(*settings, "max_duration=4ba", *fsdp, ranks=ranks, fault=fault)
-    project.train(*settings, "max_duration=8ba", *fsdp, ranks=ranks, fault=fault)
-    project.train(*settings, "max_duration=12ba")
-    assert project.column("loss") == pytest.approx(project.column("loss", "ddp"), abs=5e-3)

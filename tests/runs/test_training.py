@@ -7,13 +7,11 @@ import pytest
 import torch
 
 import flexbert
-from flexbert.data.collate import MaskedLMCollator
 from flexbert.data.loader import RankBatches
-from flexbert.data.masking import Masker
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.watch.metrics_file import MetricsFile
-from tests.support.corpus import MASK, VOCABULARY, make_documents, write_dataset
+from tests.support.corpus import make_documents, masking_collator, write_dataset
 from tests.support.project import BIN, NO_DROPOUT, ROOT, command
 
 NO_WARMUP = "train_loader.batch_size_warmup_tokens=null"
@@ -22,7 +20,7 @@ NO_WARMUP = "train_loader.batch_size_warmup_tokens=null"
 def score_in_one_piece(project, checkpoint, loader, batch_size, step):
     sources = open_sources(loader)
     plan = Plan(sources, first_phase(loader, sources, batch_size))
-    collate = MaskedLMCollator(plan, Masker(VOCABULARY, MASK, range(5)), loader.dataset)
+    collate = masking_collator(plan, loader.dataset)
     (batch,) = RankBatches(plan, collate, 999, one_pass=True)[step].microbatches()
     model = flexbert.load_model(project.folder / "run" / checkpoint)
     return model, model(**batch.inputs, packing=batch.packing)

@@ -5,7 +5,10 @@ import json
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from flexbert.data.collate import DocumentCollator
+from flexbert.data.masking import Masker
 from flexbert.data.storage.mds_writer import ShardWriter, encode_sample, write_index
+from flexbert.objectives.masked import MaskedLM
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK = range(5)
@@ -46,3 +49,9 @@ def write_dataset(folder, documents, dtype="uint16", shard_bytes=4096):
     writer.flush()
     write_index(folder, writer.entries)
     return folder
+
+
+def masking_collator(plan, dataset, masker=None):
+    objective = MaskedLM()
+    objective.masker = masker or Masker(VOCABULARY, MASK, range(5))
+    return DocumentCollator(plan, dataset, objective.masker.vocabulary_size, objective.collate)

@@ -11,6 +11,9 @@ import numpy
 import psutil
 import torch
 
+from flexbert.training import modeling
+from flexbert.training.trainer import Trainer
+
 
 def rank():
     return int(os.environ["RANK"])
@@ -37,40 +40,41 @@ def limit(name, value):
 
 
 def before_step(step, action, on_rank=None):
-    from flexbert.training.callbacks.stepping import Stepping
+    """`action` gets the trainer."""
+    train_step = Trainer.train_step
 
-    batch_start = Stepping.batch_start
+    def intercepted(self, batch):
+        if batch.step == step and on_rank in (None, rank()):
+            action(self)
+        train_step(self, batch)
 
-    def intercepted(self, state, logger):
-        batch_start(self, state, logger)
-        if state.batch.step == step and on_rank in (None, rank()):
-            action(state)
-
-    Stepping.batch_start = intercepted
+    Trainer.train_step = intercepted
 
 
-def fill_the_disk(state):
+def as_on_a_gpu(dtype=torch.float32, then=None):
+    """Each step is read late, and the products are in `dtype`. `then` is a further fault."""
+    fit = Trainer.fit
+
+    def fit_late(self, eval_first):
+        self.reads_late = True
+        fit(self, eval_first)
+
+    Trainer.fit, modeling.dtype_on = fit_late, lambda device, config: dtype
+    if then:
+        then()
+
+
+def fill_the_disk(trainer):
     """From now on the kernel refuses to write past 50 kB in any file."""
     limit("RLIMIT_FSIZE", 50_000)
 
 
-def report_reductions(state):
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    def hook(group, bucket):
-        if bucket.is_last():
-            print("reducing gradients", flush=True)
-        return allreduce_hook(group, bucket)
-
-    state.model.register_comm_hook(None, hook)
-
-
-def send_to_self(number, state=None):
+def send_to_self(number, trainer=None):
     time.sleep(1.2)  # long enough for a heartbeat to say where the rank is
     os.kill(os.getpid(), number)
 
 
-def kill_a_worker(state):
+def kill_a_worker(trainer):
     psutil.Process().children()[0].kill()
 
 
@@ -78,16 +82,16 @@ def block_for_ever(*unused):
     os.read(os.pipe()[0], 1)
 
 
-def crash(state):
+def crash(trainer):
     raise ZeroDivisionError("something unforeseen")
 
 
-def poison_the_loss(state):
-    next(state.model.parameters()).data.fill_(torch.nan)
+def poison_the_loss(trainer):
+    next(trainer.run.model.parameters()).data.fill_(torch.nan)
 
 
-def poison_a_gradient(state):
-    next(state.model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
+def poison_a_gradient(trainer):
+    next(trainer.run.model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
 
 
 def in_batch(step, on_rank, action, split="train"):
@@ -118,7 +122,7 @@ def slow_disk(seconds):
     torch.save = save_slowly
 
 
-def wait_for_stop(state=None):
+def wait_for_stop(trainer=None):
     """Hold the run here until the test has made its request."""
     Path("waiting").touch()
     while not Path("requested").exists():

@@ -3,10 +3,9 @@
 from flexbert.startup import quick_imports
 
 with quick_imports():
-    from composer.utils import get_composer_env_dict
+    import torch.distributed.fsdp  # noqa: F401
     from transformers import AutoTokenizer, BertForMaskedLM, PreTrainedTokenizerFast  # noqa: F401
 
+    import flexbert.finetune.metrics
     import flexbert.main
     import flexbert.training.trainer  # noqa: F401
-
-get_composer_env_dict()  # it times the CPU for a second, and remembers

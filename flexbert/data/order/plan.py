@@ -19,8 +19,8 @@ FEW_SOURCES = 8  # a new mixture of more gets version 2 of the order
 _SOURCES_REPORTED = 12  # in one step
 
 
-def order_of(loader: LoaderConfig, rows_an_epoch: int = 0) -> Order:
-    dataset = loader.dataset
+def order_of(loader: LoaderConfig, rows_an_epoch: int = 0, examples: Any = None) -> Order:
+    dataset = loader.corpus or examples.reading
     row = dataset.max_seq_len if loader.sequence_packing else 1
     return Order(
         max_seq_len=dataset.max_seq_len,
@@ -40,7 +40,7 @@ def first_phase(
     loader: LoaderConfig, sources: Sources, batch_size: int, warmup: Warmup = (), subset: int = 0
 ) -> DataPhase:
     """The phase that a new run with this config starts in."""
-    order = order_of(loader, subset * batch_size)
+    order = order_of(loader, subset * batch_size, next(iter(sources.values())))
     shares: Shares = ((0, dict.fromkeys(sources, 1.0)),)
     version = 1
     if len(sources) > 1:

@@ -1,16 +1,17 @@
 """From what a user names (files, folders, globs, URLs, datasets) to open streams."""
 
-import codecs
-import gzip
 import io
+import json
 import logging
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
+
+from xopen import xopen
 
 from flexbert.data.records.shards import open_shards
 from flexbert.data.storage.manifest import INDEX_NAME
@@ -26,10 +27,6 @@ FORMATS = {
     ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".arrow": "arrow",
 }  # fmt: skip
 _NOT_DATA = {"readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16", codecs.BOM_UTF8: "utf-8-sig",
-}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -41,16 +38,9 @@ class InputFile:
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        """Decompressed, if its first bytes say that it is gzip or zstd."""
+        """Decompressed."""
         filesystem, path = filesystem_of(self.url)
-        with ExitStack() as stack:
-            file = stack.enter_context(filesystem.open(path, "rb"))
-            magic = file.read(4)
-            file.seek(0)
-            if magic.startswith(b"\x1f\x8b"):
-                file = stack.enter_context(gzip.open(file))
-            elif magic == b"\x28\xb5\x2f\xfd":
-                file = stack.enter_context(import_extra("pyarrow", "data").input_stream(file, "zstd"))
+        with filesystem.open(path, "rb") as stored, xopen(stored, "rb", threads=0) as file:
             yield file
 
     @contextmanager
@@ -58,13 +48,10 @@ class InputFile:
         """With every line ending as a newline. Bytes that do not decode become lone surrogates."""
         with self.open_bytes() as file:
             buffered = io.BufferedReader(file, 1 << 20)  # type: ignore[type-var]
-            start = buffered.peek(256)[:256]
-            marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-            if not (marked or encoding) and b"\0" in start:
-                raise UserError(
-                    f"{self.url} is not UTF-8 text: it holds zero bytes. If it is UTF-16, pass --encoding utf-16-le."
-                )
-            yield io.TextIOWrapper(buffered, marked or encoding or "utf-8", "surrogateescape")
+            unicode = json.detect_encoding(buffered.peek(4))
+            yield io.TextIOWrapper(
+                buffered, encoding if encoding and unicode == "utf-8" else unicode, "surrogateescape"
+            )
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:

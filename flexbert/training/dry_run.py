@@ -4,12 +4,11 @@ import gc
 import logging
 import math
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from composer import Callback, Logger, State
-from composer.core import get_precision_context
-from composer.utils import dist
 from torch import nn
 
 from flexbert.config.run import RunConfig
@@ -17,7 +16,9 @@ from flexbert.data.batch import StepBatch
 from flexbert.data.collate import Collator
 from flexbert.data.order.dealing import TOLERANCE
 from flexbert.errors import UserError
+from flexbert.objectives.objective import Learner
 from flexbert.progress import phase
+from flexbert.ranks import gather, world_size
 
 log = logging.getLogger(__name__)
 
@@ -25,28 +26,30 @@ _HEADROOM = 0.05  # of a GPU's memory, for fragmentation and NCCL's buffers
 _CPU_MICROBATCH_TOKENS = 8192  # a CPU gains nothing from more, and cannot survive running out of memory
 
 
-class DryRun(Callback):
-    def __init__(self, collate: Collator, max_seq_len: int, device: torch.device, precision: str) -> None:
-        self.collate = collate
-        self.device = device
-        self.precision = precision
-        self.max_seq_len = max_seq_len
+@dataclass
+class DryRun:
+    """It leaves no gradients, and no change in the objective's state."""
 
-    def fit_start(self, state: State, logger: Logger) -> None:
-        # This also makes a resume exact: after its first backward pass DDP regroups its buckets,
-        # which changes the order of its sums.
-        with phase("Checking the kernels and warming up"):
-            self._run(state.model, np.array([self.max_seq_len, 1 + self.max_seq_len // 3]))
-            state.model.zero_grad()
+    learner: Learner
+    collate: Collator
+    max_seq_len: int
+    device: torch.device
 
-    def microbatch_size(self, config: RunConfig, model: nn.Module) -> int:
+    def warm_up(self, module: nn.Module) -> bool:
+        """`module` is the learner or its wrapper. Returns whether the loss leaves some parameter unused."""
+        self._run(module, np.array([self.max_seq_len, 1 + self.max_seq_len // 3]))
+        has_unused = any(each.requires_grad and each.grad is None for each in module.parameters())
+        module.zero_grad()
+        return has_unused
+
+    def microbatch_size(self, config: RunConfig) -> int:
         """A collective."""
         if config.device_train_microbatch_size != "auto":
             return config.device_train_microbatch_size
-        most = math.ceil(config.global_train_batch_size / dist.get_world_size()) + 1  # a rank may get a little more
+        most = math.ceil(config.global_train_batch_size / world_size()) + 1  # a rank may get a little more
         if self.device.type == "cuda":
             with phase("Finding the largest microbatch that fits"):
-                size = min(dist.all_gather_object(self.search_memory(model, most)))
+                size = min(gather(self.search_memory(most)))
         else:
             size = min(most, max(1, _CPU_MICROBATCH_TOKENS // self.max_seq_len))
         if not size:
@@ -57,7 +60,8 @@ class DryRun(Callback):
         log.info(f"device_train_microbatch_size is {size}.")
         return size
 
-    def search_memory(self, model: nn.Module, most: int) -> int:
+    def search_memory(self, most: int) -> int:
+        model = self.learner
         # Held back for what does not exist yet: the optimizer's two moments, and DDP's buckets.
         reserve = 3 * sum(parameter.nbytes for parameter in model.parameters())
         if self.device.type == "cuda":
@@ -79,12 +83,11 @@ class DryRun(Callback):
 
         return largest(fits, most)
 
-    def _run(self, model: nn.Module, lengths: np.ndarray) -> None:
-        microbatch = StepBatch.single(self.collate.filler(lengths, with_targets=True))
-        model.train()
-        with get_precision_context(self.precision):
-            loss = model(microbatch.to(self.device)).loss
-        loss.backward()
+    def _run(self, module: nn.Module, lengths: np.ndarray) -> None:
+        objective = self.learner.objective
+        state = deepcopy(objective.state_dict())
+        module.train()(StepBatch.single(self.collate.filler(lengths)), self.device)["loss"].backward()
+        objective.load_state_dict(state)
 
 
 def largest(fits: Callable[[int], bool], most: int) -> int:

@@ -9,7 +9,7 @@ import rich.console
 from rich.progress import Progress
 
 from flexbert.config.run import RunConfig
-from flexbert.config.timeline import Clock, Timeline
+from flexbert.config.timeline import Clock
 from flexbert.progress import format_seconds
 
 log = logging.getLogger(__name__)
@@ -18,16 +18,17 @@ LONGEST_SILENCE_SECONDS = 60.0
 
 
 class Console:
-    def __init__(self, config: RunConfig, timeline: Timeline) -> None:
+    """It speaks at least once a minute."""
+
+    def __init__(self, config: RunConfig) -> None:
         self.config = config
-        self.timeline = timeline
         self._bar: Progress | None = None
         self._spoke_at: float | None = None
         self._since: list[dict[str, Any]] = []
 
     def step(self, record: dict[str, Any], before: Clock, now: Clock) -> None:
         if not self._since:
-            self._done_before = self.timeline.fraction_done(before)
+            self._done_before = before.done
         self._since.append(record)
         if self.config.progress_bar and sys.stderr.isatty():
             self._draw_bar(record)
@@ -35,7 +36,7 @@ class Console:
         interval, patience = self.config.console_log_interval, LONGEST_SILENCE_SECONDS
         if interval.unit == "sec":
             patience = min(patience, interval.value)
-        due = self.config.log_to_console and self.timeline.is_due(interval, before, now)
+        due = self.config.log_to_console and now.crossed(interval, before)
         if due or record["done"] >= 1 or not self._spoke_at or time.monotonic() - self._spoke_at > patience:
             log.info(self._summary())
             self._spoke_at, self._since = time.monotonic(), []

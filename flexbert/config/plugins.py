@@ -1,0 +1,129 @@
+"""Sections that choose a registered entry. A plug-in's keys are checked against its signature."""
+
+import inspect
+import sys
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from importlib import import_module
+from pathlib import Path
+from typing import Any, ClassVar, get_args
+
+from pydantic import ConfigDict, Field, GetCoreSchemaHandler, create_model, model_validator
+from pydantic_core import core_schema
+
+from flexbert.config.section import Section, Switches, parse
+from flexbert.errors import UserError
+from flexbert.registry import PLUG_INS
+
+_CHECKED_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
+
+
+class Choice(Section):
+    """A section whose `name` picks an entry of the registry."""
+
+    model_config = ConfigDict(extra="allow")  # for a plug-in's arguments, which are checked apart
+
+    name: str
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in self if key != "name"}
+
+
+class _Arguments(Section):
+    """A plug-in's keyword arguments. Those that the config leaves out keep the plug-in's own defaults."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+
+class PluggableSwitches(Switches):
+    """Named entries of one kind: ours are the fields, and plug-ins are the extra keys."""
+
+    model_config = ConfigDict(extra="allow")
+    kind: ClassVar[str]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _check_plug_ins(cls, values: Any, validate: Any) -> Any:
+        if not isinstance(values, dict):
+            return validate(values)
+        values = cls._blank_means_defaults(values)  # type: ignore[operator]
+        for name in values:
+            _check_name(cls.kind, name, cls.model_fields)
+        checked = {name: _arguments(cls.kind, name, values[name]) for name in values if name in PLUG_INS[cls.kind]}
+        section: Any = validate({name: options for name, options in values.items() if name not in checked})
+        section.model_extra.update(checked)
+        return section
+
+
+@dataclass(frozen=True)
+class Pluggable:
+    """An annotation that lets a section name a plug-in, which has its own keys and the `shared` ones of `built_in`."""
+
+    kind: str
+    built_in: type[Choice]
+    shared: tuple[str, ...] = ()
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        dump = core_schema.plain_serializer_function_ser_schema(lambda section: section and section.to_dict())
+        return core_schema.no_info_wrap_validator_function(self._validate, handler(source), serialization=dump)
+
+    def _validate(self, values: Any, as_built_in: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(name := values.get("name"), str):
+            return as_built_in(values)
+        ours = self.built_in.model_fields
+        _check_name(self.kind, name, get_args(ours["name"].annotation))
+        if name not in PLUG_INS[self.kind]:
+            return as_built_in(values)
+        fields: dict[str, Any] = {key: (ours[key].annotation, ours[key]) for key in self.shared}
+        common = {key: value for key, value in values.items() if key in ("name", *fields)}
+        section: Any = create_model(name, __base__=Choice, **fields).model_validate(common)
+        return section.model_copy(update=_arguments(self.kind, name, _without(values, common)))
+
+
+def import_plug_ins(modules: Any, folder: Path) -> None:
+    """Each is a module's name or a .py file, looked for beside the config and in the current folder too."""
+    for module in map(str, modules if isinstance(modules, list) else [modules]):
+        homes = [folder.resolve(), Path.cwd()]
+        if module.endswith(".py"):
+            path = next((home / module for home in homes if (home / module).is_file()), None)
+            if path is None:
+                raise UserError(f"imports: There is no file {module}, beside the config or here. Check the path.")
+            homes, module = [path.parent], path.stem
+        sys.path += [str(home) for home in homes if str(home) not in sys.path]
+        try:
+            import_module(module)
+        except ModuleNotFoundError as error:
+            raise UserError(f"imports: Cannot import {module}: {error}. Install it, or correct its name.") from None
+
+
+def _check_name(kind: str, name: str, built_in: Iterable[str]) -> None:
+    if name not in (known := [*built_in, *PLUG_INS[kind]]):
+        close = get_close_matches(str(name), known, n=1, cutoff=0.7)
+        hint = f"Did you mean '{close[0]}'?" if close else f"Choose from {', '.join(known)}."
+        raise ValueError(f"Unknown {kind} '{name}'. {hint} For a plug-in, list its module under `imports`.")
+
+
+def _arguments(kind: str, name: str, values: Any) -> dict[str, Any]:
+    """The keys that were given, as the types that the plug-in's annotations call for."""
+    parameters = list(inspect.signature(PLUG_INS[kind][name]).parameters.values())[kind == "optimizer" :]
+    named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    fields: dict[str, Any] = {}
+    for number, each in enumerate(named):  # by alias, since an argument may have the name of a method of Section
+        default = ... if each.default is each.empty else None
+        fields[f"argument{number}"] = _type_of(each), Field(default, alias=each.name)
+    takes_any = isinstance(values, dict) and any(each.kind == each.VAR_KEYWORD for each in parameters)
+    unchecked = _without(values, [each.name for each in named]) if takes_any else {}
+    section = create_model(name, __base__=_Arguments, **fields)
+    checked = parse(section, _without(values, unchecked) if unchecked else values, f"The {kind} {name}")
+    return checked.model_dump(by_alias=True, exclude_unset=True) | unchecked
+
+
+def _without(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def _type_of(parameter: inspect.Parameter) -> Any:
+    if isinstance(parameter.annotation, str):  # postponed, and perhaps not importable
+        return _CHECKED_TYPES.get(parameter.annotation, Any)
+    return Any if parameter.annotation is parameter.empty else parameter.annotation

@@ -1,0 +1,197 @@
+"""AdamW and StableAdamW (Wortsman et al., 2023). Their state has the layout of upstream's checkpoints.
+
+Each `step` takes `cancel`, a flag on the device that leaves the weights and the state as they were.
+"""
+
+import logging
+import math
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from flexbert.optim.groups import decay_groups
+from flexbert.ranks import copies_of, is_sharded, local, sum_over_ranks
+from flexbert.registry import register
+
+log = logging.getLogger(__name__)
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+# torch-optimi reads these, should upstream load our checkpoint.
+_OPTIMI_FLAGS = {"kahan_sum": None, "foreach": False, "triton": False, "gradient_release": False, "setup": True}
+
+
+class PlainPasses:
+    """StableAdamW's two passes over rows of (parameter, gradient, mean, mean square), a tensor at a time."""
+
+    def __init__(self, rows: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> None:
+        self.rows = rows
+
+    def moments(self, weights: Tensor, eps: float) -> Tensor:
+        """Moves the moments, unless the weights are zero. Returns each tensor's sum of gradient² / mean square."""
+        sums, (first, second), live = [], weights, weights[1] > 0
+        for _, gradient, mean, square in self.rows:
+            gradient = gradient.where(live, 0)
+            mean.lerp_(gradient, first)
+            square.lerp_(gradient.square_(), second)
+            sums.append(gradient.div_(square.clamp(min=eps**2)).sum())
+        return torch.stack(sums)
+
+    def update(self, rates: Tensor, decay: float, eps: float) -> None:
+        for (parameter, _, mean, square), rate, kept in zip(self.rows, rates, 1 - rates * decay, strict=True):
+            parameter.mul_(kept).addcdiv_(mean, square.sqrt().add_(eps).div_(rate), value=-1)
+
+
+class StableAdamW(torch.optim.Optimizer):
+    """AdamW that lowers a tensor's rate when its gradient is larger than its second moment expects."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.98),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        decouple_lr: bool = False,
+        passes: Any = None,
+    ) -> None:
+        defaults: dict[str, Any] = {
+            "lr": lr,
+            "beta1": betas[0],
+            "beta2": betas[1],
+            "eps": eps,
+            "weight_decay": weight_decay,
+        }
+        defaults |= {"decouple_lr": decouple_lr, "max_lr": lr if decouple_lr else None}
+        super().__init__(parameters, defaults | _OPTIMI_FLAGS)
+        self.passes = passes or fastest_passes(self.param_groups[-1]["params"][0].device)
+
+    @torch.no_grad()
+    def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                self._step_group(group, parameters, _is_live(cancel, parameters[0].device))
+
+    def _step_group(self, group: dict[str, Any], parameters: list[Tensor], live: Tensor) -> None:
+        steps = group["step"] = (group["step"].to(live.device) if "step" in group else 0) + live.int()
+        # The newest gradient's weight in each moment is (1 - beta) / (1 - beta ** steps), which corrects its bias.
+        betas = group["beta1"], group["beta2"]
+        weights = torch.stack([(beta - 1) / (steps * math.log(beta or 1e-30)).expm1() for beta in betas])
+        passes = self.passes([self._row(parameter, group["eps"]) for parameter in parameters])
+        sums = passes.moments(weights.where(live, 0), group["eps"])
+        if is_sharded(parameters[0]):
+            sums = sum_over_ranks(sums) / copies_of(parameters[0])
+        rms = (sums / _sizes(tuple(parameter.numel() for parameter in parameters), live.device)).sqrt()
+        decay = group["weight_decay"] / (group["max_lr"] if group["decouple_lr"] else 1)
+        passes.update(group["lr"] * live / rms.clamp(min=1), decay, group["eps"])
+
+    def _row(self, parameter: Tensor, eps: float) -> tuple[Tensor, ...]:
+        if not (state := self.state[parameter]):
+            state |= _new_moments(parameter) | {"eps_sq": torch.tensor(eps**2), "kahan_comp": None}
+        return tuple(map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])))
+
+
+class AdamW(torch.optim.Optimizer):
+    """torch's fused AdamW, on this rank's part of each tensor."""
+
+    def __init__(self, parameters: Iterable[Any], **defaults: Any) -> None:
+        super().__init__(parameters, defaults | {"amsgrad": False})
+
+    def decay(self, group: dict[str, Any]) -> float:
+        return group["weight_decay"]
+
+    @torch.no_grad()
+    def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if rows := [self._row(parameter) for parameter in group["params"] if parameter.grad is not None]:
+                parameters, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
+                beta1, beta2 = group["betas"]
+                adamw(
+                    *(parameters, gradients, means, squares, [], steps),
+                    lr=group["lr"],
+                    beta1=beta1,
+                    beta2=beta2,
+                    eps=group["eps"],
+                    weight_decay=self.decay(group),
+                    found_inf=None if cancel is None else cancel.float(),
+                    fused=True,
+                    amsgrad=False,
+                    maximize=False,
+                )
+
+    def _row(self, parameter: Tensor) -> tuple[Tensor, ...]:
+        if not (state := self.state[parameter]):
+            state |= _new_moments(parameter) | {"step": torch.zeros((), device=parameter.device)}
+        state["step"] = state["step"].to(parameter.device)
+        return *map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])), state["step"]
+
+
+class DecoupledAdamW(AdamW):
+    """Its weight decay follows the schedule, but not the peak rate."""
+
+    def decay(self, group: dict[str, Any]) -> float:
+        return group["weight_decay"] / group["initial_lr"]
+
+    def parts_of_update(self, parameter: Tensor) -> dict[str, Tensor]:
+        """What `optimizer_monitor` reports. As in Composer, it takes the first group's settings."""
+        state, group = self.state[parameter], self.param_groups[0]
+        steps = state["step"].clamp(min=1)
+        mean, square = (state[key] / (1 - beta**steps) for key, beta in zip(_MOMENTS, group["betas"], strict=True))
+        update = group["lr"] * (mean / (square.sqrt() + group["eps"]) - self.decay(group) * parameter)
+        return {"param": parameter, "moment": state["exp_avg"], "update": update}
+
+
+def _register(name: str, optimizer: type[torch.optim.Optimizer], **fixed: Any) -> None:
+    @register("optimizer", name)
+    def build(model: nn.Module, filter_bias_norm_wd: bool, deterministic: bool, **options: Any) -> Any:
+        return optimizer(decay_groups(model.parameters(), filter_bias_norm_wd), **options, **fixed)
+
+
+_register("stableadamw", StableAdamW)
+_register("decoupled_stableadamw", StableAdamW, decouple_lr=True)
+_register("adamw", AdamW)
+_register("decoupled_adamw", DecoupledAdamW)
+
+
+def fastest_passes(device: torch.device) -> Any:
+    """On a GPU, the Triton kernels, if they agree with the plain step there."""
+    if device.type != "cuda":
+        return PlainPasses
+    try:
+        from flexbert.kernels.triton.stable_adamw import FusedPasses
+
+        check_passes(FusedPasses, device)
+    except Exception as error:  # a compiler or a driver can fail in any way
+        log.warning(f"The fused StableAdamW step failed its check on {device} ({error}). Using the plain one.")
+        return PlainPasses
+    log.info("The optimizer is StableAdamW, as fused Triton kernels.")
+    return FusedPasses
+
+
+def check_passes(passes: Any, device: torch.device) -> None:
+    """The second gradient is large, so that the rate is lowered, and the third step is cancelled."""
+    gradients, results = torch.linspace(-1, 2, 9001, device=device).split([9000, 1]), []
+    for each in (passes, PlainPasses):
+        results.append([nn.Parameter(gradient.flip(0)) for gradient in gradients])
+        optimizer = StableAdamW(results[-1], lr=0.1, weight_decay=0.1, passes=each)
+        for scale in (1, 30, torch.nan):
+            for parameter, gradient in zip(results[-1], gradients, strict=True):
+                parameter.grad = scale * gradient
+            optimizer.step(cancel=torch.tensor(scale, device=device).isnan())
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def _is_live(cancel: Tensor | None, device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.bool, device=device) if cancel is None else ~cancel
+
+
+def _new_moments(parameter: Tensor) -> dict[str, Any]:
+    return {key: torch.zeros_like(parameter) for key in _MOMENTS}
+
+
+@cache
+def _sizes(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(sizes, dtype=torch.float32, device=device)

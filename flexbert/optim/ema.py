@@ -1,0 +1,68 @@
+"""A moving average of the weights, in the stored form of Composer's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flexbert.config.algorithms import EMAOptions
+from flexbert.config.duration import Duration
+from flexbert.config.timeline import Clock, Timeline
+from flexbert.errors import UserError
+from flexbert.ranks import local, placed_like
+
+
+class EMA:
+    """Evaluation and checkpoints use the average, and training goes on from the weights themselves."""
+
+    def __init__(self, options: EMAOptions, parameters: Mapping[str, Tensor], timeline: Timeline) -> None:
+        self.start = timeline.resolve(options.ema_start)
+        half_life = options.half_life if options.smoothing is None else None
+        self.interval = options.update_interval or Duration(1, "ep" if half_life and half_life.unit == "ep" else "ba")
+        if options.smoothing is not None:
+            self.smoothing = options.smoothing
+        elif half_life and half_life.value and half_life.unit == self.interval.unit:
+            self.smoothing = 2 ** (-self.interval.value / half_life.value)
+        else:
+            raise UserError("algorithms.ema needs smoothing, or a half_life in the unit of its update_interval.")
+        self.live = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        self.other: dict[str, Tensor] = {}  # the average, or the trained weights while the model holds the average
+
+    @torch.no_grad()
+    def update(self, before: Clock, now: Clock) -> None:
+        if not self.other and now.elapsed(self.start.unit) >= self.start.value:
+            self.other = {name: parameter.clone() for name, parameter in self.live.items()}
+        elif self.other and now.crossed(self.interval, before):
+            average, weights = (list(map(local, each.values())) for each in (self.other, self.live))
+            torch._foreach_lerp_(average, weights, 1 - self.smoothing)
+
+    @torch.no_grad()
+    def swap(self) -> None:
+        for name, other in self.other.items():
+            self.other[name] = self.live[name].clone()
+            self.live[name].copy_(other)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        self.swap()
+        try:
+            yield
+        finally:
+            self.swap()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Taken while the average is swapped in."""
+        weights = {"named_parameters_dict": self.other, "named_buffers_dict": {}}
+        return {"ema_model": weights, "ema_weights_active": bool(self.other), "ema_started": bool(self.other)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The model must already hold the checkpoint's weights."""
+        self.other = {}
+        if state.get("ema_started"):
+            stored = state["ema_model"]["named_parameters_dict"]
+            stored = {name.removeprefix("module."): tensor for name, tensor in stored.items()}
+            self.other = {name: placed_like(stored[name], parameter) for name, parameter in self.live.items()}
+            if state["ema_weights_active"]:
+                self.swap()

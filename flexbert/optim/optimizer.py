@@ -1,0 +1,88 @@
+"""Building a run's optimizer, stepping it, and storing its state by parameter name. All of it fits any optimizer."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import flexbert.optim.adamw  # noqa: F401  (it registers its entries)
+from flexbert import registry
+from flexbert.config.optimization import OptimizerConfig
+from flexbert.errors import UserError
+from flexbert.optim.groups import parameter_roles, split_by_role
+from flexbert.ranks import placed_like
+
+_HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "betas", "beta1", "beta2", "eps"}
+
+
+def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module | None = None) -> Optimizer:
+    """`heads` holds parameters that are trained beside the model's."""
+    arguments = config.arguments()
+    settings = arguments.pop("groups")
+    optimizer = registry.build("optimizer", config.name, arguments, model)
+    if not isinstance(optimizer, Optimizer):
+        raise UserError(f"The optimizer {config.name} must give a torch.optim.Optimizer, not {optimizer!r}.")
+    roles = parameter_roles(model)
+    if extra := [each for each in (heads.parameters() if heads else []) if each.requires_grad and each not in roles]:
+        optimizer.add_param_group({"params": extra})
+    split_by_role(optimizer, roles | dict.fromkeys(extra, "head"), settings)
+    for group in optimizer.param_groups:
+        group["initial_lr"] = group["lr"]
+    return optimizer
+
+
+def update(optimizer: Optimizer, share_of_rate: float, cancel: Tensor) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = group["initial_lr"] * share_of_rate
+    if "cancel" in inspect.signature(optimizer.step).parameters:
+        optimizer.step(cancel=cancel)  # type: ignore[call-overload]
+    elif not cancel:  # which waits for the device
+        optimizer.step()
+
+
+def named_state(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
+    """Its state dict with names for numbers, as Composer stores it."""
+    stored, by_number = optimizer.state_dict(), [names[parameter] for parameter in _parameters(optimizer)]
+    groups = [group | {"params": [by_number[number] for number in group["params"]]} for group in stored["param_groups"]]
+    return stored | {"state": {by_number[key]: state for key, state in stored["state"].items()}, "param_groups": groups}
+
+
+def load_named_state(optimizer: Optimizer, names: Mapping[Tensor, str], stored: dict[str, Any]) -> bool:
+    """False, with nothing loaded, if the groups differ. Tensors are copied, since they may be mapped from a file."""
+    if len(stored["param_groups"]) != len(optimizer.param_groups):
+        return False
+    groups, state = [], {}
+    for ours, theirs in zip(optimizer.param_groups, stored["param_groups"], strict=True):
+        keys = [names[parameter] for parameter in ours["params"]]
+        if len(keys) == len(theirs["params"]) and all(isinstance(key, int) for key in theirs["params"]):
+            keys = theirs["params"]  # an older Composer's
+        if set(keys) != set(theirs["params"]):
+            return False
+        groups.append(theirs | {"params": keys})
+        for key, parameter in zip(keys, ours["params"], strict=True):
+            if key in stored["state"]:
+                state[key] = {name: _placed(value, parameter) for name, value in stored["state"][key].items()}
+    optimizer.load_state_dict(stored | {"state": state, "param_groups": groups})
+    return True
+
+
+def hyperparameters(optimizer: Optimizer, config: OptimizerConfig) -> list[dict[str, Any]]:
+    """What the config decides in each group, as against the group's state."""
+    keys = _HYPERPARAMETERS | config.arguments().keys() - {"lr"}
+    return [
+        {key: tuple(value) if isinstance(value, list) else value for key, value in group.items() if key in keys}
+        for group in optimizer.param_groups
+    ]
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _placed(value: Any, parameter: Tensor) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return placed_like(value, parameter) if value.shape == parameter.shape else value.clone()

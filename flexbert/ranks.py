@@ -1,0 +1,130 @@
+"""Joining the other ranks, failing together with them, and tensors that are sharded among them."""
+
+import logging
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flexbert.config.run import RunConfig
+from flexbert.errors import FlexBertError, UserError
+from flexbert.kernels.cpu import keep_freed_memory
+from flexbert.parallel import usable_cores
+from flexbert.progress import WAITING, activity, phase
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def connect(config: RunConfig) -> torch.device:
+    """Take this rank's device, and join the launcher's other ranks unless the caller already has."""
+    if config.device == "gpu" and not torch.cuda.is_available():
+        raise UserError("device is gpu, but torch finds no CUDA device. Check the driver, or remove the key.")
+    kind = config.device or ("gpu" if torch.cuda.is_available() else "cpu")
+    device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if kind == "gpu" else kind)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // local_world_size())))
+    if kind == "cpu":
+        keep_freed_memory()
+    elif kind == "gpu":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32, as upstream has it
+    if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1 and not dist.is_initialized():
+        if hint := peer_to_peer_hint():
+            log.warning(hint)
+        with phase(f"Connecting {ranks} ranks at {os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"):
+            activity.mark(activity.doing)
+            dist.init_process_group("nccl" if kind == "gpu" else "gloo", timeout=timedelta(seconds=config.dist_timeout))
+            gather(None)
+    return device
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def peer_to_peer_hint() -> str | None:
+    """Said before the first collective, because that is where these cards hang."""
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+    if "GeForce" in card and "NCCL_P2P_DISABLE" not in os.environ:
+        return f"Peer-to-peer transfers can hang on consumer cards such as the {card}. Set NCCL_P2P_DISABLE=1."
+    return None
+
+
+def sum_over_ranks(values: Tensor) -> Tensor:
+    """A collective, in place."""
+    if world_size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def gather(value: Result) -> list[Result]:
+    """A collective: every rank's value, on every rank."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def fail_together(error: FlexBertError | None) -> None:
+    """A collective: if any rank has an error, all of them raise the first."""
+    for reported in filter(None, gather(error)):
+        raise reported
+
+
+def on_rank_zero(work: Callable[[], Result]) -> Result:
+    """A collective: rank 0 does the work, and all ranks get its result or its error."""
+    outcome: list = [None, None]  # the result, and the error
+    if rank() == 0:
+        try:
+            outcome[0] = work()
+        except FlexBertError as error:
+            outcome[1] = error
+    activity.mark(WAITING)
+    if world_size() > 1:
+        dist.broadcast_object_list(outcome)
+    if outcome[1]:
+        raise outcome[1]
+    return outcome[0]
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "to_local")  # a DTensor, whose module is slow to import
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, for work under `no_grad`."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def copies_of(tensor: Any) -> int:
+    """How many ranks hold each of its elements."""
+    return world_size() // tensor.device_mesh.size(-1) if is_sharded(tensor) else world_size()
+
+
+def placed_like(whole: Tensor, other: Any) -> Tensor:
+    """A copy on the device of `other`, and sharded as that is. Every rank must have the whole."""
+    whole = whole.to(other.device, copy=True)
+    if not is_sharded(other):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, other.device_mesh, other.placements, src_data_rank=None)

@@ -1,1 +1,0 @@
-"""What happens around each step. `trainer.py` puts these in order."""

@@ -1,0 +1,180 @@
+"""The callbacks that come with flexbert. Their figures have the names that Composer's and upstream's gave them."""
+
+import gc
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flexbert.optim.adamw import DecoupledAdamW
+from flexbert.optim.gradients import share_of_norm
+from flexbert.ranks import copies_of, sum_over_ranks, world_size
+from flexbert.registry import register
+from flexbert.training.run import Callback, Run
+from flexbert.training.state import TrainState
+from flexbert.training.step import Step
+
+HOUR = 3600
+
+
+class Monitor(Callback):
+    """A callback that sees inside the step."""
+
+    def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
+        """On the device, after the update and while the gradients exist. The host reads it with the step."""
+        return {}
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        """On the host, when the step is reported."""
+        return {}
+
+
+@register("callback", "speed_monitor")
+class SpeedMonitor(Monitor):
+    """Throughput over a window of steps, and the hours spent."""
+
+    def __init__(self, window_size: int, gpu_flops_available: float | None) -> None:
+        self.window: deque[tuple[float, ...]] = deque(maxlen=window_size + 1)  # a job's first step is slow
+        self.evaluating = 0.0
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        self._reported_at = time.monotonic()
+        self.window.append((state.seconds, step.after.step, step.after.samples, step.after.tokens))
+        hours = {"train": state.seconds, "val": self.evaluating, "total": state.seconds + self.evaluating}
+        figures = {f"time/{name}": spent / HOUR for name, spent in hours.items()}
+        if len(self.window) == self.window.maxlen:
+            seconds, *counts = (last - first for first, last in zip(self.window[0], self.window[-1], strict=True))
+            for name, count in zip(("batches", "samples", "tokens"), counts, strict=True):
+                figures[f"throughput/{name}_per_sec"] = count / seconds
+                figures[f"throughput/device/{name}_per_sec"] = count / seconds / world_size()
+        return figures
+
+    def on_start(self, run: Run) -> None:
+        self._reported_at = time.monotonic()
+
+    def after_eval(self, run: Run) -> None:
+        self.evaluating += time.monotonic() - self._reported_at
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total_eval_wct": self.evaluating}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.evaluating = state["total_eval_wct"]
+
+
+@register("callback", "lr_monitor")
+class RateMonitor(Monitor):
+    """Each group's learning rate."""
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        name, groups = type(state.optimizer).__name__, state.optimizer.param_groups
+        return {f"lr-{name}/group{number}": group["lr"] for number, group in enumerate(groups)}
+
+
+@register("callback", "memory_monitor")
+class MemoryMonitor(Monitor):
+    """What torch's allocator holds on the GPU, in GB."""
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        if state.device.type != "cuda":
+            return {}
+        found = torch.cuda.memory_stats()
+        kinds = {"allocated": "allocated", "active": "active", "inactive": "inactive_split", "reserved": "reserved"}
+        return {"memory/alloc_retries": found["num_alloc_retries"]} | {
+            f"memory/{when}_{name}_mem": round(found[f"{kind}_bytes.all.{when}"] / 1e9, 4)
+            for when in ("current", "peak")
+            for name, kind in kinds.items()
+        }
+
+
+@register("callback", "runtime_estimator")
+class RuntimeEstimator(Monitor):
+    """The hours left, at this job's pace since its first step."""
+
+    _first: tuple[float, float] | None = None
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        now, done = time.monotonic(), step.after.done
+        then, done_then = self._first = self._first or (now, done)
+        left = (now - then) * max(0, 1 - done) / HOUR
+        return {"time/remaining_estimate": left / (done - done_then)} if done > done_then else {}
+
+
+@register("callback", "log_grad_norm")
+@dataclass
+class GradientNorms(Monitor):
+    """The L1 and L2 norms of the whole gradient, after clipping."""
+
+    log_optimizer_metrics: bool
+    batch_log_interval: int
+
+    def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
+        if not self.log_optimizer_metrics or step % self.batch_log_interval:
+            return {}
+        gradients = [parameter.grad for parameter in state.names if parameter.grad is not None]
+        l1, squares = sum_over_ranks(torch.stack([share_of_norm(gradients, order) for order in (1, 2)]))
+        return {"gradient_norms/l1_norm": l1, "gradient_norms/l2_norm": squares.sqrt()}
+
+
+@register("callback", "optimizer_monitor")
+class OptimizerMonitor(GradientNorms):
+    """Each parameter's gradient norm. With `decoupled_adamw`, also the norms of its weights, moment and update."""
+
+    @torch.no_grad()
+    def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
+        if step % self.batch_log_interval:
+            return {}
+        optimizer, squares = state.optimizer, dict[str, Tensor]()
+        for parameter, name in state.names.items():
+            if parameter.grad is not None:
+                name = f"module.{name}" if copies_of(parameter) == world_size() > 1 else name  # DDP's name for it
+                tensors = {"grad": parameter.grad}
+                if self.log_optimizer_metrics and isinstance(optimizer, DecoupledAdamW):
+                    tensors |= optimizer.parts_of_update(parameter)
+                squares |= {f"l2_norm/{kind}/{name}": share_of_norm([each]) for kind, each in tensors.items()}
+        squares["l2_norm/grad/global"] = torch.stack([squares[key] for key in squares if "/grad/" in key]).sum()
+        return dict(zip(squares, sum_over_ranks(torch.stack(list(squares.values()))).sqrt(), strict=True))
+
+
+@register("callback", "scheduled_gc")
+@dataclass
+class ScheduledGarbageCollector(Callback):
+    """Collects at the same steps on all ranks, so that none waits for another."""
+
+    batch_interval: int
+
+    def on_start(self, run: Run) -> None:
+        gc.disable()
+
+    def after_step(self, run: Run) -> None:
+        # The young generation is small, and left alone it would grow for the length of the interval.
+        gc.collect(2 if run.step % self.batch_interval == 0 else 0)
+
+    def on_end(self, run: Run) -> None:
+        gc.enable()
+
+
+@register("callback", "dataloader_speed")
+class LoaderMonitor(Monitor):
+    """How long the step waited for its batch."""
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        waited = round(step.waited * 1e9)
+        return {"throughput/batch_serve_time_ns": waited, "throughput/batch_serve_time_ms": waited / 1e6}
+
+
+@register("callback", "packing_efficiency")
+@dataclass
+class PackingEfficiency(Monitor):
+    """The share of computed tokens that are real."""
+
+    log_interval: int
+
+    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+        if step.batch.step % self.log_interval:
+            return {}
+        computed = sum(len(each.packing.position_ids) for each in step.batch.microbatches())
+        return {"trainer/packing_efficiency": float(step.batch.lengths.sum() / computed)}

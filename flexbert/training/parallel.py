@@ -1,0 +1,111 @@
+"""Spreading the learner over the ranks: a copy on each by DDP, or shards by `fully_shard`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from flexbert.config.fsdp import FSDPOptions
+from flexbert.config.run import RunConfig
+from flexbert.data.batch import Microbatch
+from flexbert.errors import UserError
+from flexbert.objectives.objective import Learner, Means
+from flexbert.progress import phase
+from flexbert.ranks import world_size
+from flexbert.training.dry_run import DryRun
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {torch.float32: ("fp32", "float32"), torch.bfloat16: ("bf16", "bfloat16", "amp_bf16")}
+
+
+class Parallel:
+    """Call it with a microbatch, within `training` or `evaluating`."""
+
+    def __init__(self, config: RunConfig, learner: Learner, device: torch.device, dry_run: DryRun) -> None:
+        self.learner, self.device = learner, device
+        self.module: Any = learner
+        self.offloads = bool(config.fsdp_config and config.fsdp_config.activation_cpu_offload)
+        self._sharded: list[Any] = []
+        with phase("Checking the kernels and warming up"):
+            has_unused = dry_run.warm_up(learner)
+            if world_size() == 1:
+                return
+            if config.fsdp_config and config.fsdp_config.sharding_strategy != "NO_SHARD":
+                self._sharded = _shard(learner, config.fsdp_config, device)
+                return
+            options: Any = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
+            self.module = DistributedDataParallel(learner, find_unused_parameters=has_unused, **options)
+            # After its first backward pass DDP regroups its buckets, which changes the order of its sums.
+            # Were that pass a real step, a resume would not be exact.
+            dry_run.warm_up(self.module)
+
+    def __call__(self, batch: Microbatch) -> Means:
+        return self.module(batch, self.device)
+
+    @contextmanager
+    def training(self, reduces_gradients: bool) -> Iterator[None]:
+        """Shards are reduced after every microbatch, since keeping their gradients whole would cost the memory."""
+        if not (self.learner.training and self.learner.model.training):
+            self.learner.train()
+        with ExitStack() as stack:
+            if isinstance(self.module, DistributedDataParallel) and not reduces_gradients:
+                stack.enter_context(self.module.no_sync())
+            if self.offloads:
+                stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.device.type == "cuda"))
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.learner.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in self._sharded:  # some wait for a backward pass to let go of their whole weights
+                module.reshard()
+
+
+def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
+    """The replicas, and the shards of each."""
+    replicas, shards = options.data_parallel_replicate_degree or 1, options.data_parallel_shard_degree
+    if shards < 1:
+        shards = max(1, world_size() // abs(replicas))
+    if replicas < 1:
+        replicas = world_size() // shards
+    if replicas * shards != world_size():
+        raise UserError(
+            f"fsdp_config asks for {replicas} replicas of {shards} shards, but there are {world_size()} ranks. "
+            "Change data_parallel_replicate_degree or data_parallel_shard_degree."
+        )
+    return replicas, shards
+
+
+def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list[nn.Module]:
+    """Each block is gathered as a unit. The rest stays in fp32, and so does the residual stream."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    replicas, shards = mesh_shape(options)
+    shape, names = ((replicas, shards), ("replicate", "shard")) if replicas > 1 else ((shards,), ("shard",))
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    weights = torch.float32 if options.mixed_precision == "FULL" else learner.dtype
+    gradients = learner.dtype if options.mixed_precision == "PURE" else torch.float32
+    if isinstance(chosen := options.mixed_precision, dict) and learner.dtype != torch.float32:
+        weights, gradients = (_dtype(chosen.get(key)) for key in ("param_dtype", "reduce_dtype"))
+    policy = MixedPrecisionPolicy(weights, gradients, cast_forward_inputs=False)
+    reshards = options.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
+    blocks = next((list(each) for each in learner.model.modules() if isinstance(each, nn.ModuleList)), [])
+    for block in blocks:
+        fully_shard(block, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
+    fully_shard(learner, mesh=mesh)
+    log.info(f"The model is sharded over {shards} ranks.")
+    return [*blocks, learner]
+
+
+def _dtype(name: str | None) -> torch.dtype:
+    return next((dtype for dtype, names in _DTYPES.items() if (name or "fp32") in names), torch.float16)

@@ -1,0 +1,176 @@
+"""Making each step's record, and handing it to the callbacks, the console, `metrics.jsonl` and the loggers."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+import flexbert.training.trackers  # noqa: F401  (it registers its entries)
+from flexbert import registry
+from flexbert.config.data import DEFAULT_SOURCE
+from flexbert.config.plugins import PluggableSwitches
+from flexbert.data.order.plan import Plan
+from flexbert.errors import FlexBertError, UserError
+from flexbert.model.flops import peak_flops, training_flops
+from flexbert.ranks import on_rank_zero, rank
+from flexbert.training.console import Console
+from flexbert.training.monitors import Monitor
+from flexbert.training.run import Callback, Run
+from flexbert.training.state import TrainState
+from flexbert.training.step import Step
+from flexbert.watch.metrics_file import MetricsFile
+
+log = logging.getLogger(__name__)
+
+_FOR_TRACKERS_ONLY = ("time/", "trainer/device_", "loss/train/total")  # Composer's names for what a record has
+
+
+class Reporter:
+    """Callbacks run on every rank, in the order given. The rest runs on rank 0, once the record is complete."""
+
+    def __init__(
+        self, run: Run, state: TrainState, plan: Plan, microbatch_size: int, given: Sequence[Callback] = ()
+    ) -> None:
+        self.run, self.state, self.plan, self.microbatch_size = run, state, plan, microbatch_size
+        callbacks = _build(run.config.callbacks)
+        for callback in given:
+            name = type(callback).__qualname__
+            callbacks[f"{name} {len(callbacks)}" if name in callbacks else name] = _checked(callback, name)
+        loggers: dict[str, Callback] = {}
+        on_rank_zero(lambda: loggers.update(_build(run.config.loggers)))
+        self.callbacks, self.loggers, self.by_name = (
+            list(callbacks.values()),
+            list(loggers.values()),
+            callbacks | loggers,
+        )
+        self.monitors = [callback for callback in self.callbacks if isinstance(callback, Monitor)]
+        self.console = Console(run.config)
+        self.error: FlexBertError | None = None  # on rank 0; the next step tells the others
+        self._file: MetricsFile | None = None
+        self._step: Step | None = None
+        self._initial: dict[str, float] = {}
+        monitor = run.config.callbacks.speed_monitor
+        self._peak_flops = (monitor and monitor.gpu_flops_available) or peak_flops(state.device, state.learner.dtype)
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """A collective."""
+        with ExitStack() as ends:
+
+            def start(callbacks: list[Callback]) -> None:
+                for callback in callbacks:
+                    callback.on_start(self.run)
+                    ends.callback(callback.on_end, self.run)
+
+            ends.callback(self.console.close)
+            on_rank_zero(lambda: start(self.loggers))
+            start(self.callbacks)
+            yield
+
+    def rewind(self) -> None:
+        """A collective. The run goes on from the state's clock, and any later lines are dropped."""
+        run, clock = self.run, self.state.clock
+        run.step, run.tokens, run.metrics, self._step = clock.step, clock.tokens, {}, None
+
+        def reopen() -> None:
+            self._file = MetricsFile(run.folder, run.step) if run.folder else None
+
+        on_rank_zero(reopen)
+
+    def measure(self, step: int) -> dict[str, Tensor]:
+        """A collective, while the step's gradients exist."""
+        return {name: value for each in self.monitors for name, value in each.measure(step, self.state).items()}
+
+    def after_step(self, step: Step, figures: dict[str, float]) -> None:
+        run, batch, clock = self.run, step.batch, step.after
+        if batch.step > step.before.step + 1:
+            log.info(f"Passed over steps {step.before.step + 1} to {batch.step - 1}, by skip_steps.")
+        run.step, run.tokens, corpus = clock.step, clock.tokens, run.config.train_loader.corpus
+        run.metrics = {
+            "step": clock.step,
+            "tokens": clock.tokens,
+            "loss": figures["loss"],
+            "lr": self.state.optimizer.param_groups[0]["lr"],
+            "batch_digest": batch.digest,
+            "batch_tokens": batch.global_tokens,
+            "samples": clock.samples,
+            "epoch": round(self.plan.epochs_after(batch.step), 6),
+            "done": round(clock.done, 9),
+            "seconds": round(step.seconds, 6),
+            "time": round(time.time(), 3),
+            **({"resumed": True} if step.before.step and not self._step else {}),
+            **self._initial,
+            **figures,
+            **self._speed(step),
+            **(self.plan.progress_by_source(batch.step) if corpus and corpus.streams else {}),
+            **{f"time/{name}": count for name, count in step.before.counters().items()},
+            "loss/train/total": figures["loss"],
+            "trainer/device_train_microbatch_size": self.microbatch_size,
+        }
+        self._step, self._initial = step, {}
+        for monitor in self.monitors:
+            run.metrics |= monitor.figures(step, self.state)
+        for callback in self.callbacks:
+            callback.after_step(run)
+
+    def after_eval(self, scores: dict[str, dict[str, float]]) -> None:
+        for name, figures in scores.items():
+            label = "eval" if name == DEFAULT_SOURCE else f"eval/{name}"
+            self.run.metrics |= {f"metrics/{label}/{key}": value for key, value in figures.items()}
+            if rank() == 0:
+                self.console.evaluation(label, self.run.step, figures)
+        for callback in (*self.callbacks, *self.loggers):
+            callback.after_eval(self.run)
+        if self._step is None:  # `eval_first` has no step of its own, so its scores go on the first step's line
+            self._initial = {f"initial/{key}": value for key, value in self.run.metrics.items()}
+
+    def log_step(self) -> None:
+        if rank() > 0 or self._step is None:
+            return
+        self.run.metrics = record = {key: _plain(value) for key, value in self.run.metrics.items()}
+        self.console.step(record, self._step.before, self._step.after)
+        try:
+            if self._file and not self.error:
+                self._file.append({key: record[key] for key in record if not key.startswith(_FOR_TRACKERS_ONLY)})
+            for logger in self.loggers:
+                logger.after_step(self.run)
+        except FlexBertError as error:
+            self.error = error
+
+    def flush(self) -> None:
+        """A checkpoint must not get ahead of the lines on disk, or a resume would leave a gap."""
+        if self.error:
+            raise self.error
+        if self._file:
+            self._file.sync()
+
+    def after_save(self) -> None:
+        for callback in (*self.callbacks, *self.loggers):
+            callback.after_save(self.run)
+
+    def _speed(self, step: Step) -> dict[str, float]:
+        batch, speed = step.batch, {"tokens_per_second": round(step.batch.global_tokens / step.seconds, 1)}
+        if self._peak_flops and self.run.config.model.name != "hf_bert":
+            flops = training_flops(self.run.config.model.architecture, batch.lengths, batch.targets)
+            speed["mfu"] = sum(flops.values()) / step.seconds / self._peak_flops
+        return speed
+
+
+def _build(section: PluggableSwitches) -> dict[str, Callback]:
+    entries = section.enabled().items()
+    built = {f"{section.kind} {name}": registry.build(section.kind, name, dict(options)) for name, options in entries}
+    return {name: _checked(callback, name) for name, callback in built.items()}
+
+
+def _checked(callback: Any, name: str) -> Callback:
+    if not isinstance(callback, Callback):
+        raise UserError(f"{name} must be an instance of a subclass of flexbert.Callback, not {callback!r}.")
+    return callback
+
+
+def _plain(value: Any) -> Any:
+    """A callback may leave a tensor or a NumPy number."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,52 @@
+"""What users' code sees of training: the run, and the events of a callback."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from flexbert.config.run import RunConfig
+
+
+@dataclass
+class Run:
+    """A run, as of the last step that has been reported."""
+
+    config: RunConfig = field(repr=False)
+    model: nn.Module = field(repr=False)
+    folder: Path | None
+    step: int
+    tokens: int
+    metrics: dict[str, Any] = field(default_factory=dict)  # of that step; what a callback adds is logged
+    stop_requested: bool = False
+
+    def stop(self) -> None:
+        """Ask for the run to save and end. Started again, it goes on."""
+        self.stop_requested = True
+
+
+class Callback:
+    """Watches a run, on every rank. A logger is a callback that runs on rank 0, after the others and the evaluation."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first step of this job, and after `load_state_dict`."""
+
+    def after_step(self, run: Run) -> None:
+        """`run.model` has the weights that the step left. Leave them and their gradients alone."""
+
+    def after_eval(self, run: Run) -> None:
+        """`run.metrics` has the scores too."""
+
+    def after_save(self, run: Run) -> None:
+        """A checkpoint is whole in `run.folder`."""
+
+    def on_end(self, run: Run) -> None:
+        """However the job ends, short of a kill."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and tensors. Rank 0's are saved with the run, and every rank gets them back."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` gave."""

@@ -1,0 +1,147 @@
+"""All that training changes, as one object. It can be stored or restored between any two steps."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from typing import Any
+
+import torch
+
+from flexbert.checkpoint.format import FORMAT_VERSION, Checkpoint
+from flexbert.checkpoint.saver import snapshot
+from flexbert.checkpoint.start import Start
+from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock
+from flexbert.errors import UserError
+from flexbert.objectives.objective import Learner
+from flexbert.optim.ema import EMA
+from flexbert.optim.gradients import LossScale
+from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
+from flexbert.ranks import is_sharded, placed_like, world_size
+from flexbert.training.run_plan import RunPlan
+
+log = logging.getLogger(__name__)
+
+
+class TrainState:
+    """Its stored form is Composer's, with what is ours under `flexbert`."""
+
+    def __init__(self, config: RunConfig, learner: Learner, run_plan: RunPlan, device: torch.device) -> None:
+        self.config = config
+        self.device = device
+        self.learner = learner
+        self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in learner.named_parameters()}
+        self.optimizer = build_optimizer(config.optimizer, learner.model, learner.objective)
+        self.schedule: Callable[[Clock], float] = run_plan.schedule
+        self.loss_scale = LossScale(device, enabled=learner.dtype == torch.float16)
+        ema = config.algorithms.ema
+        self.ema = ema and EMA(ema, dict(learner.named_parameters()), run_plan.timeline)
+        self.callbacks: dict[str, Any] = {}
+        self.clock = Clock(run_plan.timeline)
+        self.seed = config.seed
+        self.seconds = 0.0  # in steps, over all of the run's jobs
+        self.ended_early = False
+        self._configured = hyperparameters(self.optimizer, config.optimizer)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.ended_early or self.clock.done >= 1
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within it, the model has the weights that are evaluated and stored."""
+        return self.ema.swapped_in() if self.ema else nullcontext()
+
+    def snapshot(self, description: dict[str, Any], weights_only: bool = False) -> dict[str, Any]:
+        """A collective."""
+        ours = {"format_version": FORMAT_VERSION, **description, "plug_ins": _states_of(self._plug_ins())}
+        layout = {"world_size": world_size(), "precision": self.config.precision, "device": self.config.device}
+        optimizers = {type(self.optimizer).__qualname__: named_state(self.optimizer, self.names)}
+        with self.averaged():
+            state = {
+                "model": self.learner.model.state_dict(prefix="model.", keep_vars=True),
+                **({} if weights_only else {"optimizers": optimizers}),
+                "algorithms": [("EMA", self.ema.state_dict())] if self.ema else [],
+                "callbacks": _states_of(self.callbacks),
+                "scaler": {"ClosureGradScaler": self.loss_scale.state_dict()},
+                "timestamp": {"Timestamp": self.clock.to_timestamp(self.seconds)},
+                "rank_zero_seed": self.seed,
+                "run_name": self.config.run_name,
+                "schedulers": {},
+                "integrations": {},
+                "metadata": layout,
+                "flexbert": ours | {"finished": self.is_finished, "ended_early": self.ended_early},
+            }
+            return snapshot(state)
+
+    def check_storable(self) -> None:
+        """Now, and not at the first save."""
+        snapshot(_states_of(self.callbacks | self._plug_ins()))
+
+    def restore(self, start: Start) -> None:
+        """Composer's own loader is not used, because it runs code from the file."""
+        if (checkpoint := start.checkpoint) is None:
+            return
+        _load_module(self.learner.model, checkpoint.weights)
+        plug_ins, stored = self._plug_ins(), checkpoint.flexbert_state.get("plug_ins", {})
+        if own_weights := stored.get(name := f"objective {self.config.chosen_objective.name}"):
+            _load_module(plug_ins.pop(name), own_weights)
+        if start.weights_only:
+            return
+        self._restore_optimizer(checkpoint, start.restart_override)
+        if self.ema:
+            self.ema.load_state_dict(dict(checkpoint.state.get("algorithms", [])).get("EMA", {}))
+        if start.reset_time:
+            log.info(f"Starting a new stage from {checkpoint.path}, with the clock at zero")
+            return
+
+        self.clock = clock = Clock.from_timestamp(self.clock.timeline, checkpoint.timestamp)
+        self.seconds = checkpoint.timestamp["total_wct"].total_seconds()
+        self.seed = checkpoint.state["rank_zero_seed"]
+        if self.seed != self.config.seed:
+            log.warning(f"The run keeps its seed, {self.seed}, although the config now says {self.config.seed}.")
+        self.loss_scale.load_state_dict(next(iter(checkpoint.state.get("scaler", {}).values()), {}))
+        stored = checkpoint.state.get("callbacks", {}) | stored
+        for name, part in (self.callbacks | plug_ins).items():
+            if stored.get(name):
+                part.load_state_dict(deepcopy(stored[name]))
+        log.info(f"Resumed at step {clock.step}, {clock.tokens:,} tokens, epoch {clock.epoch}, from {checkpoint.path}")
+
+    def _plug_ins(self) -> dict[str, Any]:
+        objective, scheduler = self.config.chosen_objective.name, self.config.scheduler.name
+        return {f"objective {objective}": self.learner.objective, f"scheduler {scheduler}": self.schedule}
+
+    def _restore_optimizer(self, checkpoint: Checkpoint, override: bool) -> None:
+        optimizer, stored = self.optimizer, checkpoint.state.get("optimizers", {})
+        kind = type(optimizer).__qualname__
+        if kind not in stored or not load_named_state(optimizer, self.names, stored[kind]):
+            raise UserError(
+                f"{checkpoint.path} was trained with another optimizer.name, optimizer.filter_bias_norm_wd or "
+                f"optimizer.groups (it holds {', '.join(stored) or 'no optimizer'}). "
+                "Change that back, or start a new save_folder with load_path and load_weights_only: true."
+            )
+        # After its own restart_override, upstream has the peak rate only in its scheduler's state.
+        for scheduler in checkpoint.state.get("schedulers", {}).values():
+            for group, peak in zip(optimizer.param_groups, scheduler["base_lrs"], strict=True):
+                group["initial_lr"] = peak
+
+        kept: dict[str, Any] = {}
+        found = hyperparameters(optimizer, self.config.optimizer)
+        for group, theirs, wanted in zip(optimizer.param_groups, found, self._configured, strict=True):
+            group.update(wanted if override else wanted | theirs)
+            kept |= {key: value for key, value in theirs.items() if not override and value != wanted.get(key, value)}
+        if kept:
+            log.warning(
+                f"The optimizer keeps the checkpoint's settings, {kept}. To use the config's, "
+                "start from it with load_path and restart_override: true."
+            )
+
+
+def _states_of(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: state for name, part in parts.items() if hasattr(part, "state_dict") and (state := part.state_dict())}
+
+
+def _load_module(module: torch.nn.Module, stored: dict[str, Any]) -> None:
+    """In place, into shards if that is what the module has."""
+    sharded = {name: value for name, value in module.state_dict().items() if is_sharded(value)}
+    module.load_state_dict(stored | {name: placed_like(stored[name], value) for name, value in sharded.items()})
