@@ -1,8 +1,10 @@
 """Writing a model as a folder: a standard ModernBERT, or our own format. Either is checked before it appears."""
 
 import json
+import logging
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import nn
@@ -10,9 +12,14 @@ from torch import nn
 from flexbert.convert import huggingface
 from flexbert.convert.load import build_model, load_model
 from flexbert.convert.stored import StoredModel, save_weights
-from flexbert.data.tokenizer import Tokenizer, portable_files
-from flexbert.errors import FlexBertError
+from flexbert.data.tokenizer import Tokenizer, portable_files, tokenizer_from
+from flexbert.errors import FlexBertError, UserError
 from flexbert.files import atomic_folder, write_files
+from flexbert.model.savable import SavableModel
+from flexbert.model.tasks import MODELS
+from flexbert.ranks import is_sharded
+
+log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # of the largest logit
 _CARD = """---
@@ -35,7 +42,27 @@ Before you publish it, describe its training data, licence and evaluation here.
 """
 
 
-def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer, out: Path) -> float:
+def save_pretrained(model: SavableModel, out: Path) -> None:
+    """As in transformers, the folder may exist: a model in it is replaced, and other files stay."""
+    if any(map(is_sharded, model.parameters())):
+        raise UserError("This model is sharded over the ranks. Save flexbert.load_model(run.folder) instead.")
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    task = next(name for kind in type(model).__mro__ for name in MODELS if MODELS[name] is kind)
+    stored = replace(model.origin or StoredModel("The model", {}), weights=weights, config=model.config, task=task)
+    tokenizer = tokenizer_from(stored.tokenizer_files) if stored.tokenizer_files else None
+    out.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=out) as scratch, torch.random.fork_rng([]):  # the check draws new models
+        try:
+            export_for_transformers(stored, tokenizer, new := Path(scratch) / out.resolve().name)
+        except huggingface.NotModernBert:
+            log.warning(f"This is no standard ModernBERT, so only flexbert.load_model opens {out}.")
+            export_for_flexbert(stored, tokenizer, new)
+        for path in new.iterdir():
+            if path.name != "README.md" or not (out / path.name).exists():
+                path.replace(out / path.name)
+
+
+def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer | None, out: Path) -> float:
     """Returns how far transformers' logits are from ours."""
     import transformers
 
@@ -55,7 +82,8 @@ def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer, out: Path
             parameters=sum(parameter.numel() for parameter in ours.parameters()),
             auto_class=f"AutoModelFor{kind}",
         )
-        write_files(folder, {"README.md": card, **portable_files(tokenizer, config["max_position_embeddings"])})
+        files = portable_files(tokenizer, config["max_position_embeddings"]) if tokenizer else {}
+        write_files(folder, {"README.md": card, **files})
         theirs = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder)
         return _check_logits(ours, theirs, stored)
 

@@ -64,6 +64,10 @@ CLASSES = {
 }
 
 
+class NotModernBert(UserError):
+    """The architecture has an option that transformers' ModernBERT lacks."""
+
+
 def config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
     """From a config.json that transformers 4 or 5 wrote."""
     from transformers import ModernBertConfig
@@ -99,12 +103,12 @@ def task_of(stored: dict[str, Any]) -> tuple[str, list[str]]:
     return task, [names[key] for key in sorted(names, key=int)]
 
 
-def config_for(config: FlexBertConfig, task: str, labels: list[str], tokenizer: Tokenizer) -> dict[str, Any]:
+def config_for(config: FlexBertConfig, task: str, labels: list[str], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """A config.json in the keys of transformers 4.48, which 5 reads too."""
     other_head = "head_class_" if task == "masked_lm" else "head_pred_"
     ours = {name: value for name, value in config.to_dict().items() if not name.startswith(other_head)}
     if obstacles := _obstacles(config, ours):
-        raise UserError(
+        raise NotModernBert(
             f"ModernBERT cannot express {'; '.join(obstacles)}. Save the model with --format flexbert instead, "
             "and open it with flexbert.load_model."
         )
@@ -123,9 +127,9 @@ def config_for(config: FlexBertConfig, task: str, labels: list[str], tokenizer: 
         "local_attention": config.sliding_window if config.sliding_window > 0 else 128,
         "classifier_pooling": "mean" if config.pooling_type == "mean" else "cls",
         "initializer_cutoff_factor": config.init_cutoff_factor or 3.0,
-        "pad_token_id": tokenizer.pad_token_id,
-        **dict.fromkeys(("cls_token_id", "bos_token_id"), tokenizer.cls_token_id),
-        **dict.fromkeys(("sep_token_id", "eos_token_id"), tokenizer.sep_token_id),
+        "pad_token_id": (tokenizer or config).pad_token_id,
+        **dict.fromkeys(("cls_token_id", "bos_token_id"), tokenizer and tokenizer.cls_token_id),
+        **dict.fromkeys(("sep_token_id", "eos_token_id"), tokenizer and tokenizer.sep_token_id),
     }
     labels = labels or [f"LABEL_{number}" for number in range(theirs["num_labels"])]
     del theirs["num_labels"]

@@ -1,5 +1,6 @@
 """From a stored model to one that runs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -22,5 +23,6 @@ def build_model(stored: StoredModel) -> nn.Module:
         model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(**stored.hf_config))
     else:
         model = MODELS[stored.task](stored.architecture.for_any_machine())
+        model.origin = replace(stored, weights={})
     load_weights(model, stored.weights, stored.origin)
     return model.eval()

@@ -14,6 +14,7 @@ from flexbert.model.encoder import FlexBertModel
 from flexbert.model.initialization import initialize
 from flexbert.model.padded import Output, Unpadder, shaped
 from flexbert.model.parts import ACTIVATIONS, Linear, Norm
+from flexbert.model.savable import SavableModel
 
 Encode = Callable[..., Tensor]
 """Runs the encoder on the batch: for all tokens, or for some `rows`."""
@@ -41,7 +42,7 @@ class ClassifierHead(nn.Module):
         return self.drop(self.norm.plain(self.act(self.dense(hidden)), kernels))
 
 
-class FlexBertForSequenceClassification(nn.Module):
+class FlexBertForSequenceClassification(SavableModel):
     """The encoder with a head that labels or scores each document."""
 
     def __init__(self, config: FlexBertConfig) -> None:

@@ -10,6 +10,7 @@ from flexbert.model.encoder import FlexBertModel
 from flexbert.model.initialization import initialize
 from flexbert.model.padded import Output, Unpadder, shaped
 from flexbert.model.parts import ACTIVATIONS, Linear, Norm
+from flexbert.model.savable import SavableModel
 
 
 class PredictionHead(nn.Module):
@@ -25,7 +26,7 @@ class PredictionHead(nn.Module):
         return self.norm.plain(self.act(self.dense(hidden)), kernels)
 
 
-class FlexBertForMaskedLM(nn.Module):
+class FlexBertForMaskedLM(SavableModel):
     """The encoder with a head that predicts tokens."""
 
     def __init__(self, config: FlexBertConfig) -> None:

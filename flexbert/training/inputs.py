@@ -1,6 +1,7 @@
 """Opening what a run reads, and checking that it fits together. No other rank is needed for this."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from flexbert.config.data import DEFAULT_SOURCE, ReadingOrder
@@ -25,10 +26,9 @@ class Inputs:
     pretrained: StoredModel | None
     hf_config: Any = None
 
-    def description(self, config: RunConfig) -> dict[str, Any]:
-        """What a checkpoint holds of them."""
-        tokenizer = portable_files(self.tokenizer) if self.tokenizer.is_fast else {}
-        return {"config": config.to_dict(), "tokenizer": tokenizer}
+    @cached_property
+    def tokenizer_files(self) -> dict[str, str]:
+        return portable_files(self.tokenizer) if self.tokenizer.is_fast else {}
 
 
 def open_inputs(config: RunConfig) -> Inputs:

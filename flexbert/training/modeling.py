@@ -17,6 +17,7 @@ from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.convert.weights import check_weights
 from flexbert.errors import UserError
+from flexbert.model.savable import SavableModel
 from flexbert.model.tasks import MODELS, model_task
 from flexbert.objectives.objective import Learner, Objective
 from flexbert.training.hf_bert import new_hf_model
@@ -57,6 +58,10 @@ def new_model(config: RunConfig, inputs: Inputs, downloads_weights: bool = False
     architecture = config.model.architecture.model_copy(update={"compile_model": False})
     model: Any = MODELS[model_task(config.task.kind) if config.task else "masked_lm"](architecture)
     model.bert.gradient_checkpointing = config.recomputes_blocks
+    model.origin = stored = StoredModel(config.run_name, {}, architecture, tokenizer_files=inputs.tokenizer_files)
+    if task := config.task:
+        stored.task, stored.labels = model_task(task.kind), task.label_names or []
+        stored.task_inputs = task.model_dump(include=set(TaskInputs.model_fields))
     return model
 
 
@@ -78,12 +83,8 @@ def dtype_on(device: torch.device, config: RunConfig) -> torch.dtype:
     return torch.float32
 
 
-def describe_model(config: RunConfig, model: Any) -> dict[str, Any]:
+def describe_model(model: Any) -> dict[str, Any]:
     """What a checkpoint needs for the model to be built again."""
-    if config.model.name == "hf_bert":
+    if not isinstance(model, SavableModel):
         return {"model_name": "hf_bert", "model_config": json.loads(model.config.to_json_string(use_diff=False))}
-    stored = StoredModel("", {}, model.config)
-    if task := config.task:
-        stored.task, stored.labels = model_task(task.kind), task.label_names or []
-        stored.task_inputs = task.model_dump(include=set(TaskInputs.model_fields))
-    return stored.description()
+    return model.origin.description()

@@ -67,7 +67,8 @@ class Trainer:
         self.evaluator = Evaluator(config, inputs, self.parallel, microbatch_size)
         self.best = BestScores(config, inputs) if config.task else None
         self.saver = folder and Saver(folder)
-        self.description = inputs.description(config) | {"eras": [each.to_dict() for each in run_plan.phases]}
+        phases = [each.to_dict() for each in run_plan.phases]
+        self.description = {"config": config.to_dict(), "tokenizer": inputs.tokenizer_files, "eras": phases}
 
         self.run = Run(config, learner.model, folder.path if folder else None, step=0, tokens=0)
         self.reporter = Reporter(self.run, self.state, self.plan, microbatch_size, callbacks)
@@ -195,7 +196,7 @@ class Trainer:
         if self.saver:
             name = BEST_NAME if best else checkpoint_name(self.state.clock.epoch, self.state.clock.step)
             with phase(f"Saving {self.saver.folder.path / name}", stage="save"):
-                description = self.description | {"model": describe_model(self.config, self.run.model)}
+                description = self.description | {"model": describe_model(self.run.model)}
                 description["cursors"] = self.plan.cursors_after(self.state.clock.step)
                 self.saver.write(name, self.state.snapshot(description, best), first=self.reporter.flush)
                 self.saver.wait()

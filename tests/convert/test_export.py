@@ -78,3 +78,24 @@ def test_a_changed_vocabulary_keeps_each_tokens_embedding(project):
     adopt_weights(new, read_model("saved"), load_tokenizer("other"))
     before, after = old.decoder.weight, new.decoder.weight
     torch.testing.assert_close(after[[9, 100, 7]], torch.stack([before[9], before[7], before[[50, 60]].mean(0)]))
+
+
+def test_save_pretrained_writes_a_model_with_its_tokenizer_and_replaces_an_older_one(project):
+    model, input_ids = flexbert.train("config.yaml", "max_duration=2ba").model, torch.arange(5, 30)[None]
+    model.save_pretrained("saved")
+    (project.folder / "saved/README.md").write_text("Mine")
+    again = flexbert.load_model("saved")
+    again.decoder.bias.data += 1
+    again.save_pretrained("saved")
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained("saved")
+    torch.testing.assert_close(theirs(input_ids).logits, model(input_ids).logits + 1)
+    assert len(transformers.AutoTokenizer.from_pretrained("saved")) == 96
+    assert (project.folder / "saved/README.md").read_text() == "Mine"
+
+
+@pytest.mark.parametrize("normalization", ["layernorm", "rmsnorm"])
+def test_save_pretrained_takes_any_architecture_with_no_tokenizer(project, normalization):
+    config = project.config(f"model.model_config.normalization={normalization}").model.architecture
+    model, input_ids = flexbert.FlexBertForSequenceClassification(config).eval(), torch.arange(5, 30)[None]
+    model.save_pretrained("saved")
+    torch.testing.assert_close(flexbert.load_model("saved")(input_ids).logits, model(input_ids).logits)

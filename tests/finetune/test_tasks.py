@@ -95,9 +95,14 @@ def test_a_task_learns_resumes_exactly_and_exports(project, kind):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_the_metrics_are_scikit_learns_on_an_odd_number_of_samples(project, kind, ranks):
-    """After two steps, so that the model is still often wrong."""
+    """After a step or two, so that the model is still often wrong."""
     rows = write_task(project.folder, kind)
-    project.train("global_eval_batch_size=8", "device=cpu", config=config_for("run", epochs=0.2), ranks=ranks)
+    project.train(
+        "global_eval_batch_size=8",
+        "device=cpu",
+        config=config_for("run", epochs=0.1 if "choice" in kind else 0.2),
+        ranks=ranks,
+    )
     found, expected = (
         json.loads(Path("run/metrics.json").read_text()),
         oracle_scores(kind, [row["label"] for row in rows], predictions("run")),

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from flexbert.kernels.triton.launch import Value, launch
+from flexbert.kernels.triton.launch import Value, cdiv, launch
 
 BLOCK = 4096
 
@@ -61,18 +61,19 @@ class FusedPasses:
         table = [[*(tensor.data_ptr() for tensor in row), row[0].numel()] for row in rows]
         self.table = torch.tensor(table, pin_memory=device.type == "cuda").to(device, non_blocking=True)
         self.owners, self.firsts = _blocks(tuple(row[-1] for row in table), device)
+        self._layout = self.table, self.owners, self.firsts
 
     def moments(self, weights: Tensor, eps: float) -> Tensor:
         sums = torch.empty_like(self.owners, dtype=torch.float32)
-        launch(_moments, (len(sums),), self.table, self.owners, self.firsts, weights, sums, eps**2, BLOCK=BLOCK)
+        launch(_moments, (len(sums),), sums.device, *self._layout, weights, sums, eps**2, BLOCK=BLOCK)
         return torch.segment_reduce(sums, "sum", offsets=self.firsts, unsafe=True)
 
     def update(self, rates: Tensor, decay: float, eps: float) -> None:
-        launch(_update, (len(self.owners),), self.table, self.owners, self.firsts, rates, decay, eps, BLOCK=BLOCK)
+        launch(_update, (len(self.owners),), rates.device, *self._layout, rates, decay, eps, BLOCK=BLOCK)
 
 
 @lru_cache(maxsize=256)
 def _blocks(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """The tensor of each block, and the first block of each tensor. An empty shard has one block too."""
-    counts = torch.tensor([0, *(max(1, triton.cdiv(size, BLOCK)) for size in sizes)])
+    counts = torch.tensor([0, *(max(1, cdiv(size, BLOCK)) for size in sizes)])
     return torch.repeat_interleave(counts[1:]).to(device), counts.cumsum(0).to(device)
