@@ -114,7 +114,7 @@ class FlexBertModel(nn.Module):
         return not (draws and self.training and stream.is_cpu)
 
     def _replays(self, stream: Tensor) -> bool:
-        short = stream.is_cuda and len(stream) <= graphs.MOST_TOKENS
+        short = stream.device.type in graphs.DEVICES and len(stream) <= graphs.MOST_TOKENS
         return self.config.cuda_graphs and short and self.training and torch.is_grad_enabled()
 
     def _replay(self, stream: Tensor, packing: Packing, kernels: Kernels) -> Tensor:

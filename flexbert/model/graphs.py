@@ -15,15 +15,16 @@ from torch import Tensor, nn
 from flexbert.errors import UserError
 from flexbert.kernels.packing import Packing
 
-MOST_TOKENS = 8192  # above this, the card is the slower of the two
+DEVICES = ["cuda"]
+FEWEST_TOKENS, MOST_TOKENS = 256, 8192  # above that, the card is the slower of the two
 
 Run = Callable[[Tensor, Packing], Tensor]
 
 
 def bucket_size(tokens: int) -> int:
     """256, 384, 512, 768, 1,024 and so on: at most a third is padding."""
-    power = max(256, 1 << (tokens - 1).bit_length())
-    return power * 3 // 4 if power > 256 and tokens <= power * 3 // 4 else power
+    power = max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
+    return power * 3 // 4 if power > FEWEST_TOKENS and tokens <= power * 3 // 4 else power
 
 
 class Recorder:
