@@ -49,11 +49,11 @@ class Traffic(TorchDispatchMode):
         group = next(name for module, name in GROUPS.items() if module.__name__ == kernel.fn.__module__)
         moved = size_of(arguments)
         if group == "attention":  # it takes Q, K and V twice; the backward pass counts once, though it has two kernels
-            moved = 0 if kernel is attention.dkdv_kernel else moved - size_of(arguments[0])
+            moved = 0 if kernel is attention.attention_dkdv else moved - size_of(arguments[0])
         elif group == "softmax and loss":
             moved *= 3  # it reads the logits twice, and writes over them
-        elif kernel in (rope.product_kernel, glu.forward_kernel, glu.backward_kernel):
-            plain = size_of(arguments[: 4 if kernel is glu.forward_kernel else 3])
+        elif kernel in (rope.rope_product, glu.glu_product, glu.glu_product_backward):
+            plain = size_of(arguments[: 4 if kernel is glu.glu_product else 3])
             self.bytes[PRODUCTS] += plain
             group, moved = f"{group}, within the products", moved - plain
         self.bytes[group] += moved

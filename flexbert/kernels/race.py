@@ -43,6 +43,11 @@ class Result(NamedTuple):
     deterministic: bool = True
     failure: str | None = None
 
+    @property
+    def is_wrong(self) -> bool:
+        """A tile that is too large for a small card is no fault."""
+        return self.failure is not None and "OutOfResources" not in self.failure
+
 
 class Outcome(NamedTuple):
     """What a race decided."""
@@ -65,7 +70,7 @@ def race_kernels(
 ) -> Outcome:
     """`lengths` are a microbatch's documents, and `kept` is a checkpoint's choice. `again` ignores the cache."""
     race = _Race(Selection(config, device, dtype), lengths, gather, wide)
-    setting = _setting(config, device, dtype, lengths)
+    setting = _setting(config, device, dtype)
     operations = [each for each in operations_of(config) if candidates(each, config, device, dtype)]
     if device.type == "cuda":  # a rank that lacks a package still takes part in every exchange
         operations = operations_of(config)
@@ -86,11 +91,12 @@ def race_kernels(
                 spent += _SHARES[operation]
                 if not race.keep(operation, known.get(operation)):
                     race.run(operation, torch.inf if wide else started + BUDGET_SECONDS * spent / total)
-        if resumed and any(race.selection.names.get(each) != name for each, name in resumed.items()):
+        if resumed and race.selection.names != resumed:
             log.warning("Not all of the checkpoint's kernels run here, so the bits may differ from an unbroken run's.")
 
     choice = {"version": FORMAT_VERSION, "setting": setting, "names": race.selection.names}
-    if any(race.table.values()) and not (resumed or race.selection.failures):  # a failure may be mended by next time
+    results = [result for each in race.table.values() for result in each.values()]
+    if results and not resumed and not any(result.is_wrong for result in results):  # that may be mended by next time
         _write(cache, choice)
     race.log_cost_of_determinism()
     if device.type == "cuda":
@@ -122,8 +128,8 @@ class _Race:
         entrants = self._candidates(operation, self.wide)
         results = self.table[operation] = _pool(self.gather(self._measure(operation, entrants, deadline)))
         for name, result in results.items():
-            if result.failure and "OutOfResources" not in result.failure:  # a tile may be too large for a small card
-                self.selection.report(operation, name, result.failure)
+            if result.is_wrong:
+                self.selection.report(operation, name, str(result.failure))
         if winner := _fastest(results, self.selection.config.wants_determinism):
             self.selection.take(operation, winner, entrants[winner])
         elif winner := _fastest(results, deterministic=False):  # the reference would be no more exact, and far slower
@@ -217,10 +223,11 @@ def _fastest(results: dict[str, Result], deterministic: bool) -> str | None:
     return min(times, key=times.__getitem__, default=None)
 
 
-def _setting(config: FlexBertConfig, device: torch.device, dtype: torch.dtype, lengths: list[int]) -> dict[str, Any]:
+def _setting(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """What a choice was made for. While this stays the same, a resume keeps it."""
     keys = (
         *("hidden_size", "intermediate_size", "num_attention_heads", "sliding_window", "residual_dtype"),
+        *("attention_layer", "attention_probs_dropout_prob", "rotary_emb_dim", "rotary_emb_interleaved"),
         *("attention_backend", "kernels", "use_fa2", "wants_determinism", "cuda_graphs"),
     )
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

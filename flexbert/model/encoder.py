@@ -57,7 +57,7 @@ class FlexBertModel(nn.Module):
         self.encoder = nn.ModuleDict({"layers": nn.ModuleList(blocks)})  # nested as upstream's names are
         self.final_norm = Norm(config, absent=not config.final_norm)
         self._kernels: dict[tuple[torch.device, torch.dtype], Kernels] = {}
-        self._compiled = False
+        self.is_compiled = False
         self._graphs: graphs.Graphs | None = None
         if config.compile_model:
             self.compile_blocks()
@@ -77,7 +77,7 @@ class FlexBertModel(nn.Module):
         """
         kernels, packing = self.kernels(), packing.with_spans()
         stream = self.embeddings(input_ids, token_type_ids, packing, kernels)
-        early = rows if hidden_states is None and self._can_drop_rows(stream) else None
+        early = rows if hidden_states is None and self.can_drop_rows(stream) else None
         if hidden_states is None and self._replays(stream):
             early, hidden = None, self._replay(stream, packing, kernels)
         else:
@@ -91,7 +91,7 @@ class FlexBertModel(nn.Module):
         recompute = self.gradient_checkpointing and self.training
         if hidden_states is not None:
             hidden_states.append(stream)
-        for block, table in zip(blocks, self._rope_tables(packing.max_seqlen, stream.device), strict=True):
+        for block, table in zip(blocks, self.rope_tables(packing.max_seqlen, stream.device), strict=True):
             run = partial(checkpoint, block, use_reentrant=False) if recompute else block
             stream, update = run(
                 stream, update, Context(kernels, packing, table, rows if block is blocks[-1] else None)
@@ -100,14 +100,14 @@ class FlexBertModel(nn.Module):
                 hidden_states.append(stream if update is None else stream + update)
         return self.final_norm(stream, update, kernels)[1]
 
-    def _rope_tables(self, length: int, device: torch.device) -> list[Tensor | None]:
+    def rope_tables(self, length: int, device: torch.device) -> list[Tensor | None]:
         """One for each layer. They are looked up anew, since a schedule may change the base."""
         return [
             rope_table(each.rope_dim, each.rope_base, length, device) if each.rope_dim else None
             for each in self.config.layers
         ]
 
-    def _can_drop_rows(self, stream: Tensor) -> bool:
+    def can_drop_rows(self, stream: Tensor) -> bool:
         """A CPU draws its masks row after row, and a seed's run there stays the same from release to release."""
         config = self.config
         draws = config.attn_out_dropout_prob or config.mlp_dropout_prob or config.hidden_act == "rrelu"
@@ -118,12 +118,12 @@ class FlexBertModel(nn.Module):
         return self.config.cuda_graphs and short and self.training and torch.is_grad_enabled()
 
     def _replay(self, stream: Tensor, packing: Packing, kernels: Kernels) -> Tensor:
-        if self._compiled or self.gradient_checkpointing:
+        if self.is_compiled or self.gradient_checkpointing:
             raise UserError("cuda_graphs goes with neither compiling nor gradient_checkpointing. Turn one off.")
         if self._graphs is None:
             encoding = nn.ModuleList([self.encoder, self.final_norm])
             self._graphs = graphs.Graphs(encoding, self._encode, graphs.Recorder(stream.device))
-        return self._graphs(stream, packing, [kernels, *self._rope_tables(graphs.MOST_TOKENS, stream.device)])
+        return self._graphs(stream, packing, [kernels, *self.rope_tables(graphs.MOST_TOKENS, stream.device)])
 
     @property
     def blocks(self) -> list[Block]:
@@ -150,9 +150,9 @@ class FlexBertModel(nn.Module):
         torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block
         # The first, local, global and last blocks, in training and not. Past the limit, torch stops compiling.
         torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)
-        self._compiled = True
+        self.is_compiled = True
         for block in self.blocks:
             block.compile(**{"dynamic": True, **options})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kernels": {}, "_graphs": None, "_compiled": False}
+        return {**super().__getstate__(), "_kernels": {}, "_graphs": None, "is_compiled": False}

@@ -19,6 +19,7 @@ from flexbert import FlexBertForMaskedLM
 from flexbert.bench.workload import SHAPES
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope
+from flexbert.model.compile_check import compiled_fault
 from tests.support.models import DEVICE, gradients, small_config
 
 
@@ -49,12 +50,11 @@ def fuse_products(model):
 @pytest.fixture
 def launches(monkeypatch):
     seen = []
+
+    def launch(kernel, grid, device, first, *arguments, **constants):
+        seen.append((kernel.fn.__name__, len(first)))
+
     for module in (attention, cross_entropy, glu, norm, rope):
-        name = module.__name__.rpartition(".")[2]
-
-        def launch(kernel, grid, device, first, *arguments, name=name, **constants):
-            seen.append((f"{name} {kernel.fn.__name__.removesuffix('_kernel')}", len(first)))
-
         monkeypatch.setattr(module, "launch", launch)
     return seen
 
@@ -74,11 +74,12 @@ def test_modernbert_base_runs_on_the_meta_device_in_bf16(launches):
 
     assert loss.dtype == torch.float32
     assert all(gradient.dtype == torch.bfloat16 for gradient in gradients(model).values())
-    everywhere = ["rope product", "attention forward", "attention dq", "attention dkdv"]
+    everywhere = ["rope_product", "attention_forward", "attention_dq", "attention_dkdv"]
     expected = {(name, 98304): 22 for name in everywhere}
-    for direction in ("forward", "backward"):  # the last MLP and the last three norms see the targets alone
-        expected |= {(f"glu {direction}", 98304): 21, (f"glu {direction}", 29_000): 1}
-        expected |= {(f"norm {direction}", 98304): 43, (f"norm {direction}", 29_000): 3}
+    for name in ("glu_product", "glu_product_backward"):  # the last MLP and three norms see the targets alone
+        expected |= {(name, 98304): 21, (name, 29_000): 1}
+    for name in ("add_norm_forward", "add_norm_backward"):
+        expected |= {(name, 98304): 43, (name, 29_000): 3}
     assert Counter(each for each in launches if "entropy" not in each[0]) == expected
 
 
@@ -161,3 +162,17 @@ def test_under_autocast_the_residual_stream_has_the_type_that_is_asked_for(kerne
         *(torch.autograd.grad(loss, [*model.parameters()]) for loss in (mixed, exact)), strict=True
     ):
         assert found.dtype == torch.float32 and (found - right).norm() < 0.05 * right.norm()
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_compiler_that_changes_the_result_is_caught(wrong):
+    def backend(graph, inputs):
+        return lambda *given: [1.1 * x if wrong else x for x in graph(*given)]
+
+    torch.compiler.reset()
+    model = FlexBertForMaskedLM(small_config(num_hidden_layers=1, attn_out_dropout_prob=0.1)).to(DEVICE)
+    model.bert.compile_blocks(backend=backend)
+    state, fault = torch.get_rng_state(), compiled_fault(model.bert)
+    assert ("block 0 is" in fault) if wrong else fault is None
+    assert model.bert.training and torch.equal(state, torch.get_rng_state())
+    assert all(gradient is None for gradient in gradients(model).values())

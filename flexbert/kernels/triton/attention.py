@@ -119,7 +119,7 @@ def _forward(
     qkv: Tensor, spans: Tensor, slopes: Tensor | None, heads: int, before: int, after: int, tile: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     out, log_sums = _forward_outputs(qkv, spans, slopes, heads)
-    _launch(forward_kernel, tile, [qkv], (spans, slopes, out, log_sums), heads, before, after)
+    _launch(attention_forward, tile, [qkv], (spans, slopes, out, log_sums), heads, before, after)
     return out, log_sums
 
 
@@ -143,8 +143,8 @@ def _backward(
     inside = table is not None and our_rope.rotates_in_tiles(2 * table.shape[2], out.shape[1] // heads, interleaved)
     deltas = log_sums.new_zeros(log_sums.shape)
     shared = (spans, slopes, log_sums, deltas, table if inside else None, position_ids.contiguous(), grad)
-    _launch(dq_kernel, dq_tile, [qkv], (out, out_grad, *shared), heads, before, after)
-    _launch(dkdv_kernel, dkdv_tile, [qkv, out_grad], shared, heads, after, before)  # a key looks the other way
+    _launch(attention_dq, dq_tile, [qkv], (out, out_grad, *shared), heads, before, after)
+    _launch(attention_dkdv, dkdv_tile, [qkv, out_grad], shared, heads, after, before)  # a key looks the other way
     if table is not None and not inside:
         our_rope.rotate_in_place(grad, table, position_ids, heads, interleaved, -1)
     return grad
@@ -194,22 +194,18 @@ def _dot(left: Value, right: Value, total: Value) -> Value:
 
 
 @triton.jit
+def _pairs(own: Value, others: Value) -> Value:
+    return _dot(own, others.T, tl.zeros([own.shape[0], others.shape[0]], tl.float32))
+
+
+@triton.jit
 def _scores(
-    own: Value,
-    others: Value,
-    slopes: Value,
-    head: Value,
-    first: Value,
-    start: Value,
-    low: Value,
-    high: Value,
-    all_low: Value,
-    all_high: Value,
-    SKIP: tl.constexpr,
-) -> Value:
+    own: Value, others: Value, slopes: Value, head: Value, first: Value, start: Value,
+    low: Value, high: Value, all_low: Value, all_high: Value, SKIP: tl.constexpr,
+) -> Value:  # fmt: skip
     """Not yet scaled, and minus infinity outside each row's run. With SKIP, a tile inside every run is not masked."""
     STEP: tl.constexpr = others.shape[0]
-    scores, columns = _dot(own, others.T, None), tl.arange(0, STEP)[None, :]
+    scores, columns = _pairs(own, others), tl.arange(0, STEP)[None, :]
     if slopes is not None:
         distance = tl.abs(columns + (start - first - tl.arange(0, own.shape[0]))[:, None])
         scores -= tl.load(slopes + head) * own.shape[1] ** 0.5 * distance
@@ -222,7 +218,7 @@ def _scores(
 
 
 @triton.jit(do_not_specialize=["tokens", "before", "after"])
-def forward_kernel(
+def attention_forward(
     qkv: Value, qkv_tiled: Value, spans: Value, slopes: Value, out: Value, log_sums: Value,
     tokens: Value, before: Value, after: Value,
     HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
@@ -249,7 +245,7 @@ def forward_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens", "before", "after"])
-def dq_kernel(
+def attention_dq(
     qkv: Value, qkv_tiled: Value, out: Value, out_grad: Value, spans: Value, slopes: Value,
     log_sums: Value, deltas: Value, table: Value, position_ids: Value, qkv_grad: Value,
     tokens: Value, before: Value, after: Value,
@@ -271,7 +267,7 @@ def dq_kernel(
     for start in range(tl.min(low), tl.max(high), STEP):
         k = load_tile(qkv_tiled, start, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
         v = load_tile(qkv_tiled, start, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
-        weights_grad = _dot(incoming, v.T, None)
+        weights_grad = _pairs(incoming, v)
         scores = _scores(q, k, slopes, head, first, start, low, high, all_low, all_high, SKIP)
         weights = tl.exp2(scores * SCALE - log_sum[:, None])
         dq = _dot(weights * (weights_grad - delta[:, None]), k, dq)
@@ -282,7 +278,7 @@ def dq_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens", "before", "after"])
-def dkdv_kernel(
+def attention_dkdv(
     qkv: Value, qkv_tiled: Value, grad_tiled: Value, spans: Value, slopes: Value,
     log_sums: Value, deltas: Value, table: Value, position_ids: Value, qkv_grad: Value,
     tokens: Value, before: Value, after: Value,
@@ -302,7 +298,7 @@ def dkdv_kernel(
         incoming = load_tile(grad_tiled, start, column, tokens, WIDTH, WIDTH, STEP, SIZE, TMA)
         others = _statistics(head, tokens) + tl.multiple_of(start, 4) + tl.arange(0, STEP)
         log_sum, delta = tl.load(log_sums + others), tl.load(deltas + others)
-        weights_grad = _dot(v, incoming.T, None)
+        weights_grad = _pairs(v, incoming)
         scores = _scores(k, q, slopes, head, first, start, low, high, all_low, all_high, SKIP)
         weights = tl.exp2(scores * SCALE - log_sum[None, :])
         dv = _dot(weights, incoming, dv)

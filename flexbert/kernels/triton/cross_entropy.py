@@ -32,7 +32,7 @@ class CrossEntropyChunk:
         rows, vocabulary = logits.shape
         results = logits.new_empty(3, rows, dtype=torch.float32)
         launch(
-            cross_entropy_kernel,
+            cross_entropy_rows,
             (rows,),
             logits.device,
             *(logits, labels.contiguous(), results, rows, float(scale), float(smoothing), float(z_weight)),
@@ -49,7 +49,7 @@ def _logits(row: Value, columns: Value, scale: Value, VOCABULARY: tl.constexpr) 
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["labels"])
-def cross_entropy_kernel(
+def cross_entropy_rows(
     logits: Value, labels: Value, results: Value, rows: Value, scale: Value, smoothing: Value, z_weight: Value,
     VOCABULARY: tl.constexpr, SMOOTH: tl.constexpr, GRAD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -60,7 +60,8 @@ def cross_entropy_kernel(
     labelled = tl.where(known, scale * tl.load(logits + label, known).to(tl.float32), float("nan"))
 
     # A block costs one reduction, for its peak. The sums are relative to the highest so far, and reduced at the end.
-    peak, peak_block = float("-inf"), 0
+    peak = float("-inf")
+    peak_block = 0
     sums, plain_sums = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
         columns = start + tl.arange(0, BLOCK)

@@ -130,7 +130,7 @@ def _gate(projected: Tensor, grad: Tensor | None, gelu: bool) -> Tensor:
     """Without `grad`, the forward pass. With it, the gradient of `projected`."""
     result, projected, tokens, inner = _gate_output(projected, grad), with_dense_rows(projected), *projected.shape
     launch(
-        gate_kernel,
+        glu_pass,
         (cdiv(tokens, ROWS), cdiv(inner // 2, COLUMNS)),
         projected.device,
         *(projected, result, None if grad is None else grad.contiguous(), tokens, projected.stride(0)),
@@ -149,7 +149,7 @@ def _project_and_gate(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, tile: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
     projected, gated = _product_outputs(x, weight)
-    _launch_product(forward_kernel, tile, x, weight, (tile[1], DEPTH), [*projected.chunk(2, 1), gated], [bias], gelu)
+    _launch_product(glu_product, tile, x, weight, (tile[1], DEPTH), [*projected.chunk(2, 1), gated], [bias], gelu)
     return projected, gated
 
 
@@ -157,7 +157,7 @@ def _project_and_gate(
 def _projected_gradient(projected: Tensor, out_grad: Tensor, weight: Tensor, gelu: bool, tile: Sequence[int]) -> Tensor:
     grad = _gate_output(projected, out_grad)
     halves = [*projected.chunk(2, 1), *grad.chunk(2, 1)]
-    _launch_product(backward_kernel, tile, out_grad, weight, (DEPTH, tile[1]), halves, [], gelu)
+    _launch_product(glu_product_backward, tile, out_grad, weight, (DEPTH, tile[1]), halves, [], gelu)
     return grad
 
 
@@ -201,7 +201,7 @@ def _factor(x: Value, GELU: tl.constexpr) -> tuple[Value, Value]:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def gate_kernel(
+def glu_pass(
     projected: Value, result: Value, grad: Value, tokens: Value, stride: Value,
     INNER: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -220,7 +220,7 @@ def gate_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def forward_kernel(
+def glu_product(
     x: Value, weight: Value, values: Value, gates: Value, gated: Value, bias: Value, tokens: Value,
     WIDTH: tl.constexpr, INNER: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
@@ -242,7 +242,7 @@ def forward_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def backward_kernel(
+def glu_product_backward(
     out_grad: Value, weight: Value, values: Value, gates: Value, values_grad: Value, gates_grad: Value, tokens: Value,
     WIDTH: tl.constexpr, INNER: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,

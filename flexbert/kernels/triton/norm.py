@@ -124,7 +124,7 @@ def _forward(
     results, (tokens, width) = _forward_outputs(stream, update, dtype, dropout, layout), stream.shape
     (rows, _, vector, _), block = layout, max(8, next_power_of_2(width))
     launch(
-        forward_kernel,
+        add_norm_forward,
         (cdiv(tokens, rows),),
         stream.device,
         *(stream.contiguous(), _contiguous(update), weight, bias, *_optional(results), tokens, eps),
@@ -164,7 +164,7 @@ def _backward(
     partial_sums = total.new_empty(programs, 1 + has_bias, width, dtype=torch.float32)
     grads = _backward_outputs(total, update_dtype)
     launch(
-        backward_kernel,
+        add_norm_backward,
         (programs,),
         total.device,
         *(total.contiguous(), weight, seed, _contiguous(total_grad), normed_grad.contiguous()),
@@ -201,7 +201,7 @@ def _standardize(x: Value, inside: Value, eps: Value, WIDTH: tl.constexpr, RMS: 
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def forward_kernel(
+def add_norm_forward(
     stream: Value, update: Value, weight: Value, bias: Value, normed: Value, total: Value, seed: Value,
     tokens: Value, eps: Value, P: tl.constexpr, RMS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
@@ -226,7 +226,7 @@ def forward_kernel(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def backward_kernel(
+def add_norm_backward(
     total: Value, weight: Value, seed: Value, total_grad: Value, normed_grad: Value,
     partial_sums: Value, stream_grad: Value, update_grad: Value, tokens: Value, eps: Value,
     P: tl.constexpr, RMS: tl.constexpr, BIAS: tl.constexpr,

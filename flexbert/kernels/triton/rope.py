@@ -131,7 +131,7 @@ def project(
     if tile and table is not None and rotates_in_tiles(2 * table.shape[2], width // heads, interleaved):
         (rows, columns, warps, stages, tma), packed = tile, _projected(x, weight)
         launch(
-            product_kernel,
+            rope_product,
             (cdiv(tokens, rows) * cdiv(3 * width, columns),),
             x.device,
             tiled(x.contiguous(), rows, DEPTH, tma),
@@ -177,7 +177,7 @@ def _rotate(
     size_block = next_power_of_2(width // heads)
     rows = max(1, PASS_NUMBERS // size_block)
     launch(
-        rope_kernel,
+        rope_pass,
         (cdiv(tokens * heads, rows),),
         table.device,
         *(*sources, *targets, table, position_ids.contiguous(), tokens, sources[0].stride(0), targets[0].stride(0)),
@@ -201,7 +201,7 @@ def rotate_tile(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product_kernel(
+def rope_product(
     x: Value,
     weight: Value,
     packed: Value,
@@ -262,7 +262,7 @@ def _copy(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def rope_kernel(
+def rope_pass(
     q: Value, k: Value, v: Value, q_out: Value, k_out: Value, v_out: Value, table: Value, position_ids: Value,
     tokens: Value, in_stride: Value, out_stride: Value,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, SIGN: tl.constexpr,
