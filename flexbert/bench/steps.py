@@ -14,6 +14,7 @@ from flexbert.bench.workload import Documents
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import weights_from
 from flexbert.kernels.packing import Packing
+from flexbert.kernels.select import Kernels
 from flexbert.kernels.trials import seconds
 from flexbert.model.masked_lm import FlexBertForMaskedLM
 from flexbert.optim.adamw import StableAdamW
@@ -24,8 +25,11 @@ Entrant = Callable[[], tuple[nn.Module, Losses]]
 
 @dataclass
 class Contest:
+    """Ours against transformers'."""
+
     their_config: Any
     config: FlexBertConfig
+    kernels: Kernels
     documents: Documents
     device: torch.device
     dtype: torch.dtype
@@ -77,6 +81,7 @@ class Contest:
     def _ours(self, compiled: bool = False) -> tuple[nn.Module, Losses]:
         model = FlexBertForMaskedLM(self.config.model_copy(update={"compile_model": compiled}))
         model.load_state_dict(weights_from(self._their_model("sdpa").state_dict(), self.config))
+        model.bert.use_kernels(self.kernels, self.device)
         documents, targets = self.documents, self.documents.target_indices
         inputs = {"input_ids": documents.input_ids, "target_indices": targets, "labels": documents.labels[targets]}
         inputs = {name: value.to(self.device, torch.int32) for name, value in inputs.items()}

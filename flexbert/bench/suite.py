@@ -1,4 +1,4 @@
-"""The three measurements: the matmul ceiling, each kernel, and a whole step."""
+"""The measurements: the matmul ceiling, the race, each kernel, a whole step, and the trainer."""
 
 import logging
 from functools import partial
@@ -9,12 +9,13 @@ import torch
 
 from flexbert.bench.measure import matmul_rates
 from flexbert.bench.steps import Contest
+from flexbert.bench.trainer import time_trainer
 from flexbert.bench.workload import SHAPES, Documents
 from flexbert.convert.huggingface import config_from
 from flexbert.errors import UserError
 from flexbert.kernels.candidates import REFERENCES
 from flexbert.kernels.cpu import keep_freed_memory
-from flexbert.kernels.select import choose_kernels
+from flexbert.kernels.race import race_kernels
 from flexbert.kernels.trials import make_trial, seconds
 from flexbert.model.flops import training_flops
 from flexbert.progress import phase
@@ -23,7 +24,13 @@ log = logging.getLogger(__name__)
 
 
 def run_suite(
-    shape: str | None, max_seq_len: int, count: int | None, full_length: bool, vocabulary: int, budget: float
+    shape: str | None,
+    max_seq_len: int,
+    count: int | None,
+    full_length: bool,
+    vocabulary: int,
+    budget: float,
+    wide: bool = False,
 ) -> dict[str, Any]:
     from transformers import ModernBertConfig
 
@@ -44,7 +51,9 @@ def run_suite(
 
     special_ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
     their_config = ModernBertConfig(**SHAPES[shape], **special_ids, vocab_size=vocabulary, sparse_prediction=True)
-    contest = Contest(their_config, config_from(their_config.to_dict(), shape), documents, device, dtype)
+    config = config_from(their_config.to_dict(), shape)
+    race = race_kernels(config, device, dtype, documents.lengths, again=True, wide=wide)
+    contest = Contest(their_config, config, race.kernels, documents, device, dtype)
     flops = sum(training_flops(contest.config, np.array(documents.lengths), len(documents.target_indices)).values())
 
     with phase("Measuring matrix products"):
@@ -58,18 +67,25 @@ def run_suite(
         "documents": len(documents.lengths),
         "tokens": sum(documents.lengths),
         "matmul_flops_per_second": rates,
+        "race": {
+            operation: {name: result._asdict() for name, result in results.items()}
+            for operation, results in race.table.items()
+        },
         "kernels": _time_kernels(contest, budget / 4),
         "steps": {name: _time_step(contest, name, budget, flops / ceiling) for name in contest.entrants()},
+        "trainer": time_trainer(config, documents, max_seq_len, device, dtype, budget),
     }
 
 
 def _time_kernels(contest: Contest, budget: float) -> dict[str, dict[str, Any]]:
-    kernels = choose_kernels(contest.config, contest.device, contest.dtype)
+    kernels = contest.kernels
     timings = {}
     with phase("Measuring each kernel, forward and backward"):
         for operation in kernels.names:
             reference = REFERENCES[operation]
-            trial = make_trial(operation, contest.config, contest.documents.lengths, contest.device, contest.dtype)
+            trial = make_trial(
+                operation, contest.config, contest.documents.lengths, contest.device, contest.dtype, kernels.rope
+            )
             chosen = getattr(kernels, operation)
             times = {each: seconds(partial(trial.run, each), contest.device, budget) for each in {chosen, reference}}
             timings[operation] = {
@@ -77,7 +93,7 @@ def _time_kernels(contest: Contest, budget: float) -> dict[str, dict[str, Any]]:
                 "seconds": times[chosen],
                 "reference_seconds": times[reference],
             }
-    return timings | {"score": timings["cross_entropy_chunk"]}
+    return timings | {"score": timings["cross_entropy_chunk"]}  # its name in the first release
 
 
 def _time_step(contest: Contest, name: str, budget: float, seconds_at_ceiling: float) -> dict[str, Any]:

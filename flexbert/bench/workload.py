@@ -18,6 +18,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 @dataclass
 class Documents:
+    """Random tokens, with a share of them as targets."""
+
     lengths: list[int]
     input_ids: Tensor  # [tokens]
     labels: Tensor  # [tokens], -100 where there is no target

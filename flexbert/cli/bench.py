@@ -1,6 +1,7 @@
 """The command that measures this device."""
 
 import json
+import math
 from typing import Annotated, Any
 
 from typer import Option
@@ -16,23 +17,44 @@ def bench(
     full_length: Annotated[bool, Option("--full-length", help="Make every document that long.")] = False,
     vocab_size: Annotated[int, Option(min=8, help="The model's vocabulary.")] = 50368,
     seconds: Annotated[float, Option(min=0, help="How long to repeat each measurement.")] = 8,
+    wide: Annotated[bool, Option("--wide", help="Race more tiles. A run of these shapes takes the winners.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure the matmul ceiling, each kernel, and a training step against transformers."""
+    """Race the kernels, and time a step against transformers' and in the real trainer."""
     from flexbert.bench.suite import run_suite
 
-    results = run_suite(shape, max_seq_len, documents, full_length, vocab_size, seconds)
+    results = run_suite(shape, max_seq_len, documents, full_length, vocab_size, seconds, wide)
     if as_json:
         print(json.dumps(results))
         return
     print("{device}; torch {torch}; {dtype}; shape {shape}; {documents} documents, {tokens:,} tokens".format(**results))
     rates = (f"{rate / 1e12:.3g} TFLOP/s by {name}" for name, rate in results["matmul_flops_per_second"].items())
     print(f"Matmul ceiling: {', '.join(rates)}")
-    print_table(["Kernel", "Runs as", "ms", "Reference, ms"], [_kernel_row(*row) for row in results["kernels"].items()])
+    if race := [row for entry in results["race"].items() for row in _race_rows(*entry)]:
+        print_table(["Race", "Candidate", "ms", "Note"], race)
+    kernels = [_kernel_row(name, timing) for name, timing in results["kernels"].items() if name != "score"]
+    print_table(["Kernel", "Runs as", "ms", "Reference, ms"], kernels)
     print_table(
         ["Step", "Tokens/s", "Of ceiling", "Peak GB", "First loss"],
         [_step_row(*row) for row in results["steps"].items()],
     )
+    trainer, total = results["trainer"], sum(results["trainer"]["parts"].values())
+    print(f"The trainer: {trainer['tokens_per_second']:,.0f} tokens/s, {1e3 * trainer['seconds']:,.1f} ms a step")
+    parts = [[name, f"{1e3 * spent:,.1f}", f"{spent / total:.0%}"] for name, spent in trainer["parts"].items()]
+    print_table(["Part of a profiled step", "ms", "Share"], parts)
+
+
+def _race_rows(operation: str, results: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """The fastest first. Of our own tiles, only the best few and those that failed."""
+    rows = []
+    for place, (name, result) in enumerate(sorted(results.items(), key=lambda entry: entry[1]["seconds"] or math.inf)):
+        if result["failure"]:
+            rows.append([operation, name, "", result["failure"].splitlines()[0][:100]])
+        elif result["seconds"] and (place < 8 or not name.startswith("triton ")):
+            rows.append(
+                [operation, name, f"{1e3 * result['seconds']:.3f}", "" if result["deterministic"] else "not exact"]
+            )
+    return rows
 
 
 def _kernel_row(operation: str, timing: dict[str, Any]) -> list[str]:

@@ -180,7 +180,7 @@ class Doctor:
         yield finding(
             self.device.type != "cuda" or "sdpa" not in kernels.names.values(),
             f"On {self.device}: {kernels}.",
-            "FlashAttention is much faster: use amp_bf16 on an Ampere or later card, and install flash-attn if asked.",
+            "SDPA is many times slower: use amp_bf16 on an Ampere or later card, with attention_backend: auto.",
         )
 
     def pinned_memory(self) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ class Parallel:
         self.module: Any = learner
         self.offloads = bool(config.fsdp_config and config.fsdp_config.activation_cpu_offload)
         self._sharded: list[Any] = []
-        with phase("Checking the kernels and warming up"):
+        with phase("Warming up"):
             has_unused = dry_run.warm_up(learner)
             if world_size() == 1:
                 return

@@ -25,6 +25,7 @@ from flexbert.ranks import fail_together, gather, on_rank_zero, rank, world_size
 from flexbert.training.dry_run import DryRun
 from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.inputs import Inputs
+from flexbert.training.kernels import settle_kernels
 from flexbert.training.modeling import describe_model
 from flexbert.training.parallel import Parallel
 from flexbert.training.reporting import Reporter
@@ -56,7 +57,8 @@ class Trainer:
         self.config, self.run_plan, self.device, self.stop = config, run_plan, device, stop
         self.plan, self.objective = run_plan.plan, learner.objective
         collate = self.objective.collator(self.plan, config.train_loader)
-        dry_run = DryRun(learner.to(device), collate, self.plan.phase.order.max_seq_len, device)
+        kernels = settle_kernels(config, run_plan, learner.to(device), device)
+        dry_run = DryRun(learner, collate, self.plan.phase.order.max_seq_len, device)
         microbatch_size = dry_run.microbatch_size(config)
         self.parallel = Parallel(config, learner, device, dry_run)
         self.state = TrainState(config, learner, run_plan, device)
@@ -69,6 +71,7 @@ class Trainer:
         self.saver = folder and Saver(folder)
         phases = [each.to_dict() for each in run_plan.phases]
         self.description = {"config": config.to_dict(), "tokenizer": inputs.tokenizer_files, "eras": phases}
+        self.description["kernels"] = kernels
 
         self.run = Run(config, learner.model, folder.path if folder else None, step=0, tokens=0)
         self.reporter = Reporter(self.run, self.state, self.plan, microbatch_size, callbacks)

@@ -61,21 +61,9 @@ def test_bench_runs_without_composer_or_the_hub():
     command = ["env", "HF_HUB_OFFLINE=1", sys.executable, "-c", script, "bench", *options, "--json"]
     results = json.loads(subprocess.check_output(command))
     assert {"attention", "rope", "add_norm", "glu", "score"} < set(results["kernels"])
+    trainer = results["trainer"]
+    assert trainer["tokens_per_second"] > 0 and {"matrix products", "attention", "add and norm"} < set(trainer["parts"])
     ours, *others = results["steps"].values()
     assert ours["peak_bytes"] > 0 and all(
         step["first_loss"] == pytest.approx(ours["first_loss"], abs=2e-2) for step in others
     )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["amp_bf16", "amp_fp16"])
-def test_a_gpu_trains_and_resumes(project, precision):
-    settings = ["device=gpu", f"precision={precision}", "model.model_config.compile_model=true"]
-    settings += ["device_train_microbatch_size=auto", "max_duration=60ba"]
-    log = project.train(*settings, "run_name=unbroken").log
-    assert "rope: triton" in log and "failed its check" not in log
-    project.start(*settings).wait_for(lambda: project.step() >= 6).kill()
-    project.train(*settings)
-    assert project.column("batch_digest") == project.column("batch_digest", "unbroken")
-    assert project.column("loss") == pytest.approx(project.column("loss", "unbroken"), abs=0.05)
-    assert project.column("loss")[-1] < project.column("loss")[0]

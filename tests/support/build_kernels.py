@@ -26,7 +26,7 @@ from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import FIXED_OPTIONS
 from flexbert.kernels import candidates
 from flexbert.kernels.trials import dropout_error, make_trial
-from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope
+from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope, stable_adamw
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}
@@ -61,7 +61,7 @@ def describe(compiled):
         "multiplies": "tt.dot" in compiled.asm["ttir"],
         "tensor cores": next((each for each in ("tcgen05.mma", "wgmma", "mma.sync") if each in ptx), None),
         "atomics": bool(re.search(r"\s(atom|red)\.global", ptx)),
-        "64-bit": bool(re.search(r"arith.muli .*i64|descriptor_store", compiled.asm["ttir"])),
+        "64-bit": bool(re.search(r"arith.muli .*i64|descriptor_store|int_to_ptr", compiled.asm["ttir"])),
     }
 
 
@@ -95,8 +95,12 @@ def main(architecture, shapes, tiles, operations):
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(candidates, "card_generation", lambda device: architecture // 10))
-        for module in (attention, cross_entropy, glu, norm, rope):
+        for module in (attention, cross_entropy, glu, norm, rope, stable_adamw):
             stack.enter_context(patch.object(module, "launch", launch))
+        if not operations:
+            label.update(shape="any", operation="optimizer", candidate="triton")
+            passes = stable_adamw.FusedPasses([torch.ones(4, 8).unbind()])
+            passes.update(passes.moments(torch.ones(2), 1e-6), 0.1, 1e-6)
         for shape in shapes:
             for number, (options, dtype) in enumerate(CASES[shape]):
                 config = FlexBertConfig(**MODERNBERT | options, use_fa2=False)

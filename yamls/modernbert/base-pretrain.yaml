@@ -35,7 +35,6 @@ model:
 
     init_method: full_megatron
     allow_embedding_resizing: true
-    compile_model: true
 
 train_loader:
   dataset:

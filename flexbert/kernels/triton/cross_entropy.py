@@ -10,7 +10,7 @@ from torch import Tensor
 from flexbert.config.model import FlexBertConfig
 from flexbert.kernels.triton.launch import Value, launch, next_power_of_2
 
-BLOCKS = [(8192, 16), (4096, 8), (16384, 32), (8192, 8), (2048, 4)]  # logits at once, and warps
+BLOCKS = [(8192, 16), (4096, 8), (8192, 8), (16384, 32), (2048, 4)]  # logits at once, and warps
 
 
 def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "CrossEntropyChunk"]:
