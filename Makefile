@@ -2,24 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --compile-bytecode
 
-WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer
+WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer xopen
 CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py
 
-.PHONY: setup demo test test-gpu test-torch2.11 test-torch2.14 test-transformers4 lint format docs
+.PHONY: setup demo test test-gpu test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml
+# Composer pins torch 2.7, and runs on later releases once that pin is overridden.
+.venv/installed: pyproject.toml torch-overrides.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 	$(INSTALL) --python .venv --overrides torch-overrides.txt --editable ".[dev]"
 	touch $@
 
-# mosaicml-streaming, the tests' oracle for MDS, needs transformers 4 and so has an environment of its own.
+# A plain install, which gets torch 2.7. It also holds mosaicml-streaming, the tests' oracle for MDS, which needs
+# transformers 4.
 .venv-streaming/installed: .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-streaming
 	$(INSTALL) --python .venv-streaming --editable . mosaicml-streaming==0.13.0 "transformers==4.48.*" \
-		datasets hypothesis pytest pytest-xdist
+		datasets hypothesis pytest pytest-xdist torch-optimi==0.3.3
 	touch $@
 
 # Building flash-attn takes a GPU and an hour, so the tests check our calls against its source.
@@ -35,12 +37,6 @@ setup: .venv/installed
 	$(INSTALL) --python $(@D) --no-deps --editable .
 	touch $@
 
-# Composer pins torch 2.7, and runs on later releases once that pin is overridden.
-.venv-torch2.14/installed: .venv/installed torch-overrides.txt
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
-	$(INSTALL) --python $(@D) --overrides torch-overrides.txt --editable ".[dev]"
-	touch $@
-
 demo: setup
 	$(BIN)/flexbert demo
 
@@ -50,13 +46,16 @@ test: setup .venv-streaming/installed .venv/flash-attn/downloaded
 test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA card')"
 	$(BIN)/pytest tests/kernels tests/model
-	$(BIN)/pytest tests/runs -m gpu
+	$(BIN)/pytest tests/runs/test_gpu.py -m gpu
+
+test-torch2.7: .venv-streaming/installed .venv/flash-attn/downloaded
+	.venv-streaming/bin/pytest --numprocesses 2 --dist worksteal tests/kernels $(CORE_TESTS)
 
 test-torch2.11: .venv-torch2.11/installed
 	.venv-torch2.11/bin/pytest tests/kernels tests/model
 
-test-torch2.14: .venv-torch2.14/installed
-	.venv-torch2.14/bin/pytest --numprocesses 2 $(CORE_TESTS)
+test-torch2.14: setup
+	$(BIN)/pytest --numprocesses 2 $(CORE_TESTS)
 
 test-transformers4: .venv-streaming/installed
 	.venv-streaming/bin/pytest --numprocesses 2 $(CORE_TESTS)

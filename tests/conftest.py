@@ -16,7 +16,7 @@ import hypothesis
 import pytest
 import torch
 
-from tests.support import jobs
+from tests.support import interpreter, jobs
 from tests.support.project import Project
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -29,6 +29,7 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_collection_finish():
+    interpreter.hurry_if_used()
     gc.freeze()  # or each full collection walks all of torch and transformers
 
 

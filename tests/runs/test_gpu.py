@@ -14,6 +14,7 @@ import torch
 from flexbert.checkpoint.format import open_checkpoint
 from flexbert.finetune.run_config import write_config
 from tests.finetune.conftest import write_task
+from tests.support.interpreter import patch_once_a_launch
 from tests.support.jobs import free_port, wait_until
 from tests.support.models import save_small_modernbert
 from tests.support.project import BIN, ROOT
@@ -151,7 +152,7 @@ def test_two_interpreted_ranks_share_one_race_and_resume_exactly(project):
     jobs = []
 
     def start(*more):
-        jobs.append(project.start(*settings, *more, ranks=2))
+        jobs.append(project.start(*settings, *more, ranks=2, fault=patch_once_a_launch))
         return jobs[-1]
 
     assert assert_resumes_exactly(project, start)["attention"].startswith("triton")
