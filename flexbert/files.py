@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -81,9 +82,12 @@ def is_writable(folder: Path) -> bool:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("FLEXBERT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flexbert"
+    return _cache_folder(*map(os.environ.get, ("FLEXBERT_CACHE", "XDG_CACHE_HOME", "HOME")))
+
+
+@cache  # each of a mixture's thousands of sources asks several times
+def _cache_folder(chosen: str | None, caches: str | None, home: str | None) -> Path:
+    return Path(chosen) if chosen else Path(caches or Path(home or Path.home()) / ".cache") / "flexbert"
 
 
 def partial_files(folder: Path) -> Iterator[Path]:

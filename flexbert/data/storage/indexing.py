@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
     """The index of these shards. If there is none, one process builds it while the others wait."""
     stamp = files.stamp
-    location = digest_of(str(files.folder.resolve()))
-    homes = [files.folder / FOLDER_NAME, cache_folder() / "indexes" / location]
-    for home in homes:
-        if (index := _load(home)) and _fits(index, files, stamp):
-            return index
+    if (index := _load(files.folder / FOLDER_NAME)) and _fits(index, files, stamp):
+        return index
+    homes = [files.folder / FOLDER_NAME, cache_folder() / "indexes" / digest_of(str(files.folder.resolve()))]
+    if (index := _load(homes[1])) and _fits(index, files, stamp):
+        return index
     with writing_in(homes) as home:
         if (index := _load(home)) and _fits(index, files, stamp):
             return index
@@ -72,7 +72,7 @@ def _fits(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
 
 def _fit_marker(index: LengthIndex, stamp: str) -> Path:
     """Kept apart from the index, because modification times change when data is copied."""
-    return cache_folder() / "checked" / f"{index.meta.fingerprint}-{stamp}"
+    return cache_folder() / f"checked/{index.meta.fingerprint}-{stamp}"
 
 
 def _remember_fit(index: LengthIndex, stamp: str) -> None:

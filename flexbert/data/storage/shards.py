@@ -58,10 +58,12 @@ class ShardFiles:
     @cached_property
     def stamp(self) -> str:
         """Checks that every shard is there and whole. It changes if one is written again."""
-        batches = [range(start, len(self.shards), IO_THREADS) for start in range(IO_THREADS)]
+        if len(self.shards) <= IO_THREADS:  # the same digest, without the cost of threads
+            stamps = [[self._stamp(number)] for number in range(len(self.shards))]
+            return digest_of([self.listing, *stamps, *[[]] * (IO_THREADS - len(stamps))])
         with ThreadPoolExecutor(IO_THREADS) as pool:
-            each = pool.map if len(self.shards) > IO_THREADS else map
-            return digest_of([self.listing, *each(lambda batch: list(map(self._stamp, batch)), batches)])
+            batches = [range(start, len(self.shards), IO_THREADS) for start in range(IO_THREADS)]
+            return digest_of([self.listing, *pool.map(lambda batch: list(map(self._stamp, batch)), batches)])
 
     @cached_property
     def is_plain(self) -> bool:
