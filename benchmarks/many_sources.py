@@ -26,10 +26,11 @@ def write_configs(project):
     some = make_documents(SMALL_DOCUMENTS, longest=12)
     write_dataset(project.folder / "data/small", some, shard_bytes=1 << 26)
     write_dataset(project.folder / "data/large", some * (LARGE_DOCUMENTS // len(some)), shard_bytes=1 << 24)
+    data = project.folder / "data"
     base = (project.folder / "config.yaml").read_text()
     for name, count in (("one", 1), ("many", SOURCES)):
         streams = "".join(
-            f"      language{number:04}: {{local: {project.folder / 'data'}, split: {'large' if number < LARGE else 'small'}}}\n"
+            f"      language{number:04}: {{local: {data}, split: {'large' if number < LARGE else 'small'}}}\n"
             for number in range(count)
         )
         text = base.replace("    split: train\n", f"    temperature: 2\n    streams:\n{streams}")

@@ -1,43 +1,23 @@
-"""Fifty kills at random moments on three ranks, against a run that nothing disturbed."""
+"""A thousand seeded faults on three ranks. Usage: python -m benchmarks.soak [FAULTS] [SEED]"""
 
 import os
-import random
-import signal
+import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 from tests.support.project import Project
-
-KILLS, RANKS = 50, 3
-SETTINGS = ["max_duration=400ba", "save_interval=2ba", "save_num_checkpoints_to_keep=2", "train_loader.num_workers=2"]
+from tests.support.soak import LIMIT, soak
 
 
-def main():
-    os.environ["OMP_NUM_THREADS"] = "1"
-    chance, in_saves, steps = random.Random(0), 0, []
+def main(count=1000, seed=0):
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as name:
-        project = Project(Path(name))
-        project.train(*SETTINGS, "run_name=unbroken", ranks=RANKS)
-        for _ in range(KILLS):
-            job = project.start(*SETTINGS, ranks=RANKS)
-            moment = chance.choice(["start-up", "training", "training", "save"])
-            if moment != "start-up":
-                job.wait_for(lambda job=job: "Saving" in job.logs[0])
-            if moment == "save":
-                job.wait_for(lambda: any(project.folder.glob("run/.ep*.partial")))
-            else:
-                time.sleep(chance.uniform(0, 0.6))
-            assert job.running, job.log
-            job.signal(signal.SIGKILL, rank=chance.randrange(RANKS))
-            job.kill()
-            in_saves += any(project.folder.glob("run/.ep*.partial"))
-            steps.append(project.step())
-        project.train(*SETTINGS, ranks=RANKS)
-        project.assert_identical("run", "unbroken")
-    print(f"{KILLS} kills at steps {min(steps)} to {max(steps)}, of which {in_saves} left half a checkpoint.")
-    print("Every step's loss and the final weights are bit-identical to the unbroken run's.")
+        seen, steps, longest = soak(Project(Path(name)), count, seed, say=partial(print, file=sys.stderr))
+    print(f"{seen.total()} faults in {steps} steps: " + ", ".join(f"{kind} {n}" for kind, n in seen.most_common()))
+    print(f"With a stall_timeout of {LIMIT} s, no job outlived its fault by more than {longest:.1f} s.")
+    print("Every step's loss, the guard's decisions and the final weights are those of the run with the spikes alone.")
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,13 @@ class Activity:
     doing: str = "starting"
     ticks: int = 0  # grows with any progress
     marks: int = 0  # grows at places that every rank passes
+    writing: str | None = None  # the checkpoint that another thread is writing
+    write_ticks: int = 0  # its progress, which that of the steps must not hide
+    slow_ranks: list[str] = field(default_factory=list)
+
+    def note_write(self) -> None:
+        self.write_ticks += 1
+        self.ticks += 1
 
     def mark(self, doing: str) -> None:
         self.doing = doing

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,8 +14,10 @@ from torch import Tensor
 from flexbert.config.run import RunConfig
 from flexbert.errors import FlexBertError, UserError
 from flexbert.kernels.cpu import keep_freed_memory
+from flexbert.node import keep_compiler_caches_apart
 from flexbert.parallel import usable_cores
 from flexbert.progress import WAITING, activity, phase
+from flexbert.watch import slurm
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,9 @@ def connect(config: RunConfig) -> torch.device:
     """Take this rank's device, and join the launcher's other ranks unless the caller already has."""
     if config.device == "gpu" and not torch.cuda.is_available():
         raise UserError("device is gpu, but torch finds no CUDA device. Check the driver, or remove the key.")
+    if not config.device and not torch.cuda.is_available() and slurm.gpus_on_this_node():
+        raise _no_gpu()
+    keep_compiler_caches_apart()
     kind = config.device or ("gpu" if torch.cuda.is_available() else "cpu")
     device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if kind == "gpu" else kind)
     if "OMP_NUM_THREADS" not in os.environ:
@@ -54,6 +60,18 @@ def connect(config: RunConfig) -> torch.device:
             dist.init_process_group("nccl" if kind == "gpu" else "gloo", timeout=timedelta(seconds=config.dist_timeout))
             gather(None)
     return device
+
+
+def _no_gpu() -> FlexBertError:
+    """In a job that has run before, it is this node that is broken, and a requeue can leave it out."""
+    problem = f"This job has {slurm.gpus_on_this_node()} GPUs on {socket.gethostname()}, but torch finds none"
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        slurm.blame([int(os.environ.get("RANK", 0))])
+        return FlexBertError(f"{problem}. Check the node's driver.")
+    return UserError(
+        f"{problem}. Check the driver, that torch is a build for these cards, and that srun asks for them with "
+        "--gpus-per-node. To train on CPUs anyway, set device: cpu."
+    )
 
 
 def disconnect() -> None:

@@ -112,9 +112,12 @@ class Remote:
         def put(filesystem: Any, path: str) -> None:
             if filesystem.protocol[0] in ("file", "memory"):  # object stores need no folders, and write atomically
                 filesystem.makedirs(path.rsplit("/", 1)[0], exist_ok=True)
-            filesystem.put_file(str(file), path, callback=Callback(hooks={"progress": _note_progress}))
+            filesystem.put_file(
+                str(file), path, callback=Callback(hooks={"progress": lambda *_, **__: activity.note_write()})
+            )
 
         self._try(name, put, limited=False)
+        activity.note_write()
 
     def remove(self, name: str) -> None:
         self._try(name, lambda filesystem, path: filesystem.rm_file(path))
@@ -128,7 +131,7 @@ class Remote:
         for attempt in range(self.retries + 1):
             try:
                 result = _within(self.timeout if limited else None, lambda: work(filesystem, path))
-                _note_progress()
+                activity.ticks += 1
                 return result
             except FileNotFoundError:
                 raise Missing(f"{url} is missing. Check the path, or upload it again.") from None
@@ -144,10 +147,6 @@ class Remote:
         raise FlexBertError(
             f"Gave up on {url} after {self.retries + 1} tries ({problem}). Check the store and the network."
         )
-
-
-def _note_progress(*unused: Any, **unnamed: Any) -> None:
-    activity.ticks += 1
 
 
 def _within(seconds: float | None, work: Callable[[], Result]) -> Result:

@@ -1,6 +1,7 @@
 """Checkpoints in remote storage are used through local copies."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 
 from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, step_of
@@ -14,7 +15,7 @@ from flexbert.remote import Entry, Remote
 log = logging.getLogger(__name__)
 
 
-def remote_checkpoints(entries: dict[str, Entry]) -> list[tuple[int, str]]:
+def remote_checkpoints(entries: Iterable[str]) -> list[tuple[int, str]]:
     """Their steps and names, oldest first."""
     return sorted((step, name) for name in entries if (step := step_of(name)) is not None)
 

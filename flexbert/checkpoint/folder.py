@@ -3,8 +3,9 @@
 import io
 import logging
 import shutil
+from bisect import bisect_right
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
 import torch
 
@@ -16,15 +17,20 @@ from flexbert.progress import activity
 
 log = logging.getLogger(__name__)
 
+Name = TypeVar("Name", Path, str)
 LOCK_NAME = ".lock"
 LOCK_PATIENCE_SECONDS = 5  # a killed job's processes take a moment to go
 
 
 class RunFolder:
+    """A `save_folder` on a filesystem."""
+
     def __init__(self, path: Path, keep: int) -> None:
         self.path = path
         self.keep = keep
         self._spared: set[Path] = set()
+        self._spared_steps: list[int] = []  # the last checkpoint up to each is kept, for the spike guard
+        self._has_locked = False
         self._lock = Lock(path / LOCK_NAME)
 
     def lock(self) -> None:
@@ -32,6 +38,7 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(LOCK_PATIENCE_SECONDS)
+            self._has_locked = True
             remove_partial_files(self.path)
         except Held as holder:
             raise UserError(
@@ -60,7 +67,25 @@ class RunFolder:
             log.warning(f"Setting the damaged {path.name} aside as {path.name}.damaged")
             path.replace(path.with_name(f"{path.name}.damaged"))
         self._set_aside(later)
+        if loaded:
+            self._spared_steps = Checkpoint.open(loaded).flexbert_state.get("spared_steps", [])
         self.tidy()
+
+    def saved_steps(self) -> list[int]:
+        return [step for step, _ in list_checkpoints(self.path)]
+
+    def first_whole(self, steps: list[int]) -> tuple[Checkpoint, str | None] | None:
+        """Of these steps' checkpoints, with its URL if it is a copy."""
+        for step in steps:
+            path, url = self._find(step)
+            try:
+                return Checkpoint.open(path, verify=True), url
+            except DamagedCheckpoint as error:
+                log.warning(f"{error} Trying another.")
+        return None
+
+    def _find(self, step: int) -> tuple[Path, str | None]:
+        return dict(list_checkpoints(self.path))[step], None
 
     def _set_aside(self, paths: list[Path]) -> None:
         if paths:
@@ -75,9 +100,12 @@ class RunFolder:
 
     def save(self, name: str, content: dict[str, Any]) -> None:
         self.write(name, content)
+        self._spared_steps = content["state"]["flexbert"]["spared_steps"]
         self.tidy()
 
     def write(self, name: str, content: dict[str, Any]) -> None:
+        if self._has_locked and not self._lock.is_held:
+            raise UserError(f"Another job has taken over {self.path} while this one was suspended, so this one ends.")
         try:
             with atomic_write(self.path / name) as file:
                 torch.save(content, cast(IO[bytes], _ReportingWriter(file)))
@@ -91,17 +119,22 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Point the link at the newest checkpoint, and remove those of ours that are too old."""
-        paths = [path for _, path in list_checkpoints(self.path)]
-        if paths:
-            point_link(self.path / LATEST_NAME, paths[-1].name)
+        saved = list_checkpoints(self.path)
+        if saved:
+            point_link(self.path / LATEST_NAME, saved[-1][1].name)
         else:
             (self.path / LATEST_NAME).unlink(missing_ok=True)
-        if self.keep >= 0:
-            for path in paths[: -max(1, self.keep)]:
-                if path.resolve() not in self._spared and _is_ours(path):
-                    path.unlink()
-                else:
-                    self.spare(path)
+        for path in self._too_old(saved, self.keep):
+            if path.resolve() not in self._spared and _is_ours(path):
+                path.unlink()
+            else:
+                self.spare(path)
+
+    def _too_old(self, saved: list[tuple[int, Name]], keep: int) -> list[Name]:
+        steps = [step for step, _ in saved]
+        spared = {bisect_right(steps, step) - 1 for step in self._spared_steps}
+        older = saved[: -max(1, keep)] if keep >= 0 else []
+        return [name for place, (_, name) in enumerate(older) if place not in spared]
 
 
 class _ReportingWriter(io.RawIOBase):
@@ -114,7 +147,7 @@ class _ReportingWriter(io.RawIOBase):
         view = memoryview(data).cast("B")
         for start in range(0, len(view), 1 << 24):
             self.file.write(view[start : start + (1 << 24)])
-            activity.ticks += 1
+            activity.note_write()
         return len(view)
 
 

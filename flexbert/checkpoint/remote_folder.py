@@ -9,12 +9,12 @@ from flexbert.checkpoint.folder import RunFolder
 from flexbert.checkpoint.format import BEST_NAME, LATEST_NAME, SCORES_NAME, WANDB_ID_NAME, list_checkpoints
 from flexbert.config.run import RunConfig
 from flexbert.remote import Entry, Remote, filesystem_of, is_url
-from flexbert.watch import metrics_file
+from flexbert.watch import metrics_file, spikes
 
 log = logging.getLogger(__name__)
 
 _OURS = ".flexbert"  # an empty file beside each checkpoint that rotation may remove
-_COMPANIONS = (metrics_file.NAME, WANDB_ID_NAME, BEST_NAME, SCORES_NAME)
+_COMPANIONS = (metrics_file.NAME, spikes.NAME, WANDB_ID_NAME, BEST_NAME, SCORES_NAME)
 
 
 class RemoteRunFolder(RunFolder):
@@ -53,12 +53,18 @@ class RemoteRunFolder(RunFolder):
             note.write_text(text)
             self.remote.upload(note, note_name)
 
-        if self.remote_keep >= 0:
-            self._rotate(entries, newest=name)
+        self._rotate(entries, newest=name)
+
+    def saved_steps(self) -> list[int]:
+        return [step for step, _ in remote_checkpoints(self.remote.listing())]
+
+    def _find(self, step: int) -> tuple[Path, str | None]:
+        entries = self.remote.listing()
+        name = dict(remote_checkpoints(entries))[step]
+        return fetch(self.remote, entries, name, self.path), self.remote / name
 
     def _rotate(self, entries: dict[str, Entry], newest: str) -> None:
-        names = [*(name for _, name in remote_checkpoints(entries) if name != newest), newest]
-        for name in names[: -max(1, self.remote_keep)]:
+        for name in self._too_old(remote_checkpoints([*entries.keys() - {newest}, newest]), self.remote_keep):
             if name + _OURS in entries and self.remote / name != self.load_path:
                 self.remote.remove(name)
                 self.remote.remove(name + _OURS)

@@ -1,5 +1,7 @@
 """Saving in three calls: `snapshot` copies the state, `write` starts to store the copy, and `wait` sees it stored."""
 
+import logging
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -9,15 +11,23 @@ import numpy as np
 import torch
 
 from flexbert.checkpoint.folder import RunFolder
-from flexbert.errors import UserError
+from flexbert.checkpoint.format import step_of
+from flexbert.errors import FlexBertError, UserError
+from flexbert.progress import activity, format_seconds
 from flexbert.ranks import is_sharded, on_rank_zero, rank
 from flexbert.watch import slurm
+
+log = logging.getLogger(__name__)
 
 _PLAIN_TYPES = (int, float, bool, str, bytes, type(None), timedelta)
 
 
-def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A collective. Rank 0 gets a copy in the host's memory, with whole tensors, which training cannot change."""
+def snapshot(state: Mapping[str, Any], buffers: dict[str, torch.Tensor] | None = None) -> dict[str, Any]:
+    """A collective. Rank 0 gets a copy in the host's memory, with whole tensors, which training cannot change.
+
+    It reuses the `buffers` of the last copy, since getting fresh pages takes longer than filling them.
+    """
+    memory = {} if buffers is None else buffers
     tensors: dict[int, torch.Tensor | None] = {}  # tied weights stay tied
 
     def copy(value: Any, path: str) -> Any:
@@ -27,14 +37,14 @@ def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
             if id(value) not in tensors:
                 whole: Any = value.detach()
                 whole = whole.full_tensor() if is_sharded(whole) else whole
-                tensors[id(value)] = whole.to("cpu", copy=True) if rank() == 0 else None
+                tensors[id(value)] = _into(memory, path, whole) if rank() == 0 else None
             return tensors[id(value)]
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, Mapping):
             return {copy(key, path): copy(item, f"{path}.{key}") for key, item in value.items()}
         if type(value) in (list, tuple, set):
-            return type(value)(copy(item, path) for item in value)
+            return type(value)(copy(item, f"{path}[{place}]") for place, item in enumerate(value))
         raise UserError(  # loading it would mean running code from the file
             f"A checkpoint cannot hold {path}, which is a {type(value).__name__}. "
             "Have state_dict give only numbers, text, lists, dicts and tensors."
@@ -43,30 +53,67 @@ def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
     return copy(state, "state")
 
 
+def _into(buffers: dict[str, torch.Tensor], path: str, tensor: torch.Tensor) -> torch.Tensor:
+    key = f"{path} {tensor.dtype} {tensor.shape}"
+    if key not in buffers:
+        buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return buffers[key].copy_(tensor)
+
+
 class Saver:
-    """Rank 0 writes one checkpoint at a time, from a thread."""
+    """Rank 0 writes one checkpoint at a time, from a thread, while training goes on."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
+        self.buffers: dict[str, torch.Tensor] = {}
+        self.is_writing = False  # as all ranks know it
         self._thread = ThreadPoolExecutor(1, "save")
-        self._writing: Future[None] | None = None
+        self._write: Future[None] | None = None
+
+    @property
+    def is_done(self) -> bool:
+        """On rank 0: whether a checkpoint has become whole, and the other ranks have yet to hear of it."""
+        return self.is_writing and self._write is not None and self._write.done() and not self.error
+
+    @property
+    def error(self) -> FlexBertError | None:
+        """On rank 0, as soon as a write has failed."""
+        try:
+            return self._write.result() if self._write and self._write.done() else None
+        except FlexBertError as error:
+            return error
 
     def write(self, name: str, state: dict[str, Any], first: Callable[[], None] | None = None) -> None:
         """`first` must succeed before the checkpoint may appear."""
 
         def store() -> None:
-            if first:
-                first()
-            content = {"state": state, "rng": None}  # every step seeds its own
-            if "optimizers" not in state:
-                return self.folder.write(name, content)  # no run goes on from it, so rotation ignores it
-            self.folder.save(name, content)
-            slurm.record_save()
+            started, activity.writing = time.monotonic(), str(self.folder.path / name)
+            try:
+                if first:
+                    first()
+                content = {"state": state, "rng": None}  # every step seeds its own
+                if "optimizers" not in state:
+                    return self.folder.write(name, content)  # no run goes on from it, so rotation ignores it
+                self.folder.save(name, content)
+            except OSError as error:
+                raise FlexBertError(
+                    f"Cannot save {activity.writing}: {error.strerror}. Check its filesystem."
+                ) from None
+            finally:
+                activity.writing = None
+            if step_of(name):
+                slurm.record_save()
+            log.info(f"Saved {name} in {format_seconds(time.monotonic() - started)}")
 
+        self.is_writing = True
         if rank() == 0:
-            self._writing = self._thread.submit(store)
+            self._write = self._thread.submit(store)
 
     def wait(self) -> None:
         """A collective: it returns when the checkpoint is whole, or raises on every rank."""
-        writing, self._writing = self._writing, None
-        on_rank_zero(lambda: writing and writing.result())
+        self.is_writing = False
+        on_rank_zero(lambda: self._write and self._write.result())
+
+    def close(self) -> None:
+        """However training ends, a write that has begun is finished."""
+        self._thread.shutdown()

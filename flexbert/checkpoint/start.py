@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from flexbert.checkpoint.format import (
     Checkpoint,
     list_checkpoints,
     open_checkpoint,
+    step_of,
     whole_checkpoints,
 )
 from flexbert.config.run import RunConfig
@@ -55,6 +56,9 @@ class Start:
     def renews_warmup(self) -> bool:
         return self.reset_time or self.restart_override
 
+    def is_in(self, folder: Path | None) -> bool:
+        return bool(self.path and folder and self.path.resolve().parent == folder.resolve())
+
     @property
     def step(self) -> int:
         return self.continued.step if self.continued else 0
@@ -71,7 +75,7 @@ def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True
     resume = resume or should_resume(config)
     newest = _newest_own(config.run_folder, verify) if resume and config.run_folder else None
     if newest and not _is_first_start_from(newest, config):
-        return replace(_resume(newest, config), url=remote / newest.path.name if remote else None)
+        return resume_from(newest, config, remote / newest.path.name if remote else None)
     if config.load_path:
         path, url = local_copy(config.load_path) if is_url(config.load_path) else (Path(config.load_path), None)
         return Start(
@@ -100,7 +104,7 @@ def _has_finished(config: RunConfig) -> bool:
 
 def _newest_own(folder: Path, verify: bool) -> Checkpoint | None:
     if newest := next(whole_checkpoints(folder, verify=verify), None):
-        return newest
+        return newest if step_of(newest.path.name) else None  # that of step 0 is only for a rollback
     if list_checkpoints(folder) or os.path.lexists(folder / LATEST_NAME):
         raise UserError(
             f"This run has saved before, but {folder} holds no whole checkpoint. Restore one from a backup, "
@@ -117,12 +121,13 @@ def _is_first_start_from(newest: Checkpoint, config: RunConfig) -> bool:
     return any(newest.flexbert_state.get("config", {}).get(key) != getattr(config, key) for key in _FIRST_START_KEYS)
 
 
-def _resume(newest: Checkpoint, config: RunConfig) -> Start:
+def resume_from(newest: Checkpoint, config: RunConfig, url: str | None) -> Start:
     """An option that the checkpoint's run already had has done its work. One set since then applies, once."""
     earlier = newest.flexbert_state.get("config", {})
     return Start(
         newest.path,
         resumes_itself=True,
+        url=url,
         restart_override=config.restart_override and not earlier.get("restart_override"),
         reset_data=None if config.reset_data and earlier.get("reset_data") else config.reset_data,
     )

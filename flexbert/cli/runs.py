@@ -78,6 +78,7 @@ def doctor(config: Config, overrides: Overrides = None) -> None:
 
 def status(run_folder: RunFolder, as_json: Json = False) -> None:
     """Say whether a run is running, stalled or finished, with its step, speed and time left."""
+    from flexbert.watch.spikes import Rollback, Spike
     from flexbert.watch.status import run_status
 
     found = run_status(run_folder)
@@ -89,6 +90,12 @@ def status(run_folder: RunFolder, as_json: Json = False) -> None:
         left = f" | {format_seconds(found['seconds_left'])} left" if "seconds_left" in found else ""
         line = "step {step} ({share:.1%}) | {tokens:,} tokens | loss {loss:.4f} | {tokens_per_second:,.0f} tokens/s"
         print(line.format(**found, share=min(1, found["done"])) + left)
+    for rank in found.get("slow_ranks", []):
+        print(f"Slow: {rank}")
+    if spikes := found.get("spikes"):
+        print(f"Spikes: {len(spikes)}, with {found['skipped_steps']} steps skipped. The last: {Spike(**spikes[-1])}")
+    if rollbacks := found.get("rollbacks"):
+        print(f"Rollbacks: {len(rollbacks)}. The last {Rollback(**rollbacks[-1])}")
     if "last_report" in found:
         print(f"The last stall or crash is described in {found['last_report']}")
 
@@ -97,7 +104,7 @@ def report(
     run_folder: RunFolder,
     out: Annotated[Path | None, Option(help="A .png, .svg or .pdf; report.png in the run's folder by default.")] = None,
 ) -> None:
-    """Plot a run's loss, learning rate and throughput, with its restarts."""
+    """Plot a run's loss, learning rate and throughput, with its restarts, spikes and rollbacks."""
     from flexbert.watch.plots import plot_run
 
     plot_run(run_folder, out := out or run_folder / "report.png")

@@ -191,6 +191,10 @@ class LoaderConfig(Section):
             raise UserError("This config fine-tunes on a `task`, and this needs a corpus. Use a pretraining config.")
         return self.corpus
 
+    @property
+    def is_mixture(self) -> bool:
+        return bool(self.corpus and self.corpus.streams)
+
     @field_validator("batch_size_warmup_min_size", mode="before")
     @classmethod
     def _refuse_auto(cls, size: object) -> object:

@@ -26,6 +26,7 @@ from flexbert.config.objective import ObjectiveConfig
 from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
 from flexbert.config.plugins import Pluggable
 from flexbert.config.section import Section, Switch
+from flexbert.config.spike_guard import SpikeGuardConfig
 from flexbert.config.task import Names, TaskConfig
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,7 @@ class RunConfig(Section):
     """End each epoch after this many full batches; -1 for all."""
     skip_steps: list[StepRange] = Field(default_factory=list)
     """Steps to pass over, such as `[1200-1250, 4007]`. Later steps keep their numbers and their batches."""
+    spike_guard: SpikeGuardConfig = Field(default_factory=SpikeGuardConfig)
     count_padding_tokens: bool = True
     """Count a step as `max_seq_len` tokens a row, instead of the tokens that it holds."""
     precision: Literal["amp_bf16", "amp_fp16", "fp32"] = "amp_bf16"

@@ -23,6 +23,7 @@ class Microbatch:
     packing: Packing
     inputs: dict[str, torch.Tensor]
     samples: int  # 0 for a filler, which keeps its rank in step with the others
+    sources: torch.Tensor | None = None  # in a mixture, each target's source
 
     @property
     def targets(self) -> int:
@@ -88,5 +89,6 @@ class StepBatch:
                 name: self.buffer[place].view(dtype).view(shape) for name, (place, dtype, shape) in layout.items()
             }
             packing = Packing.on_host(inputs.pop("cu_seqlens"), inputs.pop("position_ids"))
-            result.append(Microbatch(packing, inputs, samples))
+            sources = inputs.pop("target_sources", None)
+            result.append(Microbatch(packing, inputs, samples, sources))
         return result

@@ -62,7 +62,10 @@ class DocumentCollator:
             raise self._unknown_token(samples, tokens, layout["cu_seqlens"])
         draws = draw(np.repeat(self._mask_keys(samples), samples["length"]), layout["position_ids"])
         rate = self.dataset.masking_rate(self.plan.phase.position_after(step - 1))
-        return self._arrays(tokens, self._cut_at_separators(layout, tokens), draws, rate)
+        arrays = self._arrays(tokens, self._cut_at_separators(layout, tokens), draws, rate)
+        if self.dataset.streams and "target_indices" in arrays:
+            arrays["target_sources"] = np.repeat(samples["source"], samples["length"])[arrays["target_indices"]]
+        return arrays
 
     def filler(self, lengths: np.ndarray) -> Arrays:
         draws = draw(key_of("filler"), np.arange(lengths.sum()))

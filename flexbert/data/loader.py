@@ -5,7 +5,7 @@ import os
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -48,11 +48,13 @@ class RankBatches(Dataset[StepBatch]):
     rank: int = 0
     world_size: int = 1
     one_pass: bool = False
+    costs: Callable[[np.ndarray], np.ndarray] | None = None  # of documents by their lengths, if not just those
 
     def __getitem__(self, step: int) -> StepBatch:
         samples = self.plan.samples(step, one_pass=self.one_pass)
         microbatch_tokens = self.microbatch_size * self.plan.phase.order.max_seq_len
-        parts = deal(samples["length"], self.world_size, microbatch_tokens)[self.rank]
+        costs = self.costs(samples["length"]) if self.costs else None
+        parts = deal(samples["length"], self.world_size, microbatch_tokens, costs)[self.rank]
         try:
             microbatches = [self.collate(samples[part], step) if len(part) else self._filler() for part in parts]
             batch = StepBatch.pack(microbatches, [len(part) for part in parts])

@@ -12,7 +12,7 @@ from flexbert.data.batch import Arrays, Microbatch
 from flexbert.data.collate import Documents
 from flexbert.data.tokenizer import masker_for
 from flexbert.model.padded import Output
-from flexbert.objectives.objective import Means, Objective
+from flexbert.objectives.objective import TARGET_LOSSES, Means, Objective
 from flexbert.registry import register
 
 
@@ -35,7 +35,7 @@ class MaskedLM(Objective):
         )
         if not self.training:
             return {"loss": output.loss - output.z_loss, "masked_accuracy": output.accuracy}
-        means = {"loss": output.loss}
+        means = {"loss": output.loss, TARGET_LOSSES: output.target_losses}
         if self.logs_accuracy:
             means["masked_accuracy"] = output.accuracy
         if self.logs_z_loss:
@@ -60,5 +60,6 @@ def _on_padded_rows(model: Any, batch: Microbatch) -> Output:
         logits = model(input_ids=rows, attention_mask=real.long()).logits
         parts.append(logits[torch.zeros_like(real).masked_scatter(real, wanted)])
     logits, count = torch.cat(parts).float(), max(1, len(labels))
-    loss = F.cross_entropy(logits, labels, reduction="sum") / count
-    return Output(loss=loss, z_loss=torch.zeros_like(loss), accuracy=(logits.argmax(1) == labels).sum() / count)
+    losses = F.cross_entropy(logits, labels, reduction="none")
+    loss, accuracy = losses.sum() / count, (logits.argmax(1) == labels).sum() / count
+    return Output(loss=loss, z_loss=torch.zeros_like(loss), accuracy=accuracy, target_losses=losses.detach())

@@ -16,6 +16,7 @@ from flexbert.data.tokenizer import Tokenizer
 from flexbert.ranks import sum_over_ranks
 
 Means = Mapping[str, Tensor]
+TARGET_LOSSES = "target_losses"  # among the means, but a loss for each of `target_indices`: it gives each source's loss
 
 
 class Objective(nn.Module):
@@ -57,6 +58,8 @@ class Sums(dict[str, Tensor]):
         loss = means["loss"]
         wide = torch.float32 if loss.is_mps else torch.float64
         for name, mean in {**means, "targets": loss.new_ones(())}.items():
+            if name == TARGET_LOSSES:
+                continue
             total = mean.detach().to(wide) * batch.targets if batch.targets else loss.new_zeros((), dtype=wide)
             self[name] = self[name] + total if name in self else total
 

@@ -2,8 +2,11 @@
 
 import json
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +20,7 @@ from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.convert.weights import check_weights
 from flexbert.errors import UserError
+from flexbert.model.flops import document_costs
 from flexbert.model.savable import SavableModel
 from flexbert.model.tasks import MODELS, model_task
 from flexbert.objectives.objective import Learner, Objective
@@ -24,6 +28,8 @@ from flexbert.training.hf_bert import new_hf_model
 from flexbert.training.inputs import Inputs
 
 log = logging.getLogger(__name__)
+
+LONG_DOCUMENTS = 2048
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.float32}
 
@@ -88,3 +94,11 @@ def describe_model(model: Any) -> dict[str, Any]:
     if not isinstance(model, SavableModel):
         return {"model_name": "hf_bert", "model_config": json.loads(model.config.to_json_string(use_diff=False))}
     return model.origin.description()
+
+
+def cost_model(config: RunConfig) -> Callable[[np.ndarray], np.ndarray] | None:
+    """For dealing. In short documents attention adds little, and equal tokens fill the microbatches better."""
+    corpus = config.train_loader.corpus
+    if not corpus or corpus.max_seq_len < LONG_DOCUMENTS or config.model.name == "hf_bert":
+        return None
+    return partial(document_costs, config.model.architecture)

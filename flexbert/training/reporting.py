@@ -22,6 +22,7 @@ from flexbert.training.run import Callback, Run
 from flexbert.training.state import TrainState
 from flexbert.training.step import Step
 from flexbert.watch.metrics_file import MetricsFile
+from flexbert.watch.spikes import Rollback, SpikeLog
 
 log = logging.getLogger(__name__)
 
@@ -70,15 +71,22 @@ class Reporter:
             start(self.callbacks)
             yield
 
-    def rewind(self) -> None:
+    def rewind(self, resumes_itself: bool) -> None:
         """A collective. The run goes on from the state's clock, and any later lines are dropped."""
         run, clock = self.run, self.state.clock
         run.step, run.tokens, run.metrics, self._step = clock.step, clock.tokens, {}, None
 
-        def reopen() -> None:
-            self._file = MetricsFile(run.folder, run.step) if run.folder else None
+        decisions = self.state.guard.log
 
-        on_rank_zero(reopen)
+        def reopen() -> list[Rollback]:
+            if run.folder:
+                self._file = MetricsFile(run.folder, run.step)
+                if resumes_itself and (stored := SpikeLog.read(run.folder)):
+                    decisions.rollbacks = stored.rollbacks  # the last may be newer than the checkpoint
+                decisions.write(run.folder)
+            return decisions.rollbacks
+
+        decisions.rollbacks = on_rank_zero(reopen)
 
     def measure(self, step: int) -> dict[str, Tensor]:
         """A collective, while the step's gradients exist."""
@@ -87,8 +95,8 @@ class Reporter:
     def after_step(self, step: Step, figures: dict[str, float]) -> None:
         run, batch, clock = self.run, step.batch, step.after
         if batch.step > step.before.step + 1:
-            log.info(f"Passed over steps {step.before.step + 1} to {batch.step - 1}, by skip_steps.")
-        run.step, run.tokens, corpus = clock.step, clock.tokens, run.config.train_loader.corpus
+            log.info(f"Passed over steps {step.before.step + 1} to {batch.step - 1}, by skip_steps or a rollback.")
+        run.step, run.tokens = clock.step, clock.tokens
         run.metrics = {
             "step": clock.step,
             "tokens": clock.tokens,
@@ -105,7 +113,7 @@ class Reporter:
             **self._initial,
             **figures,
             **self._speed(step),
-            **(self.plan.progress_by_source(batch.step) if corpus and corpus.streams else {}),
+            **(self.plan.progress_by_source(batch.step) if run.config.train_loader.is_mixture else {}),
             **{f"time/{name}": count for name, count in step.before.counters().items()},
             "loss/train/total": figures["loss"],
             "trainer/device_train_microbatch_size": self.microbatch_size,
@@ -135,6 +143,8 @@ class Reporter:
         try:
             if self._file and not self.error:
                 self._file.append({key: record[key] for key in record if not key.startswith(_FOR_TRACKERS_ONLY)})
+            if "spike" in record and self.run.folder:
+                self.state.guard.log.write(self.run.folder)
             for logger in self.loggers:
                 logger.after_step(self.run)
         except FlexBertError as error:
@@ -150,6 +160,10 @@ class Reporter:
     def after_save(self) -> None:
         for callback in (*self.callbacks, *self.loggers):
             callback.after_save(self.run)
+
+    def after_rollback(self) -> None:
+        for callback in (*self.callbacks, *self.loggers):
+            callback.after_rollback(self.run)
 
     def _speed(self, step: Step) -> dict[str, float]:
         batch, speed = step.batch, {"tokens_per_second": round(step.batch.global_tokens / step.seconds, 1)}

@@ -39,7 +39,10 @@ class Callback:
         """`run.metrics` has the scores too."""
 
     def after_save(self, run: Run) -> None:
-        """A checkpoint is whole in `run.folder`."""
+        """A checkpoint is whole in `run.folder`. It was written in the background, so `run` may be further on."""
+
+    def after_rollback(self, run: Run) -> None:
+        """The run has gone back to `run.step`, and `load_state_dict` has been called."""
 
     def on_end(self, run: Run) -> None:
         """However the job ends, short of a kill."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from flexbert import registry
 from flexbert.checkpoint.history import data_history
@@ -21,6 +22,8 @@ from flexbert.optim.schedules import Schedule
 
 log = logging.getLogger(__name__)
 
+_SOURCES_LISTED = 20
+
 
 @dataclass
 class RunPlan:
@@ -37,6 +40,13 @@ class RunPlan:
     def is_finished(self) -> bool:
         last = self.start.continued
         return last is not None and (self.ended_early or Clock.from_timestamp(self.timeline, last.timestamp).done >= 1)
+
+    def stage_at(self, step: int, config: RunConfig) -> list[Any]:
+        """It changes where the config gives the loss a reason to: at another mixture, masking rate or objective."""
+        phase, corpus = self.plan.phase, config.train_loader.corpus
+        position = phase.position_after(step - 1)
+        changes = sum(change.at <= position for change in corpus.schedule) if corpus else 0
+        return [phase.steps_before, changes, corpus and corpus.mlm_probability, config.chosen_objective.name]
 
     def clock_after(self, clock: Clock, batch: StepBatch, count_padding: bool) -> Clock:
         phase = self.plan.phase
@@ -58,7 +68,7 @@ def plan_run(config: RunConfig, sources: Sources, start: Start, world_size: int)
     if isinstance(schedule, Schedule):
         schedule(Clock(timeline))  # so that a mistake shows before the model is built
     run_plan = RunPlan(start, phases, plan, timeline, schedule, bool(ended_early))
-    if run_plan.is_finished and start.path and not _is_in_run_folder(start, config):
+    if run_plan.is_finished and start.path and not start.is_in(config.run_folder):
         raise UserError(
             f"{start.path} is already past max_duration ({config.max_duration}). "
             "Raise max_duration, or set reset_time: true to start a new stage."
@@ -69,13 +79,11 @@ def plan_run(config: RunConfig, sources: Sources, start: Start, world_size: int)
 
 
 def _log_sources(plan: Plan) -> None:
-    for line in plan.lines:
-        meta = line.index.meta
+    groups = [(plan.sources[line.source].origin, [line]) for line in plan.lines]
+    for name, lines in groups if len(groups) <= _SOURCES_LISTED else [(f"{len(groups):,} sources", plan.lines)]:
+        documents, tokens = sum(line.index.meta.documents for line in lines), sum(line.tokens for line in lines)
+        left_out = 1 - tokens / sum(line.index.meta.tokens for line in lines)
         log.info(
-            f"{plan.sources[line.source].origin}: {meta.documents:,} documents and {line.tokens:,} tokens an epoch; "
-            f"the cut at {line.order.max_seq_len} leaves out {1 - line.tokens / meta.tokens:.1%}"
+            f"{name}: {documents:,} documents and {tokens:,} tokens an epoch; "
+            f"the cut at {plan.phase.order.max_seq_len} leaves out {left_out:.1%}"
         )
-
-
-def _is_in_run_folder(start: Start, config: RunConfig) -> bool:
-    return bool(start.path and config.run_folder and start.path.resolve().parent == config.run_folder.resolve())

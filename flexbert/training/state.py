@@ -20,6 +20,8 @@ from flexbert.optim.gradients import LossScale
 from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
 from flexbert.ranks import is_sharded, placed_like, world_size
 from flexbert.training.run_plan import RunPlan
+from flexbert.training.source_losses import SourceLosses
+from flexbert.training.spike_guard import SpikeGuard
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ class TrainState:
         self.loss_scale = LossScale(device, enabled=learner.dtype == torch.float16)
         ema = config.algorithms.ema
         self.ema = ema and EMA(ema, dict(learner.named_parameters()), run_plan.timeline)
+        self.guard = SpikeGuard(config, overflows_are_normal=self.loss_scale.enabled)
+        self.source_losses = SourceLosses(run_plan.plan, config.train_loader.is_mixture, device)
         self.callbacks: dict[str, Any] = {}
         self.clock = Clock(run_plan.timeline)
         self.seed = config.seed
@@ -52,9 +56,13 @@ class TrainState:
         """Within it, the model has the weights that are evaluated and stored."""
         return self.ema.swapped_in() if self.ema else nullcontext()
 
-    def snapshot(self, description: dict[str, Any], weights_only: bool = False) -> dict[str, Any]:
+    def snapshot(
+        self, description: dict[str, Any], weights_only: bool = False, buffers: dict[str, torch.Tensor] | None = None
+    ) -> dict[str, Any]:
         """A collective."""
         ours = {"format_version": FORMAT_VERSION, **description, "plug_ins": _states_of(self._plug_ins())}
+        ours |= {"spike_guard": self.guard.state_dict(), "spared_steps": self.guard.spared_steps(self.clock)}
+        ours["source_losses"] = self.source_losses.state_dict()
         layout = {"world_size": world_size(), "precision": self.config.precision, "device": self.config.device}
         optimizers = {type(self.optimizer).__qualname__: named_state(self.optimizer, self.names)}
         with self.averaged():
@@ -72,7 +80,7 @@ class TrainState:
                 "metadata": layout,
                 "flexbert": ours | {"finished": self.is_finished, "ended_early": self.ended_early},
             }
-            return snapshot(state)
+            return snapshot(state, buffers)
 
     def check_storable(self) -> None:
         """Now, and not at the first save."""
@@ -100,6 +108,8 @@ class TrainState:
         self.seed = checkpoint.state["rank_zero_seed"]
         if self.seed != self.config.seed:
             log.warning(f"The run keeps its seed, {self.seed}, although the config now says {self.config.seed}.")
+        self.guard.load_state_dict(checkpoint.flexbert_state.get("spike_guard", {}))
+        self.source_losses.load_state_dict(checkpoint.flexbert_state.get("source_losses", {}))
         self.loss_scale.load_state_dict(next(iter(checkpoint.state.get("scaler", {}).values()), {}))
         stored = checkpoint.state.get("callbacks", {}) | stored
         for name, part in (self.callbacks | plug_ins).items():

@@ -15,10 +15,6 @@ from flexbert.errors import ExitCode, FlexBertError
 from flexbert.ranks import rank, sum_over_ranks, world_size
 
 
-class NotFinite(FlexBertError):
-    exit_code = ExitCode.NOT_FINITE
-
-
 class Stopped(FlexBertError):
     """Not a failure: the run was asked to stop, and has saved."""
 
@@ -46,13 +42,31 @@ class StepFlags(NamedTuple):
 class Tally:
     """Named numbers from every rank, in a table of [ranks, names]. Making one is a collective."""
 
-    def __init__(self, on_device: Mapping[str, Tensor], on_host: Mapping[str, float], device: torch.device) -> None:
+    def __init__(
+        self,
+        on_device: Mapping[str, Tensor],
+        on_host: Mapping[str, float],
+        device: torch.device,
+        sums: Tensor | None = None,
+    ) -> None:
+        """`sums` is a vector of which only the sum over the ranks is wanted."""
         self.names = [*on_device, *on_host]
         dtype = torch.float32 if device.type == "mps" else torch.float64
         known = torch.tensor(list(on_host.values()), dtype=dtype, pin_memory=device.type == "cuda")
-        self.table = torch.zeros(world_size(), len(self.names), dtype=dtype, device=device)
+        self._cells = world_size() * len(self.names)
+        self.values = torch.zeros(self._cells + (0 if sums is None else len(sums)), dtype=dtype, device=device)
         self.table[rank()] = torch.hstack([*on_device.values(), known.to(device, non_blocking=True)])
-        sum_over_ranks(self.table)
+        if sums is not None:
+            self.sums.copy_(sums)
+        sum_over_ranks(self.values)
+
+    @property
+    def table(self) -> Tensor:
+        return self.values[: self._cells].view(-1, len(self.names))
+
+    @property
+    def sums(self) -> Tensor:
+        return self.values[self._cells :]
 
     def __getitem__(self, name: str) -> Tensor:
         """The sum over the ranks, on the device."""
@@ -94,12 +108,13 @@ class Step:
     means: list[str]  # the names in the tally that are the objective's
     figures: dict[str, Tensor]  # from the monitors
     started: Moment
+    forward_done: Moment
     waited: float = 0.0  # for its batch, in seconds
     seconds: float = field(init=False)
 
     def __post_init__(self) -> None:
         device = self.tally.table.device
-        self.tally.table = self.tally.table.to("cpu", non_blocking=device.type == "cuda")
+        self.tally.values = self.tally.values.to("cpu", non_blocking=device.type == "cuda")
         if self.figures:
             values = torch.stack(list(self.figures.values())).to("cpu", non_blocking=device.type == "cuda")
             self.figures = dict(zip(self.figures, values, strict=True))
@@ -113,13 +128,9 @@ class Step:
         means = {name if name == "loss" or "/" in name else f"metrics/train/{name}": x for name, x in means.items()}
         return means | {name: value.item() for name, value in self.figures.items()}
 
-    def check(self, overflows_are_normal: bool) -> None:
+    def not_finite(self) -> str | None:
+        """Which ranks' loss was not finite, or else whether the gradient was."""
         found = self.tally.by_rank()
-        broken = [str(number) for number, loss in enumerate(found["loss"]) if not math.isfinite(loss)]
-        if broken or not (overflows_are_normal or math.isfinite(sum(found["gradient_squares"]))):
-            step, what = self.batch.step, f"loss on rank {', '.join(broken[:8])}" if broken else "gradient"
-            raise NotFinite(
-                f"The {what} is not finite at step {step}. "
-                "The weights were not updated, and the last checkpoint is good. Lower the learning rate, "
-                f"or look at the step's documents with `flexbert batch CONFIG --step {step}`."
-            )
+        if broken := [str(number) for number, loss in enumerate(found["loss"]) if not math.isfinite(loss)]:
+            return f"loss on rank {', '.join(broken[:8])}"
+        return None if math.isfinite(sum(found["gradient_squares"])) else "gradient"

@@ -26,7 +26,7 @@ class Tracker(Callback):
         raise NotImplementedError
 
     def after_step(self, run: Run) -> None:
-        numbers = {key: value for key, value in run.metrics.items() if type(value) in (int, float)}
+        numbers = {key: value + 0 for key, value in run.metrics.items() if type(value) in (int, float, bool)}
         self.send(run.step, {key: value for key, value in numbers.items() if key not in ("step", "time")})
 
     def after_eval(self, run: Run) -> None:
@@ -48,11 +48,14 @@ class WandB(Tracker):
             except wandb.Error as error:
                 raise FlexBertError(f"W&B did not start: {error} Log in, or set WANDB_MODE=offline.") from None
         self.run.config.update(run.config.to_dict(), allow_val_change=True)  # the layout may differ at each restart
-        self._first_new_step = self.run.step
+        self.run.define_metric("*", step_metric="step")
+        self._next_row = self.run.step
 
     def send(self, step: int, metrics: dict[str, float]) -> None:
-        if step >= self._first_new_step:  # W&B already has the steps between the checkpoint and the kill
-            self.run.log(metrics, step=step, commit=True)
+        """W&B drops a row whose own number is not new. After a rollback those run ahead, so charts go by `step`."""
+        row = max(step, self._next_row)
+        self.run.log(metrics | {"step": step}, step=row, commit=True)
+        self._next_row = row + 1
 
     def on_end(self, run: Run) -> None:
         self.run.finish()
@@ -63,11 +66,18 @@ class TensorBoard(Tracker):
     """TensorBoard's event files."""
 
     def on_start(self, run: Run) -> None:
-        writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
         log_dir = self.options["log_dir"]
-        folder = Path(log_dir) / run.config.run_name if log_dir else (run.folder or Path()) / "tensorboard"
-        # Purging hides what was logged between the checkpoint and the kill.
-        self.writer = writer(str(folder), purge_step=run.step + 1 if run.step else 0, flush_secs=10)
+        self.folder = Path(log_dir) / run.config.run_name if log_dir else (run.folder or Path()) / "tensorboard"
+        self._open(run.step)
+
+    def _open(self, last_step: int) -> None:
+        """Purging hides what was logged after the checkpoint that the run has gone back to."""
+        writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
+        self.writer = writer(str(self.folder), purge_step=last_step + 1 if last_step else 0, flush_secs=10)
+
+    def after_rollback(self, run: Run) -> None:
+        self.writer.close()
+        self._open(run.step)
 
     def send(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():

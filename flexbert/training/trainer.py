@@ -26,12 +26,15 @@ from flexbert.training.dry_run import DryRun
 from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.inputs import Inputs
 from flexbert.training.kernels import settle_kernels
-from flexbert.training.modeling import describe_model
+from flexbert.training.modeling import cost_model, describe_model
 from flexbert.training.parallel import Parallel
 from flexbert.training.reporting import Reporter
+from flexbert.training.rollback import roll_back
 from flexbert.training.rope_schedule import RopeSchedule
 from flexbert.training.run import Callback, Run
 from flexbert.training.run_plan import RunPlan
+from flexbert.training.slow_ranks import SlowRanks
+from flexbert.training.spike_guard import Trouble
 from flexbert.training.state import TrainState
 from flexbert.training.step import Moment, Step, StepFlags, Stopped, Tally
 from flexbert.watch import slurm
@@ -64,11 +67,12 @@ class Trainer:
         self.state = TrainState(config, learner, run_plan, device)
         self.rope_schedule = RopeSchedule(config, learner.model)
 
-        batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size())
+        batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size(), costs=cost_model(config))
         self.loader = Loader(batches, Steps(1, config.skip_steps), config.train_loader, device.type == "cuda")
         self.evaluator = Evaluator(config, inputs, self.parallel, microbatch_size)
         self.best = BestScores(config, inputs) if config.task else None
-        self.saver = folder and Saver(folder)
+        self.folder, self.saver = folder, Saver(folder) if folder else None
+        self.slow_ranks = SlowRanks()
         phases = [each.to_dict() for each in run_plan.phases]
         self.description = {"config": config.to_dict(), "tokenizer": inputs.tokenizer_files, "eras": phases}
         self.description["kernels"] = kernels
@@ -87,8 +91,9 @@ class Trainer:
         """Before the first step, or between any two."""
         self._unread = None
         self.state.restore(start)
-        self.reporter.rewind()
-        self.loader.seek(Steps(self.run.step + 1, self.config.skip_steps))
+        self.reporter.rewind(start.resumes_itself)
+        rollbacks = [(each.first, each.last) for each in self.state.guard.log.rollbacks]
+        self.loader.seek(Steps(self.run.step + 1, [*self.config.skip_steps, *rollbacks]))
 
     def fit(self, eval_first: bool = False) -> None:
         """Train to the end, or to a requested stop and its checkpoint."""
@@ -96,6 +101,10 @@ class Trainer:
         with ExitStack() as leaving:
             leaving.callback(self.loader.close)
             leaving.enter_context(self.reporter.open())
+            if self.saver:
+                leaving.callback(self.saver.close)
+                if state.guard.rolls_back and not self.run_plan.start.is_in(self.saver.folder.path):
+                    self.save()  # so that there is always a checkpoint to go back to
             if eval_first:
                 self.evaluate()
             self._since = Moment(self.device)
@@ -106,13 +115,16 @@ class Trainer:
 
                 evaluates = state.clock.crossed(config.eval_interval, before) or state.is_finished
                 saves = state.clock.crossed(config.save_interval, before)
-                if self.reads_late and not (evaluates or saves or any(self.flags)):
+                if self.reads_late and not (evaluates or saves or any(self.flags) or state.guard.trouble):
                     continue  # the next step reports this one
                 self.report(evaluates)
-                if saves or any(self.flags) or state.is_finished:
+                if state.guard.trouble:
+                    self.roll_back(state.guard.trouble)
+                elif saves or any(self.flags) or state.is_finished:
                     self.save()
                 self._since = Moment(self.device)
             activity.stage = "save"
+            self.finish_saving()
             activity.mark("closing the loader and the logs")
         gather(None)  # or a launcher might kill rank 0, for another's exit code, while it is still logging
         if state.ema:
@@ -133,10 +145,12 @@ class Trainer:
             with self.parallel.training(reduces_gradients=microbatch is microbatches[-1]):
                 activity.mark("forward pass")
                 means = self.parallel(microbatch)
+                forward_done = Moment(self.device)  # until the last of these, no rank has waited for another
                 activity.mark("backward pass")
                 weight = microbatch.targets * world_size() / rough_targets  # the reduction takes the ranks' mean
                 (means["loss"] * (weight * state.loss_scale.value)).backward()
             sums.add(microbatch, means)
+            state.source_losses.add(microbatch, means)
 
         # The device has those passes to get on with, and the weights are still those of the step before.
         self.report()
@@ -145,35 +159,50 @@ class Trainer:
         activity.mark("update")
         trained = [parameter for parameter in state.names if parameter.grad is not None]
         squares = share_of_norm([parameter.grad for parameter in trained])
-        tally = Tally(sums | {"gradient_squares": squares}, self._own_flags(batch)._asdict(), self.device)
+        news = (
+            self._own_flags(batch)._asdict() | self.slow_ranks.own | {"saved": bool(self.saver and self.saver.is_done)}
+        )
+        tally = Tally(sums | {"gradient_squares": squares}, news, self.device, state.source_losses.take())
 
         # Clip, guard and update. A bad step cancels itself on the device, so nothing is lost by learning of it late.
         scale = rough_targets / tally["targets"].clamp(min=1) / state.loss_scale.value
         norm = tally["gradient_squares"].sqrt() * scale
         scale_and_clip(trained, scale, norm, self.config.algorithms.gradient_clipping)
+        state.guard.enter(self.run_plan.stage_at(batch.step, self.config))
+        spike = state.guard.is_spike(tally["loss"] / tally["targets"], norm)
         cancel = ~(tally["loss"] + norm).isfinite() | (tally["targets"] == 0) | (tally["failed"] > 0)
-        update(state.optimizer, state.schedule(before), cancel)
+        update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
         state.loss_scale.update(overflowed=~norm.isfinite())
-        figures = self.reporter.measure(batch.step)
+        figures = self.reporter.measure(batch.step) | {"norm": norm, "spike": spike}
         state.optimizer.zero_grad()
 
         state.clock = self.run_plan.clock_after(before, batch, self.config.count_padding_tokens)
         if state.ema:
             state.ema.update(before, state.clock)
-        self._unread = Step(batch, before, state.clock, tally, list(sums), figures, self._since, self.loader.waited)
+        times = self._since, forward_done, self.loader.waited
+        self._unread = Step(batch, before, state.clock, tally, list(sums), figures, *times)
         self._since = self._unread.ended
         activity.mark("end of the step")
 
     def report(self, evaluates: bool = False) -> None:
         """Read the step that was queued last, and tell the callbacks and the loggers."""
-        step, self._unread = self._unread, None
-        if step is None:
+        step, self._unread, state = self._unread, None, self.state
+        if step is None or state.guard.trouble:
             return
         figures = step.read()
         self._agree(step.tally, step.batch)
-        step.check(overflows_are_normal=self.state.loss_scale.enabled)
-        self.state.seconds += step.seconds
-        self.reporter.after_step(step, figures | self.rope_schedule.figures(step.before))
+        if self.saver and any(step.tally.by_rank()["saved"]):
+            self.saver.is_writing = False
+            self.reporter.after_save()
+        figures |= state.guard.observe(step, figures.pop("norm"), bool(figures.pop("spike")), figures["loss"])
+        if state.guard.trouble:
+            return
+        self.slow_ranks.observe(step)
+        state.seconds += step.seconds
+        figures |= self.rope_schedule.figures(step.before) | state.source_losses.figures(
+            step.batch.step, step.tally.sums
+        )
+        self.reporter.after_step(step, figures)
         scores = self.evaluate() if evaluates and not self._is_interrupted else {}
         if scores and self.best:
             self._keep_if_best(self.best, scores)
@@ -195,18 +224,32 @@ class Trainer:
         return scores
 
     def save(self, best: bool = False) -> None:
-        """The best checkpoint has a name of its own, and no optimizer."""
+        """Copy the state, which a thread then writes. The best checkpoint has a name of its own, and no optimizer."""
         if self.saver:
             name = BEST_NAME if best else checkpoint_name(self.state.clock.epoch, self.state.clock.step)
             with phase(f"Saving {self.saver.folder.path / name}", stage="save"):
+                self.finish_saving()
                 description = self.description | {"model": describe_model(self.run.model)}
                 description["cursors"] = self.plan.cursors_after(self.state.clock.step)
-                self.saver.write(name, self.state.snapshot(description, best), first=self.reporter.flush)
-                self.saver.wait()
+                copy = self.state.snapshot(description, best, self.saver.buffers)
+                self.saver.write(name, copy, first=self.reporter.flush)
+                if best:
+                    self.saver.wait()
         if not best:
             self._saved_at, self.flags = time.monotonic(), self.flags._replace(save_wanted=False)
-            if self.saver:
-                self.reporter.after_save()
+
+    def finish_saving(self) -> None:
+        if self.saver and self.saver.is_writing:
+            self.saver.wait()
+            self.reporter.after_save()
+
+    def roll_back(self, trouble: Trouble) -> None:
+        """Go on from the last good checkpoint, or else raise an error that says what to change."""
+        with phase("Looking for the last good checkpoint", stage="save"):
+            self.finish_saving()
+            guard, earliest = self.state.guard, self.plan.phase.steps_before
+            self.restore(on_rank_zero(lambda: roll_back(self.config, guard, trouble, self.folder, earliest)))
+        self.reporter.after_rollback()
 
     @property
     def _is_interrupted(self) -> bool:
@@ -231,17 +274,20 @@ class Trainer:
     def _own_flags(self, batch: StepBatch) -> StepFlags:
         interval = self.config.save_interval
         return StepFlags(
-            failed=bool(batch.error or self.reporter.error),
+            failed=bool(self._own_error(batch)),
             stopped=self.stop.code == ExitCode.STOPPED,
             paused=self.stop.code == ExitCode.PAUSED,
             ended=self.run.stop_requested,
             save_wanted=interval.unit == "sec" and 0 < interval.value <= time.monotonic() - self._saved_at,
         )
 
+    def _own_error(self, batch: StepBatch) -> FlexBertError | None:
+        return batch.error or self.reporter.error or (self.saver.error if self.saver else None)
+
     def _agree(self, tally: Tally, batch: StepBatch) -> None:
         self.flags = tally.flags()
         if self.flags.failed:
-            fail_together(batch.error or self.reporter.error)
+            fail_together(self._own_error(batch))
 
     def _stopped(self) -> FlexBertError:
         requeues = not self.flags.paused and slurm.stop_file()

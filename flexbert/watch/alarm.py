@@ -39,7 +39,7 @@ class Alarm:
         self._ending = threading.Lock()
 
     def publish(self) -> None:
-        for name in ("step", "stage", "doing", "marks"):
+        for name in ("step", "stage", "doing", "marks", "writing", "slow_ranks"):
             setattr(self.beat, name, getattr(activity, name))
         self.board.publish(self.beat)
 

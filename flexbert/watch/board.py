@@ -31,6 +31,8 @@ class Heartbeat:
     stage: str = "start-up"
     doing: str = "starting"
     marks: int = 0
+    writing: str | None = None
+    slow_ranks: list[str] = field(default_factory=list)
     idle: float = 0.0
     limit: float = 0.0
     owns_run: bool = False
@@ -43,7 +45,7 @@ class Heartbeat:
     def place(self) -> str:
         names = {"start-up": "start-up", "step": f"step {self.step}"}
         when = names.get(self.stage, f"{self.stage} at step {self.step}")
-        return f"{when}, {self.doing[:150]}"
+        return f"{when}, {self.doing[:150]}" + (f", while saving {Path(self.writing).name}" if self.writing else "")
 
     def local_process(self) -> psutil.Process | None:
         """The rank's process, if it is on this machine and still exists."""

@@ -1,4 +1,4 @@
-"""A picture of a run: loss, learning rate and throughput, with its restarts."""
+"""A picture of a run: loss, learning rate and throughput, with its restarts, spikes and rollbacks."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 
 from flexbert.errors import UserError, import_extra
 from flexbert.watch.metrics_file import NAME, read_backwards
+from flexbert.watch.spikes import SpikeLog
 
 _POINTS = 300
 _PANELS = {"loss": "Loss", "lr": "Learning rate", "tokens_per_second": "Tokens a second"}
@@ -34,6 +35,7 @@ def plot_run(folder: Path, out: Path) -> None:
         label = key.removeprefix("metrics/").removesuffix("/loss")
         panels[0].plot(*zip(*points, strict=True), "o-", color=f"C{color}", markersize=3, label=label)
 
+    _mark(panels[0], SpikeLog.read(folder) or SpikeLog())
     panels[0].legend(frameon=False)
     panels[0].set_title(folder.resolve().name)
     panels[1].ticklabel_format(axis="y", style="sci", scilimits=(0, 0))
@@ -43,6 +45,14 @@ def plot_run(folder: Path, out: Path) -> None:
         figure.savefig(out, dpi=130)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot write {out}: {error}. Choose another --out.") from None
+
+
+def _mark(panel: Any, decisions: SpikeLog) -> None:
+    for skipped, label, marker in ((False, "spike", "^"), (True, "skipped spike", "x")):
+        if spikes := [(each.first, each.loss) for each in decisions.spikes if each.skipped == skipped]:
+            panel.plot(*zip(*spikes, strict=True), marker, color="C3", label=label)
+    for number, each in enumerate(decisions.rollbacks):
+        panel.axvspan(each.first - 0.5, each.last + 0.5, color="C3", alpha=0.2, label=None if number else "rollback")
 
 
 def _draw(panel: Any, points: np.ndarray, smooth: bool) -> None:

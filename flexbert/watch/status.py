@@ -1,6 +1,7 @@
 """How a run is doing, from the files in its folder."""
 
 import time
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from flexbert.errors import ExitCode, UserError
 from flexbert.watch.board import Board, Heartbeat
 from flexbert.watch.metrics_file import read_backwards
+from flexbert.watch.spikes import SpikeLog
 
 _SILENT_SECONDS = 60  # many missed beats, and room for clocks that differ between machines
 _RECENT_STEPS = 50
@@ -41,6 +43,11 @@ def run_status(folder: Path) -> dict[str, Any]:
     if len(recent) > 1 and recent[-1]["done"] < recent[0]["done"] < 1:
         pace = (recent[0]["done"] - recent[-1]["done"]) / sum(each["seconds"] for each in recent[:-1])
         status["seconds_left"] = (1 - recent[0]["done"]) / pace
+    if beat and beat.slow_ranks:
+        status["slow_ranks"] = beat.slow_ranks
+    if decisions := SpikeLog.read(folder):
+        status |= asdict(decisions)
+        status["skipped_steps"] = sum(each.last - each.first + 1 for each in decisions.spikes if each.skipped)
     if reports := sorted(folder.glob("stall-report-*.txt")):
         status["last_report"] = str(reports[-1])
     return status

@@ -39,6 +39,7 @@ class Watchdog:
         self.beat, self.board = self.alarm.beat, self.alarm.board
         signals = tuple(number for number in SIGNALS if owns_process or number != signal.SIGINT)
         self.stop = StopRequests(config.run_folder, reads_files=self.beat.rank == 0, signals=signals)
+        self._write, self._write_idle = (activity.writing, 0), 0.0
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
@@ -86,6 +87,9 @@ class Watchdog:
             self._keep_time(limit)
             if self.alarm.sounding():
                 self.alarm.end_the_job()
+            if hung := self._hung_write():
+                self.beat.error = "its filesystem or store has stopped taking the checkpoint. Earlier ones are intact."
+                self.alarm.end_the_job(hung, ExitCode.STALLED)
             if limit and self.beat.idle > limit:
                 headline = f"The job has stalled: no progress for {format_seconds(limit)} ({key})."
                 self.alarm.end_the_job(headline, ExitCode.STALLED)
@@ -95,8 +99,18 @@ class Watchdog:
     def _warn_of_a_stall(self, key: str, limit: float) -> None:
         idle = self.beat.idle
         self._keep_time(limit)
+        if hung := self._hung_write():
+            log.warning(hung)
         if limit and self.beat.idle // limit > idle // limit:
             log.warning(f"No progress for {format_seconds(self.beat.idle)} ({key}). The run is at: {activity.doing}.")
+
+    def _hung_write(self) -> str | None:
+        """Steps go on while a checkpoint is written, so its progress has a limit of its own."""
+        key, limit = self.config.stall_limit("save")
+        if not (limit and self._write_idle > limit):
+            return None
+        self._write_idle = 0
+        return f"The job has stalled: saving {self._write[0]} made no progress for {format_seconds(limit)} ({key})."
 
     def _keep_time(self, limit: float) -> None:
         """Progress on any rank counts, since the others may be waiting for it. A slow step or save sends a pulse."""
@@ -104,9 +118,12 @@ class Watchdog:
         pulse = self._pulse if ticks != self._ticks else self.board.notice("pulse")
         awake = min(now - self._looked_at, 4 * _LOOK_SECONDS)  # a suspended job has not stalled
         self.beat.idle = 0 if (ticks, pulse) != (self._ticks, self._pulse) else self.beat.idle + awake
+        write = activity.writing, activity.write_ticks
+        self._write, self._write_idle = write, self._write_idle + awake if write[0] and write == self._write else 0
         self.beat.limit, self._ticks, self._pulse, self._looked_at = limit, ticks, pulse, now
 
-        if now - self._beat_at >= min(_BEAT_SECONDS, limit / 4 or _BEAT_SECONDS) or activity.stage != self.beat.stage:
+        has_news = (activity.stage, activity.slow_ranks) != (self.beat.stage, self.beat.slow_ranks)
+        if now - self._beat_at >= min(_BEAT_SECONDS, limit / 4 or _BEAT_SECONDS) or has_news:
             if ticks != self._ticks_at_beat and activity.step == self.beat.step:
                 self._pulse = uuid.uuid4().hex
                 self.board.post("pulse", self._pulse)

@@ -52,7 +52,7 @@ FAULTS = {
     "a kill in mid-save": (
         {"fault": partial(faults.die_in_save, 8, pause=1.2)},
         1,
-        ["The others are waiting for rank 0.", "last seen in save at step 8"],
+        ["The others are waiting for rank 0.", "while saving ep0-ba8-rank0.pt"],
     ),
     "a NaN loss": (on_rank_1(faults.poison_the_loss), 6, ["loss on rank 1 is not finite at step 6"]),
     "an infinite gradient": (on_rank_1(faults.poison_a_gradient), 6, ["gradient is not finite at step 6"]),

@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from flexbert.training import modeling
+from flexbert.training.parallel import Parallel
 from flexbert.training.trainer import Trainer
 
 
@@ -128,3 +129,38 @@ def wait_for_stop(trainer=None):
     while not Path("requested").exists():
         time.sleep(0.01)
     time.sleep(0.8)  # for the watchdog to look
+
+
+def plant(spikes=(), damage=(), nans=()):
+    """Batches that go wrong whenever they are trained: the loss is tenfold, or they leave huge weights, or NaNs."""
+    train_step, forward = Trainer.train_step, Parallel.__call__
+    factor = 1
+
+    def step_badly(self, batch):
+        nonlocal factor
+        factor = 10 if batch.step in spikes else 1
+        train_step(self, batch)
+        factor = 1
+        if batch.step in damage or batch.step in nans:
+            next(self.run.model.parameters()).data.mul_(1000 if batch.step in damage else torch.nan)
+
+    def forward_badly(self, microbatch):
+        means = forward(self, microbatch)
+        return {**means, "loss": means["loss"] * factor}
+
+    Trainer.train_step, Parallel.__call__ = step_badly, forward_badly
+
+
+def several(*faults):
+    for fault in faults:
+        fault()
+
+
+def hang_in_save():
+    torch.save = block_for_ever
+
+
+def slow_forward(seconds, on_rank):
+    forward = Parallel.__call__
+    if rank() == on_rank:
+        Parallel.__call__ = lambda self, microbatch: time.sleep(seconds) or forward(self, microbatch)

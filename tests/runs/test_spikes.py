@@ -1,0 +1,162 @@
+"""The spike guard: in real runs, and on made-up curves."""
+
+import json
+import math
+import re
+import shutil
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from flexbert.config.duration import Duration
+from flexbert.config.timeline import Clock, Timeline
+from flexbert.training.spike_guard import SpikeGuard
+from flexbert.watch.spikes import SpikeLog
+from tests.support import faults
+from tests.support.project import ROOT, command
+
+QUICK = ["eval_interval=0", "train_loader.num_workers=0", "device_train_microbatch_size=8", "max_duration=40ba"]
+QUICK += ["scheduler.t_decay=0dur", "save_num_checkpoints_to_keep=1"]
+ROLLBACK = [*QUICK, "spike_guard={action: rollback, patience: 4, look_back: 2}"]
+
+
+def marked(project, key, run="run"):
+    return [record["step"] for record in project.metrics(run) if record.get(key)]
+
+
+def advised(log):
+    return re.search(r"add: (.*)", log)[1].split()
+
+
+def spikes_in(project, losses, norms, action="skip"):
+    guard, timeline = SpikeGuard(project.config(f"spike_guard.action={action}")), Timeline(*[Duration(10**6, "ba")] * 2)
+    return [
+        step
+        for step, (loss, norm) in enumerate(zip(losses.tolist(), norms.tolist(), strict=True))
+        if guard.judge(Clock(timeline, step), loss, norm, bool(guard.is_spike(torch.tensor(loss), torch.tensor(norm))))
+    ]
+
+
+def curves(seed, noise):
+    chance = np.random.default_rng(seed)
+    losses = (2 + 8 / np.sqrt(1 + np.arange(1000) / 20)) * (1 + noise * chance.standard_normal(1000))
+    return losses, chance.lognormal(0, 0.15, 1000)
+
+
+@pytest.mark.parametrize("noise", [0.001, 0.01, 0.03])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_falling_noisy_loss_has_only_the_spikes_that_were_put_in(project, seed, noise):
+    losses, norms = curves(seed, noise)
+    losses[[5, 300, 301, 302, 700]] *= [3, 1.5, 1.5, 1.5, 1.5]
+    norms[[9, 500]] *= [30, 5]
+    assert spikes_in(project, losses, norms) == [5, 9, 300, 301, 302, 500, 700]
+
+
+def test_a_lasting_shift_becomes_the_new_level_and_a_creeping_rise_is_caught(project):
+    losses, norms = curves(0, 0.01)
+    losses[400:] += 2
+    losses[800] *= 1.5
+    assert spikes_in(project, losses, norms) == [*range(400, 420), 800]
+    losses, norms = curves(0, 0.01)
+    losses[500:] *= np.linspace(1, 2, 500)
+    assert 600 < spikes_in(project, losses, norms)[0] < 850
+
+
+def test_a_loss_that_explodes_is_named_and_the_checkpoint_before_it_is_kept(project):
+    project.train(*QUICK, "max_duration=4ba")
+    log = project.train(*QUICK, "optimizer.lr=50", "restart_override=true").log
+    assert "A spike at step 6" in log and "`flexbert batch CONFIG --step 6`" in log and "may have diverged" in log
+    assert max(project.column("loss")) > 1000 and not marked(project, "skipped")
+    assert project.checkpoints()[0] == 4 and math.isfinite(project.column("loss")[-1])
+    project.train(*QUICK, "optimizer.lr=50", "restart_override=true", "max_duration=41ba")
+    assert project.checkpoints()[0] == 4
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_skipping_a_spike_leaves_the_weights_of_a_run_that_never_saw_its_batch(project, late):
+    plant = partial(faults.plant, spikes={3, 25, 26})
+    settings = [
+        *QUICK,
+        "scheduler.t_warmup=0ba",
+        "algorithms.gradient_clipping={clipping_type: norm, clipping_threshold: 1}",
+    ]
+    project.train(
+        *settings, "spike_guard.action=skip", fault=partial(faults.as_on_a_gpu, then=plant) if late else plant
+    )
+    project.train(*settings, "skip_steps=[3, 25-26]", "run_name=without")
+    assert marked(project, "skipped") == [3, 25, 26] and project.column("step") == list(range(1, 41))
+    torch.testing.assert_close(project.weights(), project.weights("without"), rtol=0, atol=0)
+    assert "Spikes: 2, with 3 steps skipped. The last: steps 25 to 26" in command("status", "run")
+
+
+def test_a_scheduled_change_is_no_spike(project):
+    schedule = "train_loader.dataset.schedule=[{at: 5632tok, mlm_probability: 0.5}]"
+    settings = [*ROLLBACK, schedule, "train_loader.batch_size_warmup_tokens=null"]
+    project.train(*settings, fault=partial(faults.plant, spikes=range(23, 99)))
+    assert project.column("step") == list(range(1, 41)) and not marked(project, "spike")
+
+
+@pytest.mark.parametrize(("late", "ranks"), [(False, 2), (True, 1)])
+def test_rollbacks_pass_over_the_guilty_steps_whatever_kills_come_between(project, late, ranks):
+    plant = partial(faults.plant, nans={2}, damage={22})
+    plant = partial(faults.as_on_a_gpu, then=plant) if late else plant
+    log = project.train(*ROLLBACK, "run_name=unbroken", ranks=ranks, fault=plant).log
+    assert "back to step 0, because the loss on rank 0" in log and "back to step 20, because the loss has stayed" in log
+    # The second trouble is near the first, so it passes over more.
+    project.train(*QUICK, "skip_steps=[1-3, 21-30]", "run_name=by-hand", ranks=ranks)
+    project.assert_identical("unbroken", "by-hand")
+    assert marked(project, "rollbacks", "unbroken") == [4, 31]
+
+    for step in (24, 31):  # within the trouble, and just after the rollback
+        project.start(
+            *ROLLBACK, ranks=ranks, fault=partial(faults.several, plant, partial(faults.die_in_save, step))
+        ).wait()
+    assert "Rolling back" not in project.train(*ROLLBACK, "save_interval=7ba", ranks=ranks, fault=plant).log
+    project.assert_identical("run", "unbroken")
+    assert "Rollbacks: 2. The last passed over steps 21 to 30" in command("status", "run")
+    command("report", "run", "--out", "report.svg")
+    assert "rollback" in Path("report.svg").read_text()
+
+
+@pytest.mark.parametrize("steps", [12, 200])
+def test_a_run_that_rollbacks_cannot_mend_stops_with_advice_that_works(project, steps):
+    settings = [*ROLLBACK, f"max_duration={steps}ba", "optimizer.lr=50"]
+    log = project.start(*settings).failed(6, "Rolling back cannot mend that", "optimizer.lr=12.5").log
+    assert ("try 3 of 3" in log) == (steps == 200)
+
+
+@pytest.mark.parametrize(("step", "way"), [(2, "start again, as no checkpoint"), (10, "go on from step 8")])
+def test_the_advice_after_a_nan_changes_the_learning_rate(project, step, way):
+    log = project.start(*QUICK, fault=partial(faults.plant, nans={step})).failed(6, way).log
+    project.train(*QUICK, *advised(log))
+    assert project.column("lr", "run-lower-lr")[-1] == 3e-3 / 4
+    assert project.column("step", "run-lower-lr")[0] == (9 if step == 10 else 1)
+
+
+def test_trackers_show_the_steps_after_a_rollback(project):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    from tests.support.trackers import wandb_rows
+
+    project.train(
+        *ROLLBACK,
+        "loggers={wandb: {}, tensorboard: {}}",
+        "save_interval=10ba",
+        fault=partial(faults.plant, damage={28}),
+    )
+    rows = wandb_rows(project.folder)
+    assert [row["step"] for row in rows] == [*range(1, 32), *range(21, 27), *range(33, 41)]
+    assert [row["step"] for row in rows if row.get("skipped")] == [29, 30, 31] and rows[-8]["rollbacks"] == 1
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
+    assert [event.step for event in events] == project.column("step")
+
+
+def test_a_stored_record_of_spikes_is_read(project):
+    project.train(*QUICK, "max_duration=4ba")
+    shutil.copy(ROOT / "tests/release/spikes-v1.json", "run/spikes.json")
+    assert json.loads(command("status", "run", "--json"))["skipped_steps"] == 3
+    project.train(*QUICK, "max_duration=12ba")
+    assert project.column("step") == [1, 2, 3, 4, 5, 10, 11, 12] and len(SpikeLog.read(Path("run")).rollbacks) == 1
