@@ -1,11 +1,12 @@
 """Sections that choose a registered entry. A plug-in's keys are checked against its signature."""
 
 import inspect
+import runpy
 import sys
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -83,16 +84,17 @@ class Pluggable:
 
 def import_plug_ins(modules: Any, folder: Path) -> None:
     """Each is a module's name or a .py file, looked for beside the config and in the current folder too."""
+    homes = [folder.resolve(), Path.cwd()]
+    sys.path += [str(home) for home in homes if str(home) not in sys.path]
+    invalidate_caches()  # a notebook may have just written the module
     for module in map(str, modules if isinstance(modules, list) else [modules]):
-        homes = [folder.resolve(), Path.cwd()]
-        if module.endswith(".py"):
-            path = next((home / module for home in homes if (home / module).is_file()), None)
-            if path is None:
-                raise UserError(f"imports: There is no file {module}, beside the config or here. Check the path.")
-            homes, module = [path.parent], path.stem
-        sys.path += [str(home) for home in homes if str(home) not in sys.path]
         try:
-            import_module(module)
+            if not module.endswith(".py"):
+                import_module(module)
+            elif path := next((home / module for home in homes if (home / module).is_file()), None):
+                runpy.run_path(str(path), run_name=f"plug_in_{path.stem}")  # its stem may be another module's name
+            else:
+                raise UserError(f"imports: There is no file {module}, beside the config or here. Check the path.")
         except ModuleNotFoundError as error:
             raise UserError(f"imports: Cannot import {module}: {error}. Install it, or correct its name.") from None
 

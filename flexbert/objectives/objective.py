@@ -24,6 +24,10 @@ class Objective(nn.Module):
 
     tokenizer: Tokenizer
 
+    def __init__(self) -> None:
+        """Its keyword arguments are the keys of the config's `objective`."""
+        super().__init__()
+
     def setup(self, model: nn.Module, config: RunConfig) -> None:
         """Called once, when the model is built and `self.tokenizer` is set."""
 

@@ -80,7 +80,10 @@ class StableAdamW(torch.optim.Optimizer):
         # The newest gradient's weight in each moment is (1 - beta) / (1 - beta ** steps), which corrects its bias.
         betas = group["beta1"], group["beta2"]
         weights = torch.stack([(beta - 1) / (steps * math.log(beta or 1e-30)).expm1() for beta in betas])
-        passes = self.passes([self._row(parameter, group["eps"]) for parameter in parameters])
+        fits = all(parameter.dtype == torch.float32 for parameter in parameters)
+        passes = (self.passes if fits else PlainPasses)(
+            [self._row(parameter, group["eps"]) for parameter in parameters]
+        )
         sums = passes.moments(weights.where(live, 0), group["eps"])
         if is_sharded(parameters[0]):
             sums = sum_over_ranks(sums) / copies_of(parameters[0])

@@ -74,8 +74,8 @@ def new_model(config: RunConfig, inputs: Inputs, downloads_weights: bool = False
 def new_objective(config: RunConfig, inputs: Inputs, model: nn.Module) -> Objective:
     chosen = config.chosen_objective
     objective = registry.build("objective", chosen.name, chosen.arguments())
-    if not isinstance(objective, Objective):
-        raise UserError(f"The objective {chosen.name} must be a subclass of flexbert.Objective.")
+    if not isinstance(objective, Objective) or not hasattr(objective, "training"):
+        raise UserError(f"The objective {chosen.name} must subclass flexbert.Objective, and call super().__init__().")
     objective.tokenizer = inputs.tokenizer
     objective.setup(model, config)
     return objective

@@ -18,7 +18,7 @@ from flexbert.errors import ExitCode
 from tests.support.project import ROOT, command
 
 COMMANDS = typer.main.get_command(cli.app).commands
-THE_TRAINERS = ("collator", "rough_targets", "scores")
+THE_TRAINERS = ("__init__", "collator", "rough_targets", "scores")
 
 
 def keys_of(section, path):

@@ -201,6 +201,17 @@ def test_a_mistake_with_a_plug_in_is_named_before_the_first_step(project, overri
     assert project.step() == 0
 
 
+def test_imports_finds_a_module_beside_the_config_and_a_file_of_any_name(project):
+    (project.folder / "sub").mkdir()
+    for name in ("my_plug_in", "json"):
+        source = f"import flexbert\n@flexbert.register('callback', '{name}')\nclass Mine(flexbert.Callback):\n"
+        source += f"    def after_step(self, run): run.metrics['{name}'] = flexbert.__name__.count('e')"
+        Path(f"sub/{name}.py").write_text(source)
+    Path("sub/c.yaml").write_text("extends: ../config.yaml\nimports: [my_plug_in, json.py]\n")
+    run = flexbert.train("sub/c.yaml", "callbacks={my_plug_in: , json: }", "max_duration=1ba")
+    assert run.metrics["my_plug_in"] == run.metrics["json"] == 2
+
+
 def test_mlflow_sees_one_run_across_restarts(project):
     import mlflow
 
