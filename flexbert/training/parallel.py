@@ -1,6 +1,7 @@
 """Spreading the learner over the ranks: a copy on each by DDP, or shards by `fully_shard`."""
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -38,6 +39,7 @@ class Parallel:
             if config.fsdp_config and config.fsdp_config.sharding_strategy != "NO_SHARD":
                 self._sharded = _shard(learner, config.fsdp_config, device)
                 return
+            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # torch 2.7 lacks its successor
             options: Any = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
             self.module = DistributedDataParallel(learner, find_unused_parameters=has_unused, **options)
             # After its first backward pass DDP regroups its buckets, which changes the order of its sums.

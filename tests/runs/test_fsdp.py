@@ -12,6 +12,8 @@ from tests.support.project import NO_DROPOUT
 SETTINGS = [NO_DROPOUT, "scheduler.t_decay=0ba", "train_loader.batch_size_warmup_tokens=null", "eval_interval=3ba"]
 SETTINGS += ["algorithms.ema.half_life=3ba", "callbacks.log_grad_norm.batch_log_interval=1", "save_interval=3ba"]
 SHARDED = "fsdp_config.sharding_strategy=FULL_SHARD"
+# The gloo of torch 2.7 cannot average over replicas.
+HYBRID = SHARDED if torch.__version__ < "2.8" else "fsdp_config.data_parallel_replicate_degree=2"
 CLIP = "algorithms.gradient_clipping={{clipping_type: {}, clipping_threshold: 0.1}}"
 
 
@@ -21,7 +23,7 @@ CLIP = "algorithms.gradient_clipping={{clipping_type: {}, clipping_threshold: 0.
         ([CLIP.format("norm")], [(2, "fsdp_config.activation_checkpointing=true"), (3, SHARDED), (2, "seed=17")]),
         (
             [CLIP.format("adaptive"), "optimizer.name=adamw"],
-            [(1, SHARDED), (4, "fsdp_config.data_parallel_replicate_degree=2"), (3, "fsdp_config={}")],
+            [(1, SHARDED), (4, HYBRID), (3, "fsdp_config={}")],
         ),
     ],
 )

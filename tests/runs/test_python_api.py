@@ -16,6 +16,7 @@ import flexbert
 from flexbert import registry
 from flexbert.checkpoint.format import open_checkpoint
 from flexbert.errors import FlexBertError, UserError
+from flexbert.watch.stop import SIGNALS
 from tests.support import faults
 from tests.support.jobs import wait_until
 from tests.support.project import CONFIG, ROOT, command
@@ -59,12 +60,12 @@ class Recorder(flexbert.Callback):
 
 
 def test_train_takes_a_path_or_a_dict_and_leaves_the_process_as_it_was(project):
-    handlers, children = [signal.getsignal(each) for each in signal.Signals], multiprocessing.active_children()
+    handlers, children = [signal.getsignal(each) for each in SIGNALS], multiprocessing.active_children()
     run = flexbert.train("config.yaml", "max_duration=6ba")
     assert (run.step, run.tokens, run.folder) == (6, project.column("tokens")[-1], Path("run"))
     assert project.metrics()[-1].items() <= run.metrics.items() and not run.model.training
     torch.testing.assert_close(run.model.state_dict(), project.weights(), rtol=0, atol=0)
-    assert handlers == [signal.getsignal(each) for each in signal.Signals]
+    assert handlers == [signal.getsignal(each) for each in SIGNALS]
     assert set(multiprocessing.active_children()) <= set(children)
     assert "watchdog" not in [thread.name for thread in threading.enumerate()]
 

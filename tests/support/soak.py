@@ -94,7 +94,9 @@ def soak(project, count, seed=0, endings=ENDINGS, say=lambda text: None):
 
     last = project.step() // 50 * 50 + 60  # between two troubles
     project.train(*SETTINGS, f"max_duration={last}ba", **options)
-    project.start(*SETTINGS, f"max_duration={last}ba", "run_name=spikes-alone", "stall_timeout=60", **options).wait(3600).succeeded()
+    project.start(*SETTINGS, f"max_duration={last}ba", "run_name=spikes-alone", "stall_timeout=60", **options).wait(
+        3600
+    ).succeeded()
     project.assert_identical("run", "spikes-alone")
     assert (project.folder / "run/spikes.json").read_text() == (project.folder / "spikes-alone/spikes.json").read_text()
     wait_until(lambda: not processes_in(project.folder), "the jobs' processes to go", patience=10)
