@@ -94,7 +94,7 @@ def race_kernels(
         if resumed and race.selection.names != resumed:
             log.warning("Not all of the checkpoint's kernels run here, so the bits may differ from an unbroken run's.")
 
-    choice = {"version": FORMAT_VERSION, "setting": setting, "names": race.selection.names}
+    choice = {"format_version": FORMAT_VERSION, "setting": setting, "names": race.selection.names}
     results = [result for each in race.table.values() for result in each.values()]
     if results and not resumed and not any(result.is_wrong for result in results):  # that may be mended by next time
         _write(cache, choice)
@@ -235,7 +235,9 @@ def _setting(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -
 
 
 def _names_in(choice: Any, setting: dict[str, Any]) -> dict[str, str]:
-    fits = isinstance(choice, dict) and choice.get("version") == FORMAT_VERSION and choice.get("setting") == setting
+    fits = (
+        isinstance(choice, dict) and choice.get("format_version") == FORMAT_VERSION and choice.get("setting") == setting
+    )
     return choice.get("names", {}) if fits else {}
 
 

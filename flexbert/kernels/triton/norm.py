@@ -170,6 +170,7 @@ def _backward(
         *(total.contiguous(), weight, seed, _contiguous(total_grad), normed_grad.contiguous()),
         *(*_optional([partial_sums, *grads]), tokens, eps, dropout, rms, has_bias, width, rows, block, vector),
         num_warps=_warps(rows * block, per_thread),
+        maxnreg=255,
     )
     return [partial_sums.sum(0), *grads]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flexbert.kernels.triton.launch import Value, cdiv, launch
 
-BLOCK = 4096
+BLOCK, WARPS = 4096, 16  # with fewer warps, the addresses alone overflow the registers
 
 
 @triton.jit
@@ -65,11 +65,11 @@ class FusedPasses:
 
     def moments(self, weights: Tensor, eps: float) -> Tensor:
         sums = torch.empty_like(self.owners, dtype=torch.float32)
-        launch(_moments, (len(sums),), sums.device, *self._layout, weights, sums, eps**2, BLOCK=BLOCK)
+        launch(_moments, (len(sums),), sums.device, *self._layout, weights, sums, eps**2, BLOCK, num_warps=WARPS)
         return torch.segment_reduce(sums, "sum", offsets=self.firsts, unsafe=True)
 
     def update(self, rates: Tensor, decay: float, eps: float) -> None:
-        launch(_update, (len(self.owners),), rates.device, *self._layout, rates, decay, eps, BLOCK=BLOCK)
+        launch(_update, (len(self.owners),), rates.device, *self._layout, rates, decay, eps, BLOCK, num_warps=WARPS)
 
 
 @lru_cache(maxsize=256)
