@@ -24,11 +24,11 @@ ENDINGS = {"kill": 8, "kill in a save": 5, "kill in start-up": 1, "stopped rank"
 
 
 def planted(chance, steps):
-    """In each stretch of 50 steps: four spikes, and a batch that ruins the weights or makes them NaN."""
+    """In each stretch of 50 steps: eight spikes, and a batch that ruins the weights or makes them NaN."""
     plan = {"spikes": set(), "damage": set(), "nans": set()}
     for start in range(0, steps, 50):
         plan[chance.choice(["damage", "nans"])].add(start + chance.randrange(12, 17))
-        plan["spikes"].update(start + offset for offset in chance.sample(range(24, 56, 3), 4))
+        plan["spikes"].update(start + offset for offset in chance.sample(range(24, 56, 3), 8))
     return plan
 
 
@@ -71,9 +71,9 @@ def soak(project, count, seed=0, endings=ENDINGS, say=lambda text: None):
     while seen.total() < count:
         upcoming = upcoming or chance.sample(order, len(order))
         kind, job = upcoming.pop(), project.start(*SETTINGS, "max_duration=1000000ba", **options)
-        phrase = "Connecting" if kind == "kill in start-up" else "Saved ep"
-        job.wait_for(lambda job=job, phrase=phrase: phrase in job.logs[0])
-        for _ in range(chance.randrange(3) * (kind != "kill in start-up")):
+        phrase, times = ("Connecting", 1) if kind == "kill in start-up" else ("Saved ep", chance.randrange(2, 6))
+        job.wait_for(lambda job=job, phrase=phrase, times=times: job.logs[0].count(phrase) >= times)
+        for _ in range(chance.randrange(6) * (kind != "kill in start-up")):
             job.signal(signal.SIGSTOP, rank := chance.randrange(RANKS))
             time.sleep(chance.uniform(0, 0.1))
             job.signal(signal.SIGCONT, rank)
