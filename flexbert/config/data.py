@@ -1,7 +1,8 @@
 """Where the documents are, and how they become batches."""
 
 import re
-from typing import Annotated, Literal
+from collections.abc import Container
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -11,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -58,6 +60,17 @@ class StreamConfig(Location):
     """How many passes over it make one epoch of the mixture."""
     choose: NonNegativeInt | None = None
     """How many of its documents make one epoch of the mixture."""
+
+    def given(self, keys: Container[str]) -> dict[str, Any]:
+        return {
+            key: value for key in self.model_fields_set if key in keys and (value := getattr(self, key)) is not None
+        }
+
+    @model_serializer(mode="wrap")
+    def _leave_out_defaults(self, serialize: Any) -> dict[str, Any]:
+        """Every checkpoint holds the config, which may have thousands of these."""
+        fields = StreamConfig.model_fields
+        return {key: value for key, value in serialize(self).items() if value != fields[key].default}
 
 
 class Change(Section):
@@ -117,11 +130,7 @@ class DatasetConfig(ReadingOrder, Location):
         if not self.streams:
             return {DEFAULT_SOURCE: self}
         shared = self.model_dump(include=set(Location.model_fields))
-        own = {
-            name: each.model_dump(include=set(shared), exclude_unset=True, exclude_none=True)
-            for name, each in self.streams.items()
-        }
-        return {name: Location(**shared | settings) for name, settings in own.items()}
+        return {name: Location(**shared | stream.given(shared)) for name, stream in self.streams.items()}
 
     def masking_rate(self, position: int) -> float:
         rate = self.mlm_probability
@@ -140,7 +149,7 @@ class DatasetConfig(ReadingOrder, Location):
 
     @model_validator(mode="after")
     def _check_weights(self) -> "DatasetConfig":
-        weights = [each.model_dump(include=_WEIGHTS, exclude_none=True) for each in (self.streams or {}).values()]
+        weights = [each.given(_WEIGHTS) for each in (self.streams or {}).values()]
         relative = {("share" in given, "proportion" in given) for given in weights}
         if len(relative) > 1 or any(len(given) > 1 for given in weights):
             raise ValueError(

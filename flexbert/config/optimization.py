@@ -40,6 +40,13 @@ class OptimizerConfig(Choice):
     """Settings of their own for a role: `embedding`, `matrix` (the blocks'), `norm`, `bias` or `head`."""
 
 
+class RateDrop(Section):
+    at: TrainingTime
+    """From when."""
+    factor: PositiveFloat
+    """What the rate is multiplied by."""
+
+
 class SchedulerConfig(Choice):
     name: Literal[
         "constant_with_warmup",
@@ -58,6 +65,8 @@ class SchedulerConfig(Choice):
     """Where `one_minus_sqrt` ends. As in upstream, the others end at `max_duration`."""
     alpha_f: NonNegativeFloat = 0.0
     """The final rate, as a share of the peak."""
+    drops: list[RateDrop] = Field(default_factory=list)
+    """Lasting cuts of the rate, on top of the shape. A decoupled weight decay falls with it."""
     t_cosine: TrainingTime = Duration(0.25, "dur")
     """`cosine_inverse_sqrt`: how long the cosine lasts."""
     t_cooldown: TrainingTime = Duration(0, "dur")

@@ -43,6 +43,10 @@ class Schedule:
         self._after_warmup(0)  # so that a mistake shows now, not after the warmup
 
     def __call__(self, clock: Clock) -> float:
+        drops = ((clock.timeline.resolve(drop.at), drop.factor) for drop in self.config.drops)
+        return self._shape(clock) * math.prod(factor for at, factor in drops if clock.elapsed(at.unit) >= at.value)
+
+    def _shape(self, clock: Clock) -> float:
         config = self.config
         if clock.timeline != self.timeline:
             self._lay_out(clock.timeline)

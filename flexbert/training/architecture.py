@@ -10,6 +10,7 @@ from flexbert.config.task import TaskConfig
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
+from flexbert.hub import from_the_hub
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def _sizes_of_named_model(section: ModelSection) -> dict[str, Any]:
     if name.split("/")[-1] == DEFAULT_PRETRAINED or is_only_a_tokenizer or set(_SIZES) <= set(section.options):
         return {}
     try:
-        stored = PretrainedConfig.get_config_dict(name)[0]
+        stored = from_the_hub("config", name, PretrainedConfig.get_config_dict)[0]
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot read the sizes of model.pretrained_model_name, {name}: {str(error).splitlines()[0]} "

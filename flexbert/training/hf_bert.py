@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,7 @@ from flexbert.config.model import FlexBertConfig
 from flexbert.config.run import RunConfig
 from flexbert.config.section import suggest
 from flexbert.errors import UserError
+from flexbert.hub import from_the_hub
 from flexbert.progress import phase
 
 
@@ -19,7 +21,8 @@ def load_hf_config(config: RunConfig, vocabulary: int) -> Any:
 
     name = config.model.pretrained_name
     try:
-        hf_config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **config.model.options)
+        load = partial(AutoConfig.from_pretrained, return_unused_kwargs=True, **config.model.options)
+        hf_config, unused = from_the_hub("config", name, load)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load model.pretrained_model_name, {name}: {str(error).splitlines()[0]}") from None
     if unknown := sorted(unused.keys() & config.model.options.keys() - FlexBertConfig.no_effect):
@@ -41,7 +44,8 @@ def new_hf_model(config: RunConfig, hf_config: Any, pretrained: bool) -> nn.Modu
     options = {"attn_implementation": "eager"} if algorithms.alibi else {}
     try:
         if pretrained:
-            model = AutoModelForMaskedLM.from_pretrained(config.model.pretrained_name, config=hf_config, **options)
+            load = partial(AutoModelForMaskedLM.from_pretrained, config=hf_config, **options)
+            model = from_the_hub("weights", config.model.pretrained_name, load)
         else:
             model = AutoModelForMaskedLM.from_config(hf_config, **options)
         if algorithms.gated_linear_units:

@@ -1,6 +1,8 @@
 """The pretrained model and the tokenizer that a config names."""
 
-from flexbert.checkpoint.format import whole_checkpoints
+from pathlib import Path
+
+from flexbert.checkpoint.format import Checkpoint, open_checkpoint, whole_checkpoints
 from flexbert.checkpoint.start import should_resume
 from flexbert.config.run import RunConfig
 from flexbert.convert.read import from_checkpoint, read_model
@@ -15,15 +17,16 @@ def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> 
     with phase("Loading the tokenizer"):
         if pretrained and pretrained.tokenizer_files:
             return tokenizer_from(pretrained.tokenizer_files)
-        return load_tokenizer(name or config.model.pretrained_name)
+        name = name or config.model.pretrained_name
+        files = None if Path(name).expanduser().is_dir() else _stored_tokenizer(config)
+        return tokenizer_from(files) if files else load_tokenizer(name)
 
 
 def open_pretrained(config: RunConfig) -> StoredModel | None:
     """A run that resumes has all it needs in its own checkpoint, so the original may be gone by then."""
     if not (source := config.model.pretrained_source):
         return None
-    resumed = config.run_folder if should_resume(config) else None
-    if resumed and (newest := next(whole_checkpoints(resumed, verify=False), None)):
+    if newest := _own_checkpoint(config):
         stored = from_checkpoint(newest)
         if stored.config and config.algorithms.rope_schedule:  # the stored base is the scheduled one
             stored.config.rotary_emb_base = config.algorithms.rope_schedule.min_rope_theta
@@ -33,3 +36,21 @@ def open_pretrained(config: RunConfig) -> StoredModel | None:
     if stored.config:
         stored.config = stored.config.for_any_machine()
     return stored
+
+
+def _stored_tokenizer(config: RunConfig) -> dict[str, str] | None:
+    """A checkpoint's copy of the tokenizer that the config names, so that a restart does not depend on the hub."""
+    checkpoint = _own_checkpoint(config)
+    if not checkpoint and config.load_path and (path := Path(config.load_path).expanduser()).exists():
+        checkpoint = open_checkpoint(path)
+    stored = checkpoint.flexbert_state if checkpoint else {}
+    keys = ("tokenizer_name", "pretrained_model_name")
+    is_the_same = stored and all(stored["config"]["model"].get(key) == getattr(config.model, key) for key in keys)
+    return stored["tokenizer"] if is_the_same else None
+
+
+def _own_checkpoint(config: RunConfig) -> Checkpoint | None:
+    if not (config.run_folder and should_resume(config)):
+        return None
+    newest = next(whole_checkpoints(config.run_folder, verify=False), None)
+    return newest if newest and newest.step else None

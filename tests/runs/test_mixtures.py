@@ -6,13 +6,16 @@ from functools import partial
 import numpy as np
 import pytest
 
+import flexbert
 from flexbert.checkpoint.format import open_checkpoint
+from flexbert.data.batch import StepBatch
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
 from flexbert.errors import UserError
 from tests.data.test_batches import batches_of
 from tests.support import faults
 from tests.support.corpus import make_documents, write_dataset
+from tests.support.project import NO_DROPOUT
 
 DATASET = "train_loader.dataset"
 SIZES = {"web": (400, 44), "code": (100, 12), "books": (9, 90)}
@@ -194,3 +197,26 @@ def test_one_rank_of_a_node_checks_the_sources_and_the_others_open_them_when_nee
         open_sources(loader)
     (project.folder / "away").rename("data")
     assert np.array_equal(plan.samples(5), expected) and np.array_equal(second["s4"][7], first["s4"][7])
+
+
+def test_each_sources_loss_is_the_mean_over_its_targets(project):
+    settings = [*streams("share", web=1, code=1), NO_DROPOUT, "train_loader.batch_size_warmup_tokens=null"]
+    project.train(*settings, "max_duration=9ba", "save_interval=8ba", ranks=2)
+    model, batches = flexbert.load_model("run/ep0-ba8-rank0.pt"), batches_of(project, *settings, microbatch_size=8)
+    samples = batches.plan.samples(9)
+    for number, name in enumerate(batches.plan.names):
+        alone = StepBatch.single(batches.collate(samples[samples["source"] == number], 9))
+        loss = model(**alone.inputs, packing=alone.packing).loss.item()
+        assert project.metrics()[-1][f"data/{name}/loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_many_sources_take_turns_in_the_metrics_whatever_restarts_come_between(project):
+    settings = [many_streams(30), "eval_interval=0", "scheduler.t_decay=0dur"]
+    project.train(*settings, "max_duration=15ba", "run_name=unbroken")
+    for steps in (7, 15):
+        project.train(*settings, f"max_duration={steps}ba")
+    found, expected = (
+        [{k: v for k, v in each.items() if k.startswith("data/")} for each in project.metrics(run)]
+        for run in ("run", "unbroken")
+    )
+    assert found == expected and max(map(len, found)) <= 30 and len(set().union(*found)) == 90

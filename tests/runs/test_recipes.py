@@ -13,8 +13,10 @@ import flexbert
 from flexbert.checkpoint.history import data_history
 from flexbert.checkpoint.start import Start
 from flexbert.config.load import load_config
+from flexbert.config.timeline import Clock, Timeline
 from flexbert.data.sources import open_sources
 from flexbert.data.tokenizer import load_tokenizer
+from flexbert.optim.schedules import Schedule
 from tests.support import faults
 from tests.support.corpus import write_dataset, write_tokenizer
 from tests.support.models import save_small_modernbert
@@ -119,3 +121,10 @@ def test_the_batch_grows_as_published_on_any_number_of_gpus(project, size, small
     (phase,) = data_history(config, open_sources(config.train_loader), Start(), world_size).phases
     assert [rows for _, rows in phase.warmup] == list(range(smallest, full, smallest))
     assert phase.warmup[-1][0] == config.train_loader.batch_size_warmup_tokens
+
+
+@pytest.mark.parametrize(("tokens", "rate"), [(899e9, 5e-4), (900e9, 5e-5), (1700e9, 5e-5)])
+def test_the_large_model_has_the_published_rates(tokens, rate):
+    config = load_config(YAMLS / "modernbert/large-pretrain.yaml")
+    clock = Clock(Timeline(config.max_duration, config.max_duration), tokens=int(tokens))
+    assert config.optimizer.lr * Schedule(config.scheduler)(clock) == pytest.approx(rate)

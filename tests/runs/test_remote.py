@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from flexbert.data.order.line import Line, Order
 from flexbert.data.sources import open_sources
 from flexbert.data.storage.checksums import PAGE_BYTES
 from flexbert.errors import FlexBertError
+from tests.runs.test_spikes import QUICK, ROLLBACK
+from tests.support import faults
 from tests.support.corpus import write_dataset
 from tests.support.jobs import free_port
 from tests.support.project import SHORT_RUN, command
@@ -196,3 +199,14 @@ def test_a_public_bucket_at_s3_endpoint_url_needs_no_credentials(s3, bucket, tmp
     )
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "for all" in done.stdout and "private is not public, and there are no AWS credentials" in done.stderr
+
+
+def test_a_remote_run_keeps_a_checkpoint_to_roll_back_to(project, s3, bucket):
+    settings = [*ROLLBACK, f"save_folder=s3://{bucket}/run"]
+    log = project.train(*settings, "max_duration=32ba", fault=partial(faults.plant, damage={22})).log
+    assert "Rolling back to step 20" in log
+    assert {"run/spikes.json", "run/superseded/ep1-ba24-rank0.pt"} <= set(s3.keys(bucket))
+    shutil.rmtree("checkpoints")
+    project.train(*settings)
+    project.train(*QUICK, "skip_steps=[21-26]", "run_name=by-hand")
+    project.assert_identical(f"checkpoints/{bucket}/run", "by-hand")

@@ -136,18 +136,31 @@ def test_the_advice_after_a_nan_changes_the_learning_rate(project, step, way):
     assert project.column("step", "run-lower-lr")[0] == (9 if step == 10 else 1)
 
 
+def log_to_a_strict_wandb():
+    """Offline W&B, whose rows also go to a file if the service would take them: each must be after the last."""
+    import wandb
+
+    log = wandb.Run.log
+
+    def log_twice(run, data, step, commit):
+        if step >= run.step:
+            with Path("rows.jsonl").open("a") as file:
+                print(json.dumps(data), file=file)
+        log(run, data, step=step, commit=commit)
+
+    wandb.Run.log = log_twice
+
+
 def test_trackers_show_the_steps_after_a_rollback(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    from tests.support.trackers import wandb_rows
 
     project.train(
         *ROLLBACK,
         "loggers={wandb: {}, tensorboard: {}}",
         "save_interval=10ba",
-        fault=partial(faults.plant, damage={28}),
+        fault=partial(faults.several, log_to_a_strict_wandb, partial(faults.plant, damage={28})),
     )
-    rows = wandb_rows(project.folder)
+    rows = [json.loads(line) for line in Path("rows.jsonl").read_text().splitlines()]
     assert [row["step"] for row in rows] == [*range(1, 32), *range(21, 27), *range(33, 41)]
     assert [row["step"] for row in rows if row.get("skipped")] == [29, 30, 31] and rows[-8]["rollbacks"] == 1
     events = EventAccumulator("run/tensorboard").Reload().Scalars("loss")

@@ -19,6 +19,8 @@ optimizer:
 
 scheduler:
   t_warmup: 2_000_000_000tok
+  # The published run stopped improving, and was taken back to go on at 5e-5, with a weight decay of 1e-6.
+  drops: [{at: 900_000_000_000tok, factor: 0.1}]
 
 global_train_batch_size: 4928
 device_train_microbatch_size: 56
