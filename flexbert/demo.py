@@ -12,6 +12,7 @@ from pathlib import Path
 
 from flexbert.config.recipe import Recipe, TextInputs
 from flexbert.data.prepare.job import Job
+from flexbert.data.prepare.sampling import TextSample
 from flexbert.data.prepare.vocabulary import train_tokenizer
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import FlexBertError, UserError
@@ -33,7 +34,7 @@ def run_demo(out: Path, steps: int) -> None:
     _announce("Making a corpus, a tokenizer and training data")
     corpus = out / "corpus.jsonl"
     corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in _library_passages()))
-    train_tokenizer(TextInputs(inputs=[str(corpus)]), out / "tokenizer", vocab_size=2048, max_characters=10**8)
+    train_tokenizer(TextSample(TextInputs(inputs=[str(corpus)]), 10**8), out / "tokenizer", vocab_size=2048)
     tokenizer = load_tokenizer(str(out / "tokenizer"))
     recipe = Recipe(inputs=[str(corpus)], tokenizer=str(out / "tokenizer"), out=str(out / "data"), max_seq_len=128)
     Job(recipe, tokenizer).run(usable_cores())

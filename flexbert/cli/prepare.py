@@ -1,13 +1,18 @@
 """Commands that read raw text."""
 
+import math
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from flexbert.cli.options import Columns, Encoding, Workers, given, is_yaml, split_names
+from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
+
+if TYPE_CHECKING:
+    from flexbert.data.prepare.sampling import Input
 
 Inputs = Annotated[
     list[str], Argument(help="Files, folders, globs, URLs, or dataset:NAME:CONFIG:SPLIT.", metavar="INPUT...")
@@ -26,6 +31,10 @@ def prepare(
     long_documents: Annotated[str | None, Option(help="split (default) or cut texts past that length.")] = None,
     validation: Annotated[float | None, Option(help="The share of texts to hold out; 0.01 by default.")] = None,
     shard_mb: Annotated[float | None, Option(help="The size of a shard; 64 by default.")] = None,
+    keep: Annotated[list[str] | None, Option(help="Keep only such rows: 'language=en,de', 'score>=3'.")] = None,
+    drop: Annotated[list[str] | None, Option(help="Drop such rows. Both options may be given often.")] = None,
+    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Keep the first copy of each text.")] = False,
+    min_tokens: Annotated[int | None, Option(help="Drop texts with fewer tokens.")] = None,
     format: Format = None,
     text: Text = None,
     columns: Columns = None,
@@ -49,6 +58,10 @@ def prepare(
         long_documents=long_documents,
         validation=validation,
         shard_mb=shard_mb,
+        keep=keep or None,
+        drop=drop or None,
+        drop_duplicates=drop_duplicates,
+        min_tokens=min_tokens,
         **_reading(format, text, columns, text_unit, encoding, skip_bad),
     )
     is_recipe = len(inputs) == 1 and is_yaml(inputs[0])
@@ -59,6 +72,7 @@ def prepare(
     job = Job(recipe, load_tokenizer(recipe.tokenizer))
     if counts := job.run(workers or usable_cores(), *_array_task()):
         _print_summary(job.out, counts)
+        print(job.account(counts))
 
 
 def tokenizer(
@@ -66,6 +80,9 @@ def tokenizer(
     out: Annotated[Path, Option(help="The folder to write it to.")],
     vocab_size: Annotated[int, Option(help="The number of tokens, with the special ones.")] = 32768,
     max_characters: Annotated[int, Option(min=1, help="How much text to learn from.")] = 2_000_000_000,
+    weights: Annotated[str | None, Option(help="Each input's share of that text, such as 2,1,1.")] = None,
+    extend: Annotated[str | None, Option(help="Add to this tokenizer, and keep its ids: a folder or hub name.")] = None,
+    nfc: Annotated[bool, Option("--nfc", help="Normalize text to NFC, as ModernBERT's tokenizer does.")] = False,
     format: Format = None,
     text: Text = None,
     columns: Columns = None,
@@ -73,16 +90,55 @@ def tokenizer(
     encoding: Encoding = None,
     skip_bad: SkipBad = False,
 ) -> None:
-    """Train a ModernBERT-style tokenizer."""
+    """Train a byte-level BPE tokenizer, or extend a tokenizer, and show its tokens per word on each input."""
     from flexbert.config.recipe import TextInputs
     from flexbert.config.section import parse
-    from flexbert.data.prepare.vocabulary import train_tokenizer
+    from flexbert.data.prepare.sampling import TextSample
+    from flexbert.data.prepare.vocabulary import extend_tokenizer, train_tokenizer
 
+    if extend and nfc:
+        raise UserError("An extended tokenizer normalizes text as it did before. Leave out --nfc.")
     flags = _reading(format, text, columns, text_unit, encoding, skip_bad)
-    settings = parse(TextInputs, {"inputs": inputs, **flags}, "The command")
-    size = train_tokenizer(settings, out, vocab_size, max_characters)
+    sample = TextSample(
+        parse(TextInputs, {"inputs": inputs, **flags}, "The command"), max_characters, _weights(weights)
+    )
+    if extend:
+        old, new = extend_tokenizer(sample, out, vocab_size, extend)
+    else:
+        old, new = None, train_tokenizer(sample, out, vocab_size, nfc)
+    _print_tokens_per_word(sample.inputs, new, old)
+    size = new.get_vocab_size()
+    added = f", {size - old.get_vocab_size():,} of them new," if old else ""
     shortfall = f" (the text has too few distinct words for {vocab_size:,})" if size < vocab_size else ""
-    print(f"Wrote a tokenizer of {size:,} tokens to {out}{shortfall}.")
+    print(f"Wrote a tokenizer of {size:,} tokens{added} to {out}{shortfall}.")
+    if bad := sum(each.bad for each in sample.inputs):
+        print(f"{bad:,} bad records were skipped.")
+
+
+def _weights(text: str | None) -> list[float] | None:
+    try:
+        weights = None if text is None else [float(each) for each in text.split(",")]
+    except ValueError:
+        weights = [0]
+    if not all(0 < weight < math.inf for weight in weights or []):
+        raise UserError(f"--weights takes numbers above zero, such as 2,1,1, and not {text!r}.")
+    return weights
+
+
+def _print_tokens_per_word(inputs: list["Input"], new: Any, old: Any) -> None:
+    """A word is what lies between spaces. For scripts that use none, the characters per token say more."""
+
+    def figures(texts: list[str]) -> list[str]:
+        words, characters = sum(len(text.split()) for text in texts), sum(map(len, texts))
+        tokens, *before = (
+            sum(map(len, each.encode_batch_fast(texts, add_special_tokens=False))) for each in (new, old) if each
+        )
+        ratios = (characters, tokens), (tokens, words), *((count, words) for count in before)
+        return [f"{above / below:.2f}" if below else "" for above, below in ratios]
+
+    total = sum(each.characters for each in inputs)
+    header = ["Input", "Share", "Characters per token", "Tokens per word", *(["Before"] if old else [])]
+    print_table(header, ([each.name, f"{each.characters / total:.1%}", *figures(each.excerpt)] for each in inputs))
 
 
 def _reading(
@@ -108,9 +164,5 @@ def _print_summary(out: Path, counts: dict[str, int]) -> None:
         documents = counts.get(f"{split}_documents", 0)
         tokens = counts.get(f"{split}_tokens", 0)
         print(f"{out / split}: {documents:,} documents, {tokens:,} tokens" if documents else f"No {split} split.")
-    bad = counts.get("bad", 0)
-    print(
-        f"Kept {counts['kept_tokens']:,} of the texts' {counts['text_tokens']:,} tokens "
-        f"({counts['kept_tokens'] / counts['text_tokens']:.1%}). Of {counts['records']:,} records, "
-        f"{counts['records'] - counts['texts'] - bad:,} were empty and {bad:,} bad ones were skipped."
-    )
+    kept, found = counts["kept_tokens"], counts["text_tokens"]
+    print(f"Kept {kept:,} of the texts' {found:,} tokens ({kept / found:.1%}).")

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from flexbert.config.section import Section
+from flexbert.config.task import Names
 
 
 class TextInputs(Section):
@@ -46,3 +47,11 @@ class Recipe(TextInputs):
     """The share of texts held out, chosen by a hash of their content."""
     shard_mb: float = Field(64, gt=0, le=2048)
     """The size of a shard."""
+    keep: Names = Field(default_factory=list)
+    """Conditions that a row must all meet, such as `language=en,de` and `score>=3`."""
+    drop: Names = Field(default_factory=list)
+    """Conditions of which a row must meet none."""
+    drop_duplicates: bool = False
+    """Keep only the first copy of each text."""
+    min_tokens: PositiveInt | None = None
+    """Drop texts with fewer tokens, not counting the special ones."""

@@ -1,14 +1,16 @@
 import json
 import multiprocessing
 import os
+import random
 import signal
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from flexbert.config.load import read_yaml, resolve
 from flexbert.config.recipe import Recipe
-from flexbert.data.prepare import job
+from flexbert.data.prepare import duplicates, job
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
@@ -67,11 +69,12 @@ def die_at_commit(arguments, commits):
     command(*arguments)
 
 
-def test_kills_workers_and_job_arrays_do_not_change_the_bytes(project, monkeypatch):
+@pytest.mark.parametrize("filters", [[], ["--drop-duplicates", "--min-tokens", 3]])
+def test_kills_workers_and_job_arrays_do_not_change_the_bytes(project, monkeypatch, filters):
     monkeypatch.setattr(job, "_BATCH_CHARACTERS", 2000)
     for number in range(3):
         write_texts(project.folder / f"{number}.jsonl", make_documents(500, seed=number))
-    arguments = [*PREPARE, "?.jsonl", "--shard-mb", 0.004, "--validation", 0.1, "--out"]
+    arguments = [*PREPARE, "?.jsonl", "--shard-mb", 0.004, "--validation", 0.1, *filters, "--out"]
     command(*arguments, "plain")
 
     for commits in (3, 4):
@@ -148,3 +151,74 @@ def test_inspect_describes_and_verifies_a_dataset(project):
     shard.write_bytes(shard.read_bytes()[:-2] + b"\x09\x03")
     os.utime(shard, ns=(written.st_atime_ns, written.st_mtime_ns))  # as rot would leave it
     assert f"{shard.name} is damaged (it fails its checksums)" in command("inspect", "out/train", "--verify", code=2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_copy_of_each_text_is_kept_across_runs_and_parts(project, monkeypatch, seed):
+    monkeypatch.setattr(duplicates, "RUN_RECORDS", 25)
+    draw = random.Random(seed)
+    texts = [[draw.randrange(5, 9) for _ in range(draw.randrange(5))] for _ in range(400)]
+    for number, (start, end) in enumerate(pairwise([0, 100, 100, 107, 400])):
+        write_texts(project.folder / f"{number}.jsonl", [[2, *ids, 3] for ids in texts[start:end]])
+    options = ["--shard-mb", 0.0003, "--validation", 0.3, "--min-tokens", 2, "--drop-duplicates"]
+    printed = command(*PREPARE, "?.jsonl", "--out", "out", *options)
+
+    distinct = list(dict.fromkeys(tuple(ids) for ids in texts if ids))
+    expected = [[2, *ids, 3] for ids in distinct if len(ids) > 1]
+    train, held_out = (documents_in(project.folder / "out" / split) for split in ("train", "validation"))
+    assert sorted(train + held_out) == sorted(expected) and train == [ids for ids in expected if ids not in held_out]
+    empty = texts.count([])
+    assert f"Of 400 records, {empty} were empty" in printed
+    assert f"Dropped: {400 - empty - len(distinct)} duplicates, 4 shorter than 2 tokens." in printed
+
+
+ROWS = [
+    {"text": "w5", "lang": "en", "score": 0.9, "spam": False, "meta": {"year": 2020}},
+    {"text": "w6", "lang": "de", "score": 10.0, "spam": True, "meta": {"year": 1999}},
+    {"text": "w7", "lang": "nan", "score": None, "spam": False, "meta": None},
+    {"text": "w5", "lang": "EN ", "score": 2.0, "spam": False, "meta": {"year": 2024}},
+]
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_rows_are_dropped_by_their_columns_alike_in_every_format(project, suffix):
+    import pandas
+
+    table = pandas.DataFrame(ROWS).astype({"score": "float32" if suffix == "parquet" else "float64"})
+    table.to_json("a.jsonl", orient="records", lines=True)
+    table.to_parquet("a.parquet")
+    pandas.json_normalize(ROWS).to_csv("a.csv")
+    cases = {
+        "--keep lang=en,nan": [5, 7, 5],
+        "--keep lang!=en --drop spam=true": [7],
+        "--keep score>=0.9": [5, 6, 5],
+        "--drop score<3": [6, 7],
+        "--keep score=": [7],
+        "--keep score==2": [5],
+        "--keep meta.year>2000 --keep score<1": [5],
+        "--drop score<1 --drop-duplicates": [6, 7, 5],
+    }
+    for number, (options, expected) in enumerate(cases.items()):
+        printed = command(*PREPARE, f"a.{suffix}", "--out", number, *options.split())
+        assert [ids[1] for ids in documents_in(project.folder / f"{number}/train")] == expected, options
+    assert "Dropped: 1 by --drop 'score<1', 0 duplicates." in printed
+
+
+@pytest.mark.parametrize(
+    ("condition", "phrase"),
+    [
+        ("lang", "is not a condition"),
+        ("score=>3", "is not a condition"),
+        ("score>1,5", "one number"),
+        ("language=en", "line 1: There is no column 'language'"),
+        ("meta.month=1", "no column 'meta.month'"),
+        ("lang>3", "holds 'en', which is not a number"),
+        ("meta=1", "not one value"),
+        ("lang=fr", "4 by --keep lang=fr"),
+    ],
+)
+def test_a_condition_that_cannot_be_meant_is_refused(project, condition, phrase):
+    (project.folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    assert phrase in command(*PREPARE, "a.jsonl", "--out", "out", "--keep", condition, code=2)
+    command(*PREPARE, "a.jsonl", "--out", "out")
+    assert "other keep" in command(*PREPARE, "a.jsonl", "--out", "out", "--keep", "lang=en", code=2)

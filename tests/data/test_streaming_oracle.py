@@ -74,3 +74,7 @@ def test_text_is_tokenized_once_by_one_rank_and_trains_as_its_tokens_do(folder, 
 def test_prepare_reads_text_shards(folder, project):
     command("prepare", folder / "text", "--tokenizer", "tokenizer", "--out", "out", "--validation", 0)
     assert [each.tolist() for each in NoStreamingDataset(project.folder / "out/train")] == DOCUMENTS
+    filters = ["--keep", "length<200", "--drop", "meta.first>50", "--keep", "score=0.9"]
+    command("prepare", folder / "text", "--tokenizer", "tokenizer", "--out", "some", "--validation", 0, *filters)
+    kept = [each.tolist() for each in NoStreamingDataset(project.folder / "some/train")]
+    assert kept == [ids for ids in DOCUMENTS if len(ids) < 200 and ids[1] <= 50]

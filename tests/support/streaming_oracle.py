@@ -64,9 +64,15 @@ FORMS = {
         lambda ids: {name: values.astype("int64").tobytes() for name, values in padded(ids).items()},
     ),
     "text": (
-        {"id": "str", "text": "str"},
+        {"id": "str", "length": "int", "meta": "json", "score": "float32", "text": "str"},
         {"compression": "zstd"},
-        lambda ids: {"id": "x", "text": " ".join(f"w{id}" for id in ids[1:-1])},
+        lambda ids: {
+            "id": "x",
+            "length": len(ids),
+            "meta": {"first": int(ids[1])},
+            "score": np.float32(0.9),
+            "text": " ".join(f"w{id}" for id in ids[1:-1]),
+        },
     ),
 }
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flexbert.config.recipe import Recipe
+from flexbert.data.prepare.texts import Dropped, Text
 from flexbert.data.storage.mds_writer import encode_sample, narrowest_dtype
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
@@ -33,13 +34,15 @@ class Encoder:
         if self.room is not None and self.room < 1:
             raise UserError(f"max_seq_len is {recipe.max_seq_len}, which the special tokens alone fill. Raise it.")
 
-    def __call__(self, texts: list[str | None]) -> Encoded:
+    def __call__(self, texts: list[Text]) -> Encoded:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core
-        result = Encoded({split: [] for split in SPLITS}, Counter(records=len(texts), bad=texts.count(None)))
-        usable = [text for text in texts if text and not text.isspace()]
+        result = Encoded({split: [] for split in SPLITS}, Counter(records=len(texts)))
+        result.counts.update(text.reason for text in texts if isinstance(text, Dropped))
+        usable = [text for text in texts if isinstance(text, str)]
         encodings = self.backend.encode_batch_fast(usable, add_special_tokens=False)
         for text, encoding in zip(usable, encodings, strict=True):
-            if not (ids := encoding.ids):
+            if len(ids := encoding.ids) < (self.recipe.min_tokens or 1):
+                result.counts["short" if ids else "empty"] += 1
                 continue
             split = self._split_of(text)
             room = self.room or len(ids)

@@ -6,6 +6,7 @@ So the bytes written do not depend on the number of workers or tasks, or on wher
 
 import json
 import logging
+import shlex
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -16,8 +17,10 @@ from typing import Any
 
 from flexbert.config.recipe import Recipe
 from flexbert.data.hashing import digest_of
+from flexbert.data.prepare.conditions import Condition
+from flexbert.data.prepare.duplicates import Duplicates
 from flexbert.data.prepare.encoder import SPLITS, Encoder
-from flexbert.data.prepare.texts import in_batches, read_texts
+from flexbert.data.prepare.texts import Filter, Text, in_batches, read_texts
 from flexbert.data.records import InputFile, find_inputs
 from flexbert.data.storage.checksums import write_checksums
 from flexbert.data.storage.dataset import NoStreamingDataset
@@ -36,9 +39,12 @@ FORMAT_VERSION = 1
 SUMMARY_NAME = "prepared.json"
 PROGRESS_NAME = ".progress"
 _BATCH_CHARACTERS = 1 << 18
+_FILTER_KEYS = ("keep", "drop", "drop_duplicates", "min_tokens")
 
 
 class Job:
+    """One recipe's work. Its state is in `out`, so that any number of tasks can share it."""
+
     def __init__(self, recipe: Recipe, tokenizer: Tokenizer, files: list[InputFile] | None = None) -> None:
         self.recipe = recipe
         self.out = Path(recipe.out).expanduser()
@@ -48,8 +54,11 @@ class Job:
         self.shard_bytes = int(recipe.shard_mb * 2**20)
         files = files or find_inputs(recipe.inputs, recipe.format)
         self.parts = list(_group(files, 4 * self.shard_bytes))
+        self.filters = [Filter(key, Condition(text)) for key in ("keep", "drop") for text in getattr(recipe, key)]
+        self.duplicates = Duplicates(self.progress, len(self.parts)) if recipe.drop_duplicates else None
+        unused = {key for key in _FILTER_KEYS if not getattr(recipe, key)}  # version 0.1.0 stored none of them
         self.settings = {
-            **recipe.model_dump(mode="json", exclude={"out", "inputs", "tokenizer", "skip_bad"}),
+            **recipe.model_dump(mode="json", exclude={"out", "inputs", "tokenizer", "skip_bad", *unused}),
             "tokenizer": digest_of(self.tokenizer_files["tokenizer.json"]),
             "inputs": digest_of([(Path(file.url).name, *astuple(file)[1:]) for file in files]),
             "format_version": FORMAT_VERSION,
@@ -64,7 +73,10 @@ class Job:
                     log.info(f"{self.out} is already prepared.")
                     return counts
                 self._begin()
-            for number in range(task, len(self.parts), tasks):
+            own = range(task, len(self.parts), tasks)
+            if self.duplicates and own:
+                self._find_duplicates(self.duplicates, own, workers)
+            for number in own:
                 self._do_part(number, workers)
             with locked(self.out / ".lock"):
                 return self._finished_counts() or self._finish(workers)
@@ -72,6 +84,17 @@ class Job:
             raise FlexBertError(
                 f"Cannot write to {self.out}: {error.strerror}. Fix that, and run this again."
             ) from None
+
+    def account(self, counts: dict[str, int]) -> str:
+        """For every record that was left out."""
+        reasons = {str(each): f"by --{each.action} {shlex.quote(each.condition.text)}" for each in self.filters}
+        reasons |= {"duplicates": "duplicates"} if self.duplicates else {}
+        reasons |= {"short": f"shorter than {self.recipe.min_tokens:,} tokens"} if self.recipe.min_tokens else {}
+        dropped = ", ".join(f"{counts.get(key, 0):,} {words}" for key, words in reasons.items())
+        records, bad = counts.get("records", 0), counts.get("bad", 0)
+        empty = records - bad - sum(counts.get(key, 0) for key in ("texts", *reasons))
+        text = f"Of {records:,} records, {empty:,} were empty and {bad:,} bad ones were skipped."
+        return f"{text} Dropped: {dropped}." if dropped else text
 
     def _finished_counts(self) -> dict[str, int] | None:
         if not (self.out / SUMMARY_NAME).exists():
@@ -82,7 +105,7 @@ class Job:
         return summary["counts"]
 
     def _begin(self) -> None:
-        if any(self.progress.glob("part*.json")):
+        if any(self.progress.glob("part*.json")) or any(self.progress.glob("hashes*.json")):
             self._check_same(json.loads((self.progress / "settings.json").read_bytes()))
         elif taken := [split for split in SPLITS if (self.out / split / INDEX_NAME).exists()]:
             raise UserError(f"{self.out / taken[0]} already holds a dataset. Choose another --out.")
@@ -91,10 +114,21 @@ class Job:
 
     def _check_same(self, stored: dict[str, Any]) -> None:
         check_format(str(self.out), stored["format_version"], FORMAT_VERSION)
-        if changed := [key for key, value in stored.items() if self.settings.get(key) != value]:
+        if changed := [
+            key for key in dict.fromkeys([*stored, *_FILTER_KEYS]) if self.settings.get(key) != stored.get(key)
+        ]:
             raise UserError(
                 f"{self.out} holds data prepared with other {', '.join(changed)}. Choose another --out, or delete it."
             )
+
+    def _find_duplicates(self, duplicates: Duplicates, own: range, workers: int) -> None:
+        """A task goes on to hash the parts of the others, so it never waits for one that is still in the queue."""
+        others = [part for part in (*range(own[0], len(self.parts)), *range(own[0])) if part not in own]
+        list(ordered_map(lambda part: duplicates.hash_part(part, self._texts(part)), [*own, *others], workers))
+        duplicates.compare()
+
+    def _texts(self, part: int) -> Iterator[Text]:
+        return read_texts(self.parts[part], self.recipe, self.filters)
 
     def _state(self, part: int) -> dict[str, Any]:
         path = self.progress / f"part{part}.json"
@@ -119,7 +153,8 @@ class Job:
                 shards = {split: writer.entries for split, writer in writers.items()}
                 write_json(self.progress / f"part{part}.json", {"done": done, "counts": counts, "shards": shards})
 
-            texts = islice(read_texts(self.parts[part], self.recipe), counts["records"], None)
+            texts = self.duplicates.without_repeats(part, self._texts(part)) if self.duplicates else self._texts(part)
+            texts = islice(texts, counts["records"], None)
             with phase(f"Tokenizing part {part + 1} of {len(self.parts)}", unit="records") as tokenizing:
                 tokenizing.advance(counts["records"])
                 for encoded in ordered_map(self.encoder, in_batches(texts, _BATCH_CHARACTERS), workers):
@@ -141,8 +176,8 @@ class Job:
         if not counts["train_documents"]:
             shutil.rmtree(self.progress)
             raise UserError(
-                f"No text is left to train on: of {counts['records']} records, {counts['bad']} were bad and "
-                f"{counts['validation_documents']} went to validation. Check the inputs, --text and --validation."
+                f"No text is left to train on. {self.account(counts)} {counts['validation_documents']:,} documents "
+                "went to validation. Check the inputs, --text, --validation and any filters."
             )
         write_files(self.out / "tokenizer", self.tokenizer_files)
         for split in SPLITS:  # train comes last, as it is what makes the dataset usable

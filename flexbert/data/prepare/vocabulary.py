@@ -1,66 +1,167 @@
-"""Training a tokenizer like ModernBERT's: byte-level BPE over NFC text, with BERT's special tokens."""
+"""Training a byte-level BPE tokenizer for every script, or adding tokens to a tokenizer that exists."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from flexbert.config.recipe import TextInputs
-from flexbert.data.prepare.texts import read_texts
-from flexbert.data.records import find_inputs
-from flexbert.data.tokenizer import files_for
+from flexbert.data.prepare.sampling import TextSample
+from flexbert.data.tokenizer import fast_backend, files_for, load_tokenizer, portable_files
 from flexbert.errors import FlexBertError, UserError
 from flexbert.files import write_files
 from flexbert.progress import phase
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 
+# Letters, combining marks, zero-width joiners, and the signs inside Armenian, Hebrew, Tibetan and Mongolian words.
+_LETTERS = r"[\p{L}\p{M}\u200c\u200d\u055b\u055c\u055e\u05f3\u05f4\u0f0b\u180e]*"
+_WORD = rf"\p{{L}}{_LETTERS}(?:(?<=\p{{Cyrillic}})['\u2019]\p{{Cyrillic}}{_LETTERS})*"  # Ukrainian's have apostrophes
+# All other text is split as GPT-2 and ModernBERT split it.
+WORDS = rf"'s|'t|'re|'ve|'m|'ll|'d| ?{_WORD}| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+_FIRST_SYMBOL = 0x10000  # no character from here on is white space
 
-def train_tokenizer(settings: TextInputs, out: Path, vocab_size: int, max_characters: int) -> int:
-    """Returns the size reached, which is less than `vocab_size` if the text has too few distinct words."""
+
+def train_tokenizer(sample: TextSample, out: Path, vocab_size: int, nfc: bool = False) -> Tokenizer:
+    """It has fewer than `vocab_size` tokens if the text has too few distinct words."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     if vocab_size < (least := len(alphabet) + len(SPECIAL_TOKENS)):
         raise UserError(f"--vocab-size must be at least {least}: one token for each byte, and the special tokens.")
-    if (out / "tokenizer.json").exists():
-        raise UserError(f"{out} already holds a tokenizer, and data may depend on it. Choose another --out.")
-    files = find_inputs(settings.inputs, settings.format)
+    _check_is_free(out)
 
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    if nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer, tokenizer.decoder = _words_as_bytes(), decoders.ByteLevel()
     # A word's token holds the space before it, so the mask token must take that space too.
     specials = [AddedToken(token, lstrip=role == "mask", special=True) for role, token in SPECIAL_TOKENS.items()]
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
-
-    with phase("Training the tokenizer", unit="characters read") as training:
-        failures: list[FlexBertError] = []
-
-        def sample() -> Iterator[str]:
-            """The start of every file: each gets an even share of what those before it left."""
-            try:
-                for number, file in enumerate(files):
-                    until = training.done + (max_characters - training.done) / (len(files) - number)
-                    for text in filter(None, read_texts([file], settings)):
-                        yield text
-                        training.advance(len(text))
-                        if training.done >= until:
-                            break
-            except FlexBertError as error:  # it would not come through the library's Rust code whole
-                failures.append(error)
-
-        tokenizer.train_from_iterator(sample(), trainer)
-        if failures:
-            raise failures[0]
-        if not training.done:
-            raise UserError("The inputs hold no text. Check them, and --text.")
-
+    _train(tokenizer, sample, trainer)
     tokenizer.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
         pair="[CLS] $A [SEP] $B [SEP]",
         special_tokens=[(token, tokenizer.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
     )
-    write_files(out, files_for(tokenizer, {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}, 8192))
-    return tokenizer.get_vocab_size()
+    _write(out, files_for(tokenizer, {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}, 8192))
+    return tokenizer
+
+
+def extend_tokenizer(sample: TextSample, out: Path, vocab_size: int, name: str) -> tuple[Tokenizer, Tokenizer]:
+    """The tokenizer as it was, and with new tokens after its last. Every old id keeps its token."""
+    _check_is_free(out)
+    loaded = load_tokenizer(name)
+    old = fast_backend(loaded)
+    ids = dict(sorted(old.get_vocab().items(), key=lambda each: each[1]))
+    if list(ids.values()) != list(range(len(ids))):
+        raise UserError(f"The ids of {name} have gaps, so new tokens cannot follow them. Leave out --extend.")
+    if vocab_size <= len(ids):
+        raise UserError(f"{name} has {len(ids):,} tokens. Pass a larger --vocab-size: it counts the old and the new.")
+
+    base = Tokenizer.from_str(old.to_str())
+    if isinstance(split := base.pre_tokenizer, pre_tokenizers.ByteLevel) and split.use_regex:
+        base.pre_tokenizer = _words_as_bytes(split.add_prefix_space)  # or no new token could hold a combining mark
+    stored = json.loads(base.to_str())
+    # The model must also list the added tokens, or they would be numbered after the new ones.
+    stored["model"] |= (_more_merges if stored["model"]["type"] == "BPE" else _more_pieces)(
+        base, stored["model"], ids, sample, vocab_size
+    )
+    new = Tokenizer.from_str(json.dumps(stored))
+    _write(out, portable_files(loaded) | {"tokenizer.json": new.to_str()})
+    return old, new
+
+
+def _words_as_bytes(add_prefix_space: bool = False) -> Any:
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # ByteLevel's own option would put a space before each piece of the split.
+    prefix = [pre_tokenizers.Metaspace(" ", prepend_scheme="always", split=False)] * add_prefix_space
+    return pre_tokenizers.Sequence([*prefix, pre_tokenizers.Split(Regex(WORDS), "isolated"), as_bytes])
+
+
+def _more_merges(
+    base: Tokenizer, model: dict[str, Any], ids: dict[str, int], sample: TextSample, size: int
+) -> dict[str, Any]:
+    """BPE goes on where it stopped: each old token is written as one character, and merges of those are learnt."""
+    tokens, symbols = list(ids), [chr(_FIRST_SYMBOL + number) for number in ids.values()]
+    # A space keeps apart what must not merge: added tokens, bytes that stand in for characters, and words.
+    spelling = [f" {symbol}" if token.startswith("▁") else symbol for token, symbol in zip(ids, symbols, strict=True)]
+    stand_ins = [model["unk_token"], *(f"<0x{byte:02X}>" for byte in range(256))]
+    for number in (*base.get_added_tokens_decoder(), *(ids[token] for token in stand_ins if token in ids)):
+        spelling[number] = " "
+
+    def spelled(text: str) -> str:
+        encoding = base.encode(text, add_special_tokens=False)
+        words = encoding.word_ids
+        places = zip(encoding.ids, words, [None, *words], strict=False)
+        return "".join(
+            spelling[number] if word == before else f" {spelling[number]}" for number, word, before in places
+        )
+
+    learner = Tokenizer(models.BPE())
+    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    with_spares = 2 * size - len(ids) + 100  # a merge may spell a token that is there already
+    trainer = trainers.BpeTrainer(vocab_size=with_spares, initial_alphabet=symbols, show_progress=False)
+    _train(learner, map(spelled, sample), trainer)
+
+    prefix = model["continuing_subword_prefix"] or ""
+
+    def join(first: str, *others: str) -> str:
+        return first + "".join(other.removeprefix(prefix) for other in others)
+
+    vocabulary, merges = dict(ids), dict.fromkeys(map(tuple, model["merges"]))
+    for pair in json.loads(learner.to_str())["model"]["merges"]:
+        if len(vocabulary) < size:
+            merge = tuple(join(*(tokens[ord(symbol) - _FIRST_SYMBOL] for symbol in side)) for side in pair)
+            merges[merge] = None
+            vocabulary.setdefault(join(*merge), len(vocabulary))
+    return {"vocab": vocabulary, "merges": list(merges)}
+
+
+def _more_pieces(
+    base: Tokenizer, model: dict[str, Any], ids: dict[str, int], sample: TextSample, size: int
+) -> dict[str, Any]:
+    """WordPiece, Unigram and WordLevel match tokens as they are. They take those of a new model that they lack."""
+    trainer = base.model.get_trainer()
+    trainer.vocab_size, trainer.show_progress = size, False
+    if model["type"] == "WordPiece":
+        trainer.continuing_subword_prefix = model["continuing_subword_prefix"]
+    _train(base, sample, trainer)
+    learnt = json.loads(base.to_str())["model"]["vocab"]  # the most useful come first
+    tokens = [*ids, *(token for token in dict(learnt) if token not in ids)][:size]
+    if model["type"] != "Unigram":
+        return {"vocab": {token: number for number, token in enumerate(tokens)}}
+    scores = dict(learnt) | dict(model["vocab"])
+    return {"vocab": [(token, scores.get(token, 0.0)) for token in tokens]}
+
+
+def _train(tokenizer: Tokenizer, texts: Iterable[str], trainer: Any) -> None:
+    failures: list[FlexBertError] = []
+
+    def read() -> Iterator[str]:
+        try:
+            for text in texts:
+                yield text
+                training.advance()
+        except FlexBertError as error:  # it would not come through the library's Rust code whole
+            failures.append(error)
+
+    with phase("Training the tokenizer", unit="texts read") as training:
+        tokenizer.train_from_iterator(read(), trainer)
+        if failures:
+            raise failures[0]
+        if not training.done:
+            raise UserError("The inputs hold no text. Check them, and --text.")
+
+
+def _check_is_free(out: Path) -> None:
+    if (out / "tokenizer.json").exists():
+        raise UserError(f"{out} already holds a tokenizer, and data may depend on it. Choose another --out.")
+
+
+def _write(out: Path, files: dict[str, str]) -> None:
+    try:
+        write_files(out, files)
+    except OSError as error:
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None

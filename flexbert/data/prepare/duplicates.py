@@ -1,0 +1,116 @@
+"""Finding the texts that repeat an earlier one, by sorting their hashes on disk.
+
+Each part of the corpus is hashed in runs of records, and each run is sorted. One range of hashes at a time is then
+read from all runs and compared. So memory holds one run or one range, however large the corpus is.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from itertools import count, islice, zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from flexbert.data.prepare.texts import Dropped, Text
+from flexbert.errors import UserError
+from flexbert.files import atomic_write, write_json
+from flexbert.locks import locked
+from flexbert.progress import phase
+
+DUPLICATE = Dropped("duplicates")
+RUN_RECORDS = 1 << 19
+
+
+class Duplicates:
+    """Its files are in `folder`. Any task may do any step, and a step that is done is not done again."""
+
+    def __init__(self, folder: Path, parts: int) -> None:
+        self.folder, self.parts = folder, parts
+
+    def hash_part(self, part: int, texts: Iterable[Text]) -> None:
+        with locked(self.folder / f"hashes{part}.lock"):
+            if (done := self.folder / f"hashes{part}.json").exists():
+                return
+            with phase(f"Hashing part {part + 1} of {self.parts}", unit="records") as hashing:
+                texts = iter(texts)
+                for run in count():
+                    digests, places = bytearray(), []
+                    for place, text in enumerate(islice(texts, RUN_RECORDS)):
+                        hashing.advance()
+                        if isinstance(text, str):
+                            digests += hashlib.blake2b(text.encode(), digest_size=16).digest()
+                            places.append(place)
+                    table = np.vstack([np.frombuffer(digests, "<u8").reshape(-1, 2).T, np.array(places, np.uint64)])
+                    order, repeats = _sort(table)
+                    with atomic_write(self._hashes(part, run)) as file:
+                        np.save(file, table.take(order[~repeats], axis=1))
+                    if hashing.done < (run + 1) * RUN_RECORDS:
+                        break
+            write_json(done, {"records": hashing.done})
+
+    def compare(self) -> None:
+        """Once all parts are hashed. Beside each run it lists the places of the texts that an earlier run has."""
+        with locked(self.folder / "compared.lock"):
+            if (done := self.folder / "compared.json").exists():
+                return
+            records = [self._records(part) for part in range(self.parts)]
+            runs = [self._hashes(part, run) for part, size in enumerate(records) for run in _runs_of(size)]
+            for path in runs:
+                path.with_suffix(".repeats").write_bytes(b"")
+            ranges = 1 + sum(records) // RUN_RECORDS
+            with phase("Finding duplicates", ranges, "ranges of hashes") as comparing:
+                for number in range(ranges):
+                    _compare_range(runs, (number << 64) // ranges, ((number + 1) << 64) // ranges - 1)
+                    comparing.advance()
+            write_json(done, {"repeats": sum(path.with_suffix(".repeats").stat().st_size for path in runs) // 8})
+
+    def without_repeats(self, part: int, texts: Iterable[Text]) -> Iterator[Text]:
+        for text, is_first in zip_longest(texts, self._firsts(part)):
+            if text is None or is_first is None:
+                raise UserError(f"The inputs have changed since they were hashed. Delete {self.folder.parent}.")
+            yield text if is_first or isinstance(text, Dropped) else DUPLICATE
+
+    def _firsts(self, part: int) -> Iterator[bool]:
+        records = self._records(part)
+        for run in _runs_of(records):
+            path, is_first = self._hashes(part, run), np.zeros(min(RUN_RECORDS, records - run * RUN_RECORDS), bool)
+            is_first[np.load(path)[2]] = True
+            is_first[np.fromfile(path.with_suffix(".repeats"), np.uint64)] = False
+            yield from is_first.tolist()
+
+    def _records(self, part: int) -> int:
+        return json.loads((self.folder / f"hashes{part}.json").read_bytes())["records"]
+
+    def _hashes(self, part: int, run: int) -> Path:
+        """[3, texts], sorted: the two halves of each hash, and its place in the run."""
+        return self.folder / f"hashes{part}.{run}.npy"
+
+
+def _runs_of(records: int) -> range:
+    return range(1 + records // RUN_RECORDS)
+
+
+def _compare_range(runs: list[Path], lowest: int, highest: int) -> None:
+    def read(path: Path) -> np.ndarray:
+        table = np.load(path, mmap_mode="r")
+        start, end = table[0].searchsorted(np.uint64(lowest)), table[0].searchsorted(np.uint64(highest), "right")
+        return np.array(table[:, start:end])
+
+    tables = [read(path) for path in runs]
+    order, repeats = _sort(np.hstack(tables))
+    is_repeat = np.zeros_like(repeats)
+    is_repeat[order] = repeats
+    ends = np.cumsum([table.shape[1] for table in tables])
+    for path, table, own in zip(runs, tables, np.split(is_repeat, ends[:-1]), strict=True):
+        if own.any():
+            with path.with_suffix(".repeats").open("ab") as file:
+                file.write(table[2, own].tobytes())
+
+
+def _sort(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The order of its hashes, and which of them, in that order, equal the one before. The first copy stays first."""
+    order = np.lexsort(table[1::-1])
+    hashes, repeats = table[:2].take(order, axis=1), np.zeros(len(order), bool)
+    repeats[1:] = (hashes[:, 1:] == hashes[:, :-1]).all(axis=0)
+    return order, repeats
