@@ -45,8 +45,9 @@ def once_per_node(key: object, work: Callable[[], Any]) -> Any:
 
 def keep_compiler_caches_apart() -> None:
     """Triton's is in the home folder by default, where the ranks of all nodes replace each other's files."""
+    torchs_own = os.path.join(tempfile.gettempdir(), "torchinductor_")  # importing its compiler sets the variables
     for variable, name in (("TRITON_CACHE_DIR", "triton"), ("TORCHINDUCTOR_CACHE_DIR", "inductor")):
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and variable not in os.environ:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get(variable, torchs_own).startswith(torchs_own):
             os.environ[variable] = str(_node_folder() / f"{name}{os.environ.get('LOCAL_RANK', 0)}")
 
 

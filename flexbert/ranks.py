@@ -51,6 +51,7 @@ def connect(config: RunConfig) -> torch.device:
         keep_freed_memory()
     elif kind == "gpu":
         torch.cuda.set_device(device)
+        check_torch_fits_the_card(device)
         torch.set_float32_matmul_precision("high")  # TF32, as upstream has it
     if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1 and not dist.is_initialized():
         if hint := peer_to_peer_hint():
@@ -60,6 +61,20 @@ def connect(config: RunConfig) -> torch.device:
             dist.init_process_group("nccl" if kind == "gpu" else "gloo", timeout=timedelta(seconds=config.dist_timeout))
             gather(None)
     return device
+
+
+def check_torch_fits_the_card(device: torch.device) -> None:
+    """A build for older cards finds this one, and fails only at its first kernel."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, only for "
+            f"{', '.join(torch.cuda.get_arch_list())}. Install a build that has; Blackwell needs one for CUDA 12.8 "
+            "or later. `make setup` does, and so does `uv pip install --overrides torch-overrides.txt .`"
+        ) from None
 
 
 def _no_gpu() -> FlexBertError:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -22,12 +23,28 @@ log = logging.getLogger(__name__)
 _PLAIN_TYPES = (int, float, bool, str, bytes, type(None), timedelta)
 
 
-def snapshot(state: Mapping[str, Any], buffers: dict[str, torch.Tensor] | None = None) -> dict[str, Any]:
-    """A collective. Rank 0 gets a copy in the host's memory, with whole tensors, which training cannot change.
+class Buffers:
+    """Host memory that one copy after another uses, since getting fresh pages takes longer than filling them."""
 
-    It reuses the `buffers` of the last copy, since getting fresh pages takes longer than filling them.
-    """
-    memory = {} if buffers is None else buffers
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def lender(self, make: Callable[..., torch.Tensor] = torch.empty) -> Callable[[torch.Tensor], torch.Tensor]:
+        """For one copy: each call gives another buffer, like its argument. Two threads may each have a lender."""
+        lent: Counter[tuple[Any, ...]] = Counter()
+
+        def lend(like: torch.Tensor) -> torch.Tensor:
+            lent[kind := (like.dtype, like.shape)] += 1
+            if (key := (*kind, lent[kind])) not in self._kept:
+                self._kept.setdefault(key, make(like.shape, dtype=like.dtype, pin_memory=like.is_cuda))
+            return self._kept[key]
+
+        return lend
+
+
+def snapshot(state: Mapping[str, Any], buffers: Buffers | None = None) -> dict[str, Any]:
+    """A collective. Rank 0 gets a copy in the host's memory, with whole tensors, which training cannot change."""
+    lend = (buffers or Buffers()).lender()
     tensors: dict[int, torch.Tensor | None] = {}  # tied weights stay tied
 
     def copy(value: Any, path: str) -> Any:
@@ -37,7 +54,7 @@ def snapshot(state: Mapping[str, Any], buffers: dict[str, torch.Tensor] | None =
             if id(value) not in tensors:
                 whole: Any = value.detach()
                 whole = whole.full_tensor() if is_sharded(whole) else whole
-                tensors[id(value)] = _into(memory, path, whole) if rank() == 0 else None
+                tensors[id(value)] = lend(whole).copy_(whole) if rank() == 0 else None
             return tensors[id(value)]
         if isinstance(value, np.generic):
             return value.item()
@@ -53,19 +70,13 @@ def snapshot(state: Mapping[str, Any], buffers: dict[str, torch.Tensor] | None =
     return copy(state, "state")
 
 
-def _into(buffers: dict[str, torch.Tensor], path: str, tensor: torch.Tensor) -> torch.Tensor:
-    key = f"{path} {tensor.dtype} {tensor.shape}"
-    if key not in buffers:
-        buffers[key] = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
-    return buffers[key].copy_(tensor)
-
-
 class Saver:
     """Rank 0 writes one checkpoint at a time, from a thread, while training goes on."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.buffers: dict[str, torch.Tensor] = {}
+        self.buffers = Buffers()
+        self._has_reserved = False
         self.is_writing = False  # as all ranks know it
         self._thread = ThreadPoolExecutor(1, "save")
         self._write: Future[None] | None = None
@@ -82,6 +93,13 @@ class Saver:
             return self._write.result() if self._write and self._write.done() else None
         except FlexBertError as error:
             return error
+
+    def reserve(self, optimizer: torch.optim.Optimizer) -> None:
+        """Once the optimizer has its state, the thread gets the memory for a copy, so the first save is quick too."""
+        if rank() == 0 and not self._has_reserved:
+            self._has_reserved, lend = True, self.buffers.lender(torch.zeros)  # zeros touch every page
+            values = [each for weight, state in optimizer.state.items() for each in (weight, *state.values())]
+            self._thread.submit(lambda: [lend(each) for each in values if torch.is_tensor(each)])
 
     def write(self, name: str, state: dict[str, Any], first: Callable[[], None] | None = None) -> None:
         """`first` must succeed before the checkpoint may appear."""

@@ -16,7 +16,10 @@ def compiled_fault(encoder: FlexBertModel) -> str | None:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         # These are the graphs that training will use. Only where the compiler draws masks of its own must the
         # comparison do without dropout.
-        fault = _first_fault(encoder.train(), device) and _first_fault(encoder.eval(), device)
+        try:
+            fault = _first_fault(encoder.train(), device) and _first_fault(encoder.eval(), device)
+        except RuntimeError as error:  # as where a kernel runs eagerly but does not compile, like varlen on ROCm
+            fault = f"the blocks fail with {type(error).__name__}: {str(error).strip()[:600]}"
     encoder.train(was_training)
     return fault
 

@@ -2,6 +2,9 @@
 
 import logging
 import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -33,6 +36,13 @@ class SlowRanks:
         self.add(found["own_seconds"], found["own_tokens"], step.seconds)
         seconds = step.forward_done.seconds_since(step.started)
         self.own = {"own_seconds": seconds, "own_tokens": float(step.batch.lengths.sum())}
+
+    @contextmanager
+    def counting(self, holds_the_others_up: bool) -> Iterator[None]:
+        """For a rank's work between two steps, such as its callbacks."""
+        started = time.perf_counter()
+        yield
+        self.own["own_seconds"] += (time.perf_counter() - started) * holds_the_others_up
 
     def add(self, own_seconds: list[float], tokens: list[float], step_seconds: float) -> None:
         """For each rank, the time to the end of its last forward pass, and the tokens that it had."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from flexbert.checkpoint.format import FORMAT_VERSION, Checkpoint
-from flexbert.checkpoint.saver import snapshot
+from flexbert.checkpoint.saver import Buffers, snapshot
 from flexbert.checkpoint.start import Start
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
@@ -57,7 +57,7 @@ class TrainState:
         return self.ema.swapped_in() if self.ema else nullcontext()
 
     def snapshot(
-        self, description: dict[str, Any], weights_only: bool = False, buffers: dict[str, torch.Tensor] | None = None
+        self, description: dict[str, Any], weights_only: bool = False, buffers: Buffers | None = None
     ) -> dict[str, Any]:
         """A collective."""
         ours = {"format_version": FORMAT_VERSION, **description, "plug_ins": _states_of(self._plug_ins())}

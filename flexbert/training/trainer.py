@@ -112,6 +112,8 @@ class Trainer:
                 before = state.clock
                 activity.stage, activity.step = "step", before.step + 1
                 self.train_step(next(self.loader))
+                if self.saver:
+                    self.saver.reserve(state.optimizer)
 
                 evaluates = state.clock.crossed(config.eval_interval, before) or state.is_finished
                 saves = state.clock.crossed(config.save_interval, before)
@@ -202,7 +204,8 @@ class Trainer:
         figures |= self.rope_schedule.figures(step.before) | state.source_losses.figures(
             step.batch.step, step.tally.sums
         )
-        self.reporter.after_step(step, figures)
+        with self.slow_ranks.counting(not self.reads_late):  # a device has its next step to get on with
+            self.reporter.after_step(step, figures)
         scores = self.evaluate() if evaluates and not self._is_interrupted else {}
         if scores and self.best:
             self._keep_if_best(self.best, scores)

@@ -164,6 +164,16 @@ def test_under_autocast_the_residual_stream_has_the_type_that_is_asked_for(kerne
         assert found.dtype == torch.float32 and (found - right).norm() < 0.05 * right.norm()
 
 
+def test_a_compiler_that_fails_is_named():
+    def backend(graph, inputs):
+        raise AssertionError("no such kernel on this card")
+
+    torch.compiler.reset()
+    model = FlexBertForMaskedLM(small_config(num_hidden_layers=1)).to(DEVICE)
+    model.bert.compile_blocks(backend=backend)
+    assert "no such kernel on this card" in compiled_fault(model.bert)
+
+
 @pytest.mark.parametrize("wrong", [False, True])
 def test_a_compiler_that_changes_the_result_is_caught(wrong):
     def backend(graph, inputs):

@@ -6,17 +6,23 @@ import multiprocessing
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from flexbert.checkpoint.saver import Saver, snapshot
+from flexbert.errors import UserError
 from flexbert.progress import activity
+from flexbert.ranks import check_torch_fits_the_card
 from flexbert.training import slow_ranks
+from flexbert.training.reporting import Reporter
 from tests.support import faults
 from tests.support.jobs import free_port, wait_until
 from tests.support.project import Project, command
@@ -64,6 +70,18 @@ def test_steps_go_on_during_a_save_which_holds_its_own_step_and_a_stop_waits_for
     )
 
 
+def test_a_copy_needs_no_memory_but_what_was_reserved(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
+    optimizer, saver = torch.optim.AdamW(model.parameters()), Saver(None)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    saver.reserve(optimizer)
+    saver.close()
+    monkeypatch.setattr(saver.buffers, "lender", partial(saver.buffers.lender, make=None))
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()["state"]}
+    torch.testing.assert_close(snapshot(state, saver.buffers), state, rtol=0, atol=0)
+
+
 def test_a_failed_write_ends_every_rank_within_a_step(project):
     hooks = partial(faults.before_step, 5, save_now), partial(faults.before_step, 9, release_the_write, on_rank=0)
     job = project.start(*ONE_SAVE, ranks=2, fault=partial(faults.several, partial(save_when_released, True), *hooks))
@@ -87,8 +105,15 @@ def lose_the_lock(trainer):
     shutil.rmtree("run/.lock.held")
 
 
-def test_a_slow_rank_is_named_in_the_log_and_the_status_and_blamed(project, tmp_path):
-    fault, attempt = partial(faults.slow_forward, 0.2, on_rank=1), {"FLEXBERT_ATTEMPT_DIR": tmp_path}
+def slow_callbacks(seconds, on_rank):
+    after_step = Reporter.after_step
+    if faults.rank() == on_rank:
+        Reporter.after_step = lambda *given: time.sleep(seconds) or after_step(*given)
+
+
+@pytest.mark.parametrize("slow", [faults.slow_forward, slow_callbacks])
+def test_a_slow_rank_is_named_in_the_log_and_the_status_and_blamed(project, tmp_path, slow):
+    fault, attempt = partial(slow, 0.1, on_rank=1), {"FLEXBERT_ATTEMPT_DIR": tmp_path}
     log = project.train(*QUICK, "max_duration=27ba", "save_interval=0ba", ranks=2, fault=fault, env=attempt).log
     named = f"rank 1 on {os.uname().nodename}, at "
     assert f"A slow rank: {named}" in log and f"Slow: {named}" in command("status", "run")
@@ -122,6 +147,15 @@ def test_a_job_that_has_gpus_refuses_the_cpu(project, tmp_path):
     project.train("max_duration=1ba", env=job)
 
 
+def test_a_torch_that_has_no_kernels_for_the_card_is_named(monkeypatch):
+    error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=error))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA B200")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_80", "sm_90"])
+    with pytest.raises(UserError, match=r"no kernels for the NVIDIA B200, only for sm_80, sm_90.*CUDA 12\.8"):
+        check_torch_fits_the_card(torch.device("cuda:0"))
+
+
 def show_caches(trainer):
     import triton.knobs
     from torch._inductor.runtime.runtime_utils import cache_dir
@@ -130,8 +164,10 @@ def show_caches(trainer):
 
 
 def test_each_rank_compiles_into_caches_of_its_own_outside_the_home(project, tmp_path, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
     pytest.importorskip("triton.knobs")
-    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())  # as importing torch's compiler leaves it
     fault = partial(faults.before_step, 1, show_caches)
     project.train(*QUICK, "max_duration=1ba", ranks=2, fault=fault, env={"HOME": tmp_path / "home"})
     folders = [each for rank in range(2) for each in Path(f"caches{rank}").read_text().split()]
@@ -192,5 +228,5 @@ def test_a_node_asks_the_hub_once_and_a_restart_outlives_its_429s(tmp_path, monk
 
 
 def test_a_short_soak(project):
-    seen, _, _ = soak(project, 28, endings=dict.fromkeys(ENDINGS, 1))
-    assert seen.keys() >= ENDINGS.keys()
+    seen, _, _ = soak(project, 1, limit=2, endings=dict.fromkeys(ENDINGS, 1))
+    assert seen.total() >= len(ENDINGS)

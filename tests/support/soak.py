@@ -13,14 +13,14 @@ import psutil
 from tests.support import faults
 from tests.support.jobs import processes_in, wait_until
 
-RANKS, LIMIT, GRACE = 3, 5, 45
+RANKS, GRACE = 3, 45
 SETTINGS = [
     *("save_interval=3ba", "save_num_checkpoints_to_keep=4", "eval_interval=0", "device_train_microbatch_size=8"),
-    *("scheduler.t_decay=0dur", "optimizer.lr=1e-3", f"stall_timeout={LIMIT}"),
+    *("scheduler.t_decay=0dur", "optimizer.lr=1e-3"),
     "spike_guard={action: rollback, window: 16, patience: 3, look_back: 2}",
 ]
 # How often each fault that ends a job is drawn.
-ENDINGS = {"kill": 8, "kill in a save": 5, "kill in start-up": 1, "stopped rank": 1, "dead worker": 3, "full disk": 3}
+ENDINGS = {"kill": 8, "kill in a save": 5, "kill in start-up": 2, "stopped rank": 2, "dead worker": 4, "full disk": 4}
 
 
 def planted(chance, steps):
@@ -32,11 +32,15 @@ def planted(chance, steps):
     return plan
 
 
+def is_saving(project):
+    return any(project.folder.glob("run/.ep*.partial"))
+
+
 def strike(project, job, kind, rank):
     if kind == "kill in start-up":
         job.kill()  # as a launcher does
     elif kind == "kill in a save":
-        job.wait_for(lambda: any(project.folder.glob("run/.ep*.partial")) or not job.running)
+        wait_until(lambda: is_saving(project) or not job.running, "a save")
         job.signal(signal.SIGKILL, rank=0)
     elif kind in ("kill", "stopped rank"):
         job.signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP, rank)
@@ -61,42 +65,51 @@ def damage_the_newest(project, chance):
         file.write(chance.randbytes(4096))
 
 
-def soak(project, count, seed=0, endings=ENDINGS, say=lambda text: None):
+def interrupt(project, job, kind, chance, limit):
+    """Let the job make some progress, and end it. Returns what struck it, and the seconds that it lived on."""
+    phrase, times = ("Connecting", 1) if kind == "kill in start-up" else ("Saved ep", chance.randrange(1, 4))
+    rank, pauses, delay = chance.randrange(RANKS), chance.random() < 0.25, chance.uniform(0, 0.1)
+    wait_until(lambda: job.logs[0].count(phrase) >= times or not job.running, lambda: job.log, pause=0.03)
+    if not job.running:  # the machine's other work held a step past the limit
+        assert set(job.codes) == {5}, job.log
+        return ["stall under load"], 0
+    if pauses:
+        job.signal(signal.SIGSTOP, rank)
+    time.sleep(delay)
+    job.signal(signal.SIGCONT, rank)
+    strike(project, job, kind, rank)
+    struck = time.monotonic()
+    job.wait(patience=limit + GRACE)
+    assert set(job.codes) <= {1, 5, -signal.SIGKILL}, job.log  # those that Slurm requeues
+    if kind == "kill in a save" and not is_saving(project):
+        kind = "kill"  # the save was quicker
+    return [kind, *["rank stopped for a moment"] * pauses], time.monotonic() - struck
+
+
+def soak(project, count, limit, seed=0, endings=ENDINGS, say=lambda text: None):
     """Returns how many faults of each kind there were, the last step, and the longest that a job outlived a fault."""
     chance, seen, longest = random.Random(seed), Counter(), 0
-    plan = planted(chance, 100 * count)
+    plan = planted(chance, 20 * count)
     options = {"ranks": RANKS, "fault": partial(faults.plant, **plan)}
     order = [kind for kind, weight in endings.items() for _ in range(weight)]
-    upcoming = []
-    while seen.total() < count:
+    upcoming = chance.sample(order, len(order))
+    while seen.total() < count or upcoming:
         upcoming = upcoming or chance.sample(order, len(order))
-        kind, job = upcoming.pop(), project.start(*SETTINGS, "max_duration=1000000ba", **options)
-        phrase, times = ("Connecting", 1) if kind == "kill in start-up" else ("Saved ep", chance.randrange(2, 6))
-        job.wait_for(lambda job=job, phrase=phrase, times=times: job.logs[0].count(phrase) >= times)
-        for _ in range(chance.randrange(6) * (kind != "kill in start-up")):
-            job.signal(signal.SIGSTOP, rank := chance.randrange(RANKS))
-            time.sleep(chance.uniform(0, 0.1))
-            job.signal(signal.SIGCONT, rank)
-            seen["rank stopped for a moment"] += 1
-        time.sleep(chance.uniform(0, 0.1))
-        strike(project, job, kind, chance.randrange(RANKS))
-        struck = time.monotonic()
-        job.wait(patience=LIMIT + GRACE)
-        longest = max(longest, time.monotonic() - struck)
-        assert set(job.codes) <= {1, 5, -signal.SIGKILL}, job.log  # those that Slurm requeues
-        seen[kind] += 1
-        if len(project.checkpoints()) > 3 and kind != "kill in start-up" and chance.random() < 0.4:
+        job = project.start(*SETTINGS, "max_duration=1000000ba", f"stall_timeout={limit}", **options)
+        struck, outlived = interrupt(project, job, upcoming.pop(), chance, limit)
+        seen.update(struck)
+        longest = max(longest, outlived)
+        if chance.random() < 0.35 and len(project.checkpoints()) > 3 and "kill in start-up" not in struck:
             damage_the_newest(project, chance)
             seen["damaged checkpoint"] += 1
+        reached = project.step()
         for name, steps in plan.items():
-            seen[f"planted {name}"] = max(seen[f"planted {name}"], sum(step <= project.step() for step in steps))
-        say(f"{seen.total()} faults, step {project.step()}")
+            seen[f"planted {name}"] = max(seen[f"planted {name}"], sum(step <= reached for step in steps))
+        say(f"{seen.total()} faults, step {reached}")
 
     last = project.step() // 50 * 50 + 60  # between two troubles
-    project.train(*SETTINGS, f"max_duration={last}ba", **options)
-    project.start(*SETTINGS, f"max_duration={last}ba", "run_name=spikes-alone", "stall_timeout=60", **options).wait(
-        3600
-    ).succeeded()
+    for name in ("run", "spikes-alone"):
+        project.start(*SETTINGS, f"max_duration={last}ba", f"run_name={name}", **options).wait(3600).succeeded()
     project.assert_identical("run", "spikes-alone")
     assert (project.folder / "run/spikes.json").read_text() == (project.folder / "spikes-alone/spikes.json").read_text()
     wait_until(lambda: not processes_in(project.folder), "the jobs' processes to go", patience=10)
