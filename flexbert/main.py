@@ -33,21 +33,23 @@ def train(
         return run(settings, watchdog, callbacks)
 
 
-def main(arguments: Sequence[str]) -> None:
-    """`train` as a job, which a stall ends, and whose exit code tells what happened."""
+def main(
+    arguments: Sequence[str], content: Mapping[str, Any] | None = None, callbacks: Sequence["Callback"] = ()
+) -> None:
+    """`train` as a job, which a stall ends, and whose exit code tells what happened. `content` stands for a file."""
     log_to_stderr()
     shorten_openmp_spinning()
     with exit_on_error():
         try:
-            if not arguments or arguments[0].startswith("-"):
+            if not content and (not arguments or arguments[0].startswith("-")):
                 raise UserError("Name a config: composer train.py CONFIG.yaml [key=value ...]")
-            config = load_config(arguments[0], arguments[1:])
+            config = load_config(content or arguments[0], arguments[1:])
             with Watchdog(config) as watchdog:
                 # Only now, so that a mistake in the config shows at once, and a slow filesystem is named.
                 with phase("Importing torch"), quick_imports():
                     import flexbert.training.trainer  # noqa: F401
                     from flexbert.ranks import disconnect
-                run(config, watchdog)
+                run(config, watchdog, callbacks)
                 disconnect()
         except FlexBertError as error:
             slurm.record_exit(error.exit_code)
@@ -61,6 +63,7 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
     from flexbert.ranks import connect, on_rank_zero, world_size
     from flexbert.training.inputs import open_inputs
     from flexbert.training.modeling import build_learner
+    from flexbert.training.rerun import check_rerun
     from flexbert.training.run import Run
     from flexbert.training.run_plan import plan_run
     from flexbert.training.trackers import check_trackers_are_installed
@@ -77,13 +80,16 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
                 leaving.callback(folder.unlock)
                 on_rank_zero(folder.lock)
             start = on_rank_zero(lambda: choose_start(config))
+            on_rank_zero(lambda: check_rerun(config, inputs, start))
             run_plan = plan_run(config, inputs.train, start, world_size())
             if folder:
                 on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))
 
         if run_plan.is_finished and (last := start.checkpoint) and folder:
-            end = config.max_duration
-            log.info(f"This run has already finished: step {last.step} is at or past max_duration, {end}.")
+            why = (
+                "where it stopped early" if run_plan.ended_early else f"at or past max_duration, {config.max_duration}"
+            )
+            log.info(f"This run has already finished: step {last.step} is {why}.")
             model, metrics = build_learner(config, inputs, start, device).model, next(read_backwards(folder.path), {})
             model.load_state_dict(last.weights)
             return Run(config, model.to(device).eval(), folder.path, last.step, last.timestamp["token"], metrics)

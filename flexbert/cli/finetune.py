@@ -15,7 +15,10 @@ from flexbert.errors import FlexBertError, UserError
 Text = Annotated[str | None, Option(help="The text's column, or a template like '{title}: {body}'; text by default.")]
 TextPair = Annotated[str | None, Option(help="The same for a second text.")]
 Choices = Annotated[str | None, Option(help="For multiple choice: a column of lists, or columns: a,b,c.")]
-MaxSeqLen = Annotated[int | None, Option(min=1, help="Longer inputs are cut; 512 by default.")]
+Format = Annotated[
+    str | None, Option(help="jsonl, csv, tsv, conll, parquet or arrow, if the files' names do not tell.")
+]
+_LONGER = "Longer texts are cut, and words to tag are read in windows"
 
 
 def finetune(
@@ -33,11 +36,12 @@ def finetune(
     choices: Choices = None,
     label: Annotated[str | None, Option(help="The label's column; label by default.")] = None,
     label_names: Annotated[
-        str | None, Option(help="All labels in order: a,b,c. By default, those in the data.")
+        str | None, Option(help="All labels in order: a,b,c. By default, those in the schema or the data.")
     ] = None,
+    format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
-    max_seq_len: MaxSeqLen = None,
+    max_seq_len: Annotated[int | None, Option(min=1, help=f"{_LONGER}; 512 by default.")] = None,
     epochs: Annotated[float, Option(min=0.001, help="The most passes over the data.")] = 3,
     patience: Annotated[int, Option(min=1, help="Stop after so many epochs without a new best.")] = 2,
     lr: Annotated[float, Option(help="The peak learning rate.")] = 5e-5,
@@ -46,8 +50,15 @@ def finetune(
 ) -> None:
     """Fine-tune on your own files. It writes OUT/config.yaml, which `composer train.py` can run too."""
     from flexbert.checkpoint.format import SCORES_NAME
-    from flexbert.finetune.run_config import write_config
+    from flexbert.finetune.run_config import save_config, task_config, with_checked_overrides
     from flexbert.main import main
+    from flexbert.training.run import Callback, Run
+
+    class SaveConfig(Callback):
+        """Only once the run is accepted, so that a refused command changes nothing."""
+
+        def on_start(self, run: Run) -> None:
+            save_config(out, config)
 
     task = given(
         kind=kind,
@@ -58,14 +69,18 @@ def finetune(
         choices=split_names(choices),
         label=label,
         label_names=split_names(label_names),
+        format=format,
         columns=split_names(columns),
         encoding=encoding,
         max_seq_len=max_seq_len,
         patience=patience,
     )
-    config = write_config(out, checkpoint, task, {"lr": lr}, epochs, batch_size, seed)
-    main([str(config), *(overrides or [])])
+    config = task_config(out, checkpoint, task, {"lr": lr}, epochs, batch_size, seed)
+    config = with_checked_overrides(out, config, overrides or [])
+    main([], config, [SaveConfig()])
 
+    if not (out / SCORES_NAME).exists():
+        return print(f"The run had no evaluation, so there are no scores. Next: flexbert predict {out} FILE")
     best = json.loads((out / SCORES_NAME).read_text())
     scores = next(iter(best["sets"].values()))
     print_table(["Metric", f"Best, at step {best['step']}"], [[name, f"{value:.4f}"] for name, value in scores.items()])
@@ -79,9 +94,12 @@ def predict(
     text: Text = None,
     text_pair: TextPair = None,
     choices: Choices = None,
+    format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
-    max_seq_len: MaxSeqLen = None,
+    max_seq_len: Annotated[
+        int | None, Option(min=1, help=f"{_LONGER}; by default, as in the model's training.")
+    ] = None,
 ) -> None:
     """Label a file with a fine-tuned model. Each row keeps its columns, and gains `prediction`."""
     from flexbert.convert.read import read_model
@@ -92,7 +110,7 @@ def predict(
     if out and out.resolve() in (Path(name).resolve() for name in inputs):
         raise UserError(f"{out} is also an input. Choose another --out.")
     changes = given(text=text, text_pair=text_pair, choices=split_names(choices), max_seq_len=max_seq_len)
-    options = ReadOptions((), header=split_names(columns), encoding=encoding, keeps_others=True)
+    options = ReadOptions((), header=split_names(columns), encoding=encoding, format=format, keeps_others=True)
     rows = predict_rows(read_model(checkpoint), inputs, changes, options)
     if out:
         write_rows(rows, out)

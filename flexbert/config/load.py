@@ -104,6 +104,21 @@ def _with_parents(written: DictConfig, path: Path, children: tuple[Path, ...] = 
     return merged
 
 
+def literal(value: Any) -> Any:
+    """Values for a config, in whose text `${` means itself."""
+    if isinstance(value, dict):
+        return {key: literal(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [literal(each) for each in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def with_overrides(values: Mapping[Any, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A config's content, with its `${variables}` still to be filled in."""
+    _apply_overrides(written := _from_mapping(values), overrides)
+    return cast(dict[str, Any], OmegaConf.to_container(written))
+
+
 def resolve(written: DictConfig, origin: object) -> dict[str, Any]:
     """Fill in each `${variable}`."""
     try:
@@ -137,11 +152,13 @@ def _check_unused_key(key: str, known: set[str], path: object, in_file: bool) ->
 
 def _fill_placeholders(key: str, template: str | None, variables: dict[str, Any]) -> str | None:
     def value_of(match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0][0]
         if variables.get(match[1]) is None:
             raise UserError(f"{key} holds {match[0]}, but no top-level key '{match[1]}' is set. Set it.")
         return str(variables[match[1]])
 
-    return re.sub(r"\{(\w+)\}", value_of, template) if template else None
+    return re.sub(r"\{\{|\}\}|\{(\w+)\}", value_of, template) if template else None
 
 
 def _reason(error: Exception) -> str:

@@ -186,6 +186,10 @@ class FlexBertConfig(Section):
     """The classifier's outputs."""
     problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = None
     """The classifier's loss. By default it follows from `num_labels` and the labels' type."""
+    target_mean: float = 0.0
+    """For regression, added to the classifier's output. Fine-tuning sets it to the mean of the training labels."""
+    target_std: PositiveFloat = 1.0
+    """The same for their standard deviation, which multiplies that output, and is the unit of the loss."""
     pooling_type: Literal["cls", "mean", "max"] = "cls"
     """How the classifier sums up a document."""
     head_class_act: HeadActivation = "silu"

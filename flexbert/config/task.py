@@ -29,7 +29,7 @@ class TaskInputs(Section):
     allow_empty: bool = False
     """Take an empty text as it is, instead of as a mistake."""
     max_seq_len: PositiveInt = 512
-    """Longer inputs are cut."""
+    """Longer inputs are cut. For token classification, they are read in overlapping windows."""
 
 
 class TaskConfig(TaskInputs):
@@ -38,13 +38,15 @@ class TaskConfig(TaskInputs):
     eval: Annotated[dict[str, Names], BeforeValidator(_named_sets), Field(min_length=1)]
     """The same, or several by name. The first decides which checkpoint is best."""
     label: str = "label"
-    """The column of the label: a name, a number, a list of them, or the place of the right choice from 0."""
+    """The column of the label: a name, a number, a list of them, a 0/1 vector, or the right choice's place from 0."""
     label_names: list[str] | None = None
-    """The names of all labels, in order. By default, those in the training data, sorted."""
+    """The names of all labels, in order. By default, those in the file's schema, or in the training data, sorted."""
     group: str | None = None
     """A column or template. It adds the metric `exact_match`: the share of groups with every row right."""
+    format: str | None = None
+    """The format of all files, where their names do not tell: `jsonl`, `csv`, `tsv`, `conll`, `parquet` or `arrow`."""
     columns: list[str] | None = None
-    """The column names of CSV or TSV files that have no header row."""
+    """The column names of CSV, TSV or CoNLL files that have no header row."""
     encoding: str | None = None
     """The encoding of files that are not UTF-8 and have no byte order mark."""
     metric: str | None = None

@@ -16,10 +16,14 @@ def average_models(models: Sequence[StoredModel]) -> StoredModel:
         shapes = [{name: tensor.shape for name, tensor in each.weights.items()} for each in (model, last)]
         if different := sorted(name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)):
             raise UserError(f"{model.origin} and {last.origin} differ in {different[0]}. Average models of one shape.")
-        if (model.task, model.labels) != (last.task, last.labels):
+        if _outputs_of(model) != _outputs_of(last):
             raise UserError(f"{model.origin} and {last.origin} have different tasks or labels.")
     weights = {
         name: torch.stack([model.weights[name].double() for model in models]).mean(0).to(tensor.dtype)
         for name, tensor in last.weights.items()
     }
     return replace(last, weights=weights)
+
+
+def _outputs_of(model: StoredModel) -> tuple[object, ...]:
+    return model.task, model.labels, model.config and (model.config.target_mean, model.config.target_std)

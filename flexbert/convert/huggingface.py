@@ -165,6 +165,9 @@ def _obstacles(config: FlexBertConfig, ours: dict[str, Any]) -> list[str]:
 
 
 def weights_for(ours: dict[str, Tensor], config: FlexBertConfig) -> dict[str, Tensor]:
+    if "classifier.weight" in ours:  # ModernBERT has no option for the targets' scale
+        weight, bias = (ours[f"classifier.{part}"] * config.target_std for part in ("weight", "bias"))
+        ours = ours | {"classifier.weight": weight, "classifier.bias": bias + config.target_mean}
     names = (name for name in ours if not (name == "decoder.weight" and config.tie_word_embeddings))
     return {re.sub(r"^bert\.(encoder\.)?", "model.", name): ours[name] for name in names}
 

@@ -1,10 +1,19 @@
 """Putting stored weights into a model, or saying why they do not fit."""
 
+import zlib
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
+from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Tells whether a model has changed, wherever it is stored."""
+    raw = {name: tensor.detach().contiguous().view(-1).view(torch.uint8).numpy() for name, tensor in weights.items()}
+    return digest_of({name: zlib.crc32(content.data) for name, content in raw.items()})
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:

@@ -11,6 +11,8 @@ from flexbert.finetune.examples import Examples
 
 
 class ExampleCollator:
+    """Gives the loader the examples of one set."""
+
     def __init__(self, examples: Examples, task: TaskConfig, architecture: FlexBertConfig) -> None:
         self.examples = examples
         self.task = task
@@ -19,6 +21,8 @@ class ExampleCollator:
     def __call__(self, samples: np.ndarray, step: int) -> Arrays:
         chosen = samples["index"].tolist()
         labels = np.concatenate([self.examples.labels[number] for number in chosen])
+        if self.task.kind == "regression":
+            labels = labels.astype(np.float32)
         arrays = model_inputs([self.examples.examples[number] for number in chosen], *self.shape)
         return {**arrays, "labels": labels, "example_ids": samples["index"]}
 

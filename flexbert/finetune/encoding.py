@@ -1,5 +1,6 @@
 """Tokenizing a task's records."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,14 @@ from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.finetune.rows import RowReader
 
+_OVERLAP = 0.25  # of a window
+
 
 class Example(NamedTuple):
+    """A record's tokens, or one window of them."""
+
     sequences: list[np.ndarray]  # one, or one for each choice; each [2, tokens]: ids and token types
-    word_starts: np.ndarray  # for token classification: where each word that fits has its first token
+    word_starts: np.ndarray  # for token classification: the first token of each word that this window tags
     was_cut: bool
 
     @property
@@ -22,31 +27,55 @@ class Example(NamedTuple):
 
 
 class ExampleEncoder:
-    def __init__(self, inputs: TaskInputs, tokenizer: Tokenizer) -> None:
+    """A text past `max_seq_len` is cut. Words to tag get overlapping windows instead, unless `cuts_words`."""
+
+    def __init__(self, inputs: TaskInputs, tokenizer: Tokenizer, cuts_words: bool = False) -> None:
         self.by_word = inputs.kind == "token_classification"
+        self.has_windows = self.by_word and not cuts_words
+        self.max_seq_len = inputs.max_seq_len
         self.reader = RowReader(inputs, tokenizer.sep_token or "")
         self.backend = fast_backend(tokenizer)
         if inputs.max_seq_len <= self.backend.num_special_tokens_to_add(True) + 1:
             raise UserError(f"max_seq_len is {inputs.max_seq_len}, which leaves no room for text. Raise it.")
-        self.backend.enable_truncation(inputs.max_seq_len)
+        if not self.has_windows:
+            self.backend.enable_truncation(inputs.max_seq_len)
 
-    def __call__(self, records: list[Record]) -> list[Example]:
+    def __call__(self, records: list[Record]) -> list[list[Example]]:
+        """Each record's example, or its windows in order."""
         rows = [self.reader.sequences(record) for record in records]
         # Words are joined by spaces, because a word after a space is another token than the word alone.
         texts = [" ".join(sequence) if self.by_word else sequence for row in rows for sequence in row]
         encodings = iter(self.backend.encode_batch(texts))
-        examples = []
-        for row in rows:
-            own = [next(encodings) for _ in row]
-            sequences = [np.array([each.ids, each.type_ids], np.int32) for each in own]
-            starts = _word_starts(row[0], own[0]) if self.by_word else np.empty(0, int)
-            examples.append(Example(sequences, starts, any(each.overflowing for each in own)))
-        return examples
+        return [self._examples(row, [next(encodings) for _ in row]) for row in rows]
+
+    def _examples(self, row: list[Any], encodings: list[Any]) -> list[Example]:
+        sequences = [np.array([each.ids, each.type_ids], np.int32) for each in encodings]
+        was_cut = any(each.overflowing for each in encodings)
+        if not self.by_word:
+            return [Example(sequences, np.empty(0, int), was_cut)]
+        text = np.flatnonzero(np.equal(encodings[0].special_tokens_mask, 0))
+        if not len(text):  # the tokenizer drops all of these words
+            return [Example(sequences, np.zeros(len(row[0]), int), False)]
+        starts = _word_starts(row[0], np.array(encodings[0].offsets)[text, 1])
+        if not self.has_windows:
+            return [Example(sequences, text[starts[starts < len(text)]], was_cut)]
+        return list(_windows(sequences[0], text, starts.clip(max=len(text) - 1), self.max_seq_len))
 
 
-def _word_starts(words: list[str], encoding: Any) -> np.ndarray:
+def _word_starts(words: list[str], token_ends: np.ndarray) -> np.ndarray:
     """For each word, the first token that ends inside it or after it."""
     first_characters = np.cumsum([0, *(len(word) + 1 for word in words[:-1])])
-    tokens = np.flatnonzero(np.equal(encoding.special_tokens_mask, 0))
-    found = np.searchsorted(np.array(encoding.offsets)[tokens, 1], first_characters, side="right")
-    return tokens[found[found < len(tokens)]]
+    return np.searchsorted(token_ends, first_characters, side="right")
+
+
+def _windows(tokens: np.ndarray, text: np.ndarray, word_starts: np.ndarray, max_seq_len: int) -> Iterator[Example]:
+    """Each word is tagged once, in the window whose middle is nearest. `text` is the places of the ordinary tokens."""
+    prefix, inside, suffix = np.split(tokens, [text[0], text[-1] + 1], axis=1)
+    room = max_seq_len - prefix.shape[1] - suffix.shape[1]
+    last = max(0, len(text) - room)
+    firsts = np.array([*range(0, last, max(1, int(room * (1 - _OVERLAP)))), last])
+    owners = np.searchsorted((firsts[:-1] + firsts[1:] + room - 1) / 2, word_starts)
+    for owner in np.unique(owners):
+        first = firsts[owner]
+        window = np.hstack([prefix, inside[:, first : first + room], suffix])
+        yield Example([window], word_starts[owners == owner] - first + prefix.shape[1], False)

@@ -1,15 +1,17 @@
-"""Each task's usual metrics, by torchmetrics, over a whole evaluation set at once."""
+"""Each task's usual metrics, over a whole evaluation set at once, in 64 bits.
+
+The tests hold each to scikit-learn's, scipy's or seqeval's. One that is undefined for a set is 0.
+"""
 
 from collections import defaultdict
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torchmetrics import functional as metrics
 
 from flexbert.config.task import TaskConfig
 from flexbert.errors import UserError
+from flexbert.finetune.entities import TagScheme, are_entity_tags
 
 LOWER_IS_BETTER = ("loss", "mse")
 _USUAL = ("entity_f1", "spearman", "accuracy", "micro_f1")
@@ -18,72 +20,77 @@ _USUAL = ("entity_f1", "spearman", "accuracy", "micro_f1")
 def score(
     task: TaskConfig, logits: list[np.ndarray], labels: list[np.ndarray], groups: list[str] | None
 ) -> dict[str, float]:
-    """`logits` and `labels` have an entry for each example."""
-    outputs, truth = (torch.from_numpy(np.concatenate(arrays)) for arrays in (logits, labels))
-    outputs = outputs.double()
+    """`logits` and `labels` have an entry for each row."""
+    outputs, truth = np.concatenate(logits, dtype=np.float64), np.concatenate(labels)
     if task.kind == "regression":
-        found = _regression(outputs[:, 0], truth.double())
+        scores = _regression(outputs[:, 0], truth.astype(np.float64))
     elif task.kind == "multi_label":
-        found = _multi_label(outputs, truth.view_as(outputs).long())
+        scores = _multi_label(outputs, truth.reshape(outputs.shape) == 1)
     else:
-        found = _single_label(outputs, truth.long(), has_classes=task.kind != "multiple_choice")
-    scores = {name: float(value.nan_to_num()) for name, value in found.items()}  # a constant has no correlation
+        scores = _single_label(outputs, truth, has_classes=task.kind != "multiple_choice")
 
-    if task.kind == "token_classification" and any(name.startswith(("B-", "I-")) for name in task.label_names or []):
-        scores |= _entity_scores(task.label_names or [], [each.argmax(1) for each in logits], labels)
-    if groups:
+    if task.kind == "token_classification" and are_entity_tags(names := task.label_names or []):
+        scores |= _entity_scores(TagScheme(names), [each.argmax(1) for each in logits], labels)
+    if groups and task.kind != "regression":
         is_right = defaultdict[str, bool](lambda: True)
         for group, output, label in zip(groups, logits, labels, strict=True):
-            is_right[group] &= bool((output.argmax(1) == label).all())
+            predicted = output[0] > 0 if task.kind == "multi_label" else output.argmax(1)
+            is_right[group] &= bool((predicted == label).all())
         scores["exact_match"] = sum(is_right.values()) / len(is_right)
-    return scores
+    return {name: float(value) for name, value in scores.items()}
 
 
 def deciding_metric(task: TaskConfig, some_labels: list[np.ndarray], groups: list[str] | None, outputs: int) -> str:
     """The config's, checked now and not after an epoch; or the task's usual one."""
     rows = [1 if task.kind == "multi_label" else len(each) for each in some_labels]
-    logits = [np.random.default_rng(number).random((count, outputs)) for number, count in enumerate(rows)]
-    known = score(task, logits, some_labels, groups and groups[: len(rows)])
+    known = score(task, [np.zeros((count, outputs)) for count in rows], some_labels, groups and [""] * len(rows))
     if task.metric and task.metric not in known:
         raise UserError(f"task.metric is '{task.metric}', but this task has {', '.join(known)}. Choose one of them.")
     return task.metric or next(name for name in _USUAL if name in known)
 
 
-def _single_label(logits: Tensor, truth: Tensor, has_classes: bool) -> dict[str, Tensor]:
+def _single_label(logits: np.ndarray, truth: np.ndarray, has_classes: bool) -> dict[str, float]:
     predicted, classes = logits.argmax(1), logits.shape[1]
-    found = {"loss": F.cross_entropy(logits, truth), "accuracy": (predicted == truth).double().mean()}
-    if has_classes:
-        found["macro_f1"] = metrics.f1_score(predicted, truth, "multiclass", num_classes=classes, average="macro")
-        found["matthews"] = metrics.matthews_corrcoef(predicted, truth, "multiclass", num_classes=classes)
-        if len(predicted.unique()) == 1 or len(truth.unique()) == 1:  # torchmetrics has its own rule for this
-            found["matthews"] = torch.zeros(())
-    if has_classes and classes == 2:
-        found["f1"] = metrics.f1_score(predicted, truth, "binary")
-        found["auroc"] = metrics.auroc(logits.softmax(1)[:, 1], truth, "binary")  # type: ignore[assignment]
-    return found
+    loss = F.cross_entropy(torch.from_numpy(logits), torch.from_numpy(truth).long()).item()
+    scores = {"loss": loss, "accuracy": np.mean(predicted == truth)}
+    if not has_classes:
+        return scores
+    right, said, real = (
+        np.bincount(each, minlength=classes).astype(np.float64)
+        for each in (truth[predicted == truth], predicted, truth)
+    )
+    f1, rows = _f1(right, said, real), float(len(truth))
+    scores["macro_f1"] = f1[said + real > 0].mean()
+    spread = np.sqrt((rows**2 - said @ said) * (rows**2 - real @ real))
+    scores["matthews"] = (right.sum() * rows - said @ real) / spread if spread else 0
+    if classes == 2:
+        # The share of pairs in which the positive example has the higher score, by the sum of their ranks.
+        wins = _ranks(logits[:, 1] - logits[:, 0])[truth == 1].sum() - real[1] * (real[1] + 1) / 2
+        scores |= {"f1": f1[1], "auroc": wins / max(1, real.prod())}
+    return scores
 
 
-def _multi_label(logits: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    predicted, count = (logits > 0).long(), logits.shape[1]
+def _multi_label(logits: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    predicted = logits > 0
+    counts = np.stack([predicted & truth, predicted, truth]).sum(1)  # [3, labels]
     return {
-        "loss": F.binary_cross_entropy_with_logits(logits, truth.double()),
-        "micro_f1": metrics.f1_score(predicted, truth, "multilabel", num_labels=count, average="micro"),
-        "macro_f1": metrics.f1_score(predicted, truth, "multilabel", num_labels=count, average="macro"),
-        "subset_accuracy": (predicted == truth).all(1).double().mean(),
+        "loss": F.binary_cross_entropy_with_logits(torch.from_numpy(logits), torch.from_numpy(truth).double()).item(),
+        "micro_f1": float(_f1(*counts.sum(1))),
+        "macro_f1": _f1(*counts).mean(),
+        "subset_accuracy": (predicted == truth).all(1).mean(),
     }
 
 
-def _regression(predicted: Tensor, truth: Tensor) -> dict[str, Tensor]:
-    mse = metrics.mean_squared_error(predicted, truth)
-    pearson = metrics.pearson_corrcoef(predicted, truth)
-    spearman = metrics.spearman_corrcoef(predicted, truth)
-    return {"loss": mse, "mse": mse, "pearson": pearson, "spearman": spearman}
+def _regression(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    mse = np.mean((predicted - truth) ** 2)
+    spearman = _correlation(_ranks(predicted), _ranks(truth))
+    return {"loss": mse, "mse": mse, "pearson": _correlation(predicted, truth), "spearman": spearman}
 
 
-def _entity_scores(names: list[str], predicted: list[np.ndarray], truth: list[np.ndarray]) -> dict[str, float]:
-    """As CoNLL scores them: an entity is right if its type and both its ends are."""
+def _entity_scores(scheme: TagScheme, predicted: list[np.ndarray], truth: list[np.ndarray]) -> dict[str, float]:
+    """An entity is right if its type and both its ends are."""
     found, real = (
-        {(row, *span) for row, tags in enumerate(rows) for span in _spans([names[tag] for tag in tags])}
+        {(row, *entity) for row, tags in enumerate(rows) for entity in scheme.entities(tags.tolist())}
         for rows in (predicted, truth)
     )
     right = len(found & real)
@@ -94,11 +101,15 @@ def _entity_scores(names: list[str], predicted: list[np.ndarray], truth: list[np
     }
 
 
-def _spans(tags: list[str]) -> list[tuple[str, int, int]]:
-    spans: list[tuple[str, int, int]] = []
-    for place, (before, tag) in enumerate(zip(["O", *tags], tags, strict=False)):
-        if tag[:2] in ("I-", "E-") and before[:2] in ("B-", "I-") and before[2:] == tag[2:]:
-            spans[-1] = (*spans[-1][:2], place)
-        elif tag != "O":
-            spans.append((tag[2:], place, place))
-    return spans
+def _f1(right: np.ndarray, said: np.ndarray, real: np.ndarray) -> np.ndarray:
+    return 2 * right / np.maximum(1, said + real)
+
+
+def _correlation(one: np.ndarray, other: np.ndarray) -> float:
+    return np.corrcoef(one, other)[0, 1] if np.ptp(one) and np.ptp(other) else 0.0
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """From 1. Ties share the mean of theirs."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[inverse]

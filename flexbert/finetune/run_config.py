@@ -1,15 +1,20 @@
 """The config that `flexbert finetune` and `flexbert evaluate` write, to be run like any other."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from omegaconf import OmegaConf
 
+from flexbert.config.changes import changes_between, listed_changes
+from flexbert.config.load import literal, read_yaml, with_overrides
 from flexbert.errors import UserError
 from flexbert.files import write_files
 
+CONFIG_NAME = "config.yaml"
 
-def write_config(
+
+def task_config(
     out: Path,
     checkpoint: str,
     task: dict[str, Any],
@@ -17,7 +22,8 @@ def write_config(
     epochs: float,
     batch_size: int,
     seed: int,
-) -> Path:
+) -> dict[str, Any]:
+    """Paths and names in it stay text, whatever they look like."""
     config = {
         "run_name": out.resolve().name,
         "model": {"name": "flex_bert", "pretrained_checkpoint": checkpoint},
@@ -33,17 +39,29 @@ def write_config(
         "eval_interval": "1ep",
         "progress_bar": True,
         "console_log_interval": "0.1dur",
-        "save_folder": str(out),
+        "save_folder": str(out).replace("{", "{{").replace("}", "}}"),
         "save_interval": "20m",
         "save_num_checkpoints_to_keep": 1,
         "autoresume": True,
     }
-    text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-    path = out / "config.yaml"
-    if path.exists() and path.read_text("utf-8") != text and any(out.glob("*.pt")):
-        raise UserError(f"{out} holds a run with other settings; see its config.yaml. Choose another --out.")
+    return literal(config)
+
+
+def with_checked_overrides(out: Path, config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A run that `out` holds goes on only with the flags that it had. A `key=value` changes it on purpose."""
+    merged = with_overrides(config, overrides)
+    if merged["save_folder"] != config["save_folder"]:
+        raise UserError("--out names the run's folder. Remove save_folder=.")
+    if (out / CONFIG_NAME).exists() and any(out.glob("*.pt")):
+        earlier = with_overrides(read_yaml(out / CONFIG_NAME), overrides)
+        if changes := list(changes_between(earlier, merged).values()):
+            raise UserError(f"{out} holds a run with other settings: {listed_changes(changes)}. Choose another --out.")
+    return merged
+
+
+def save_config(out: Path, config: dict[str, Any]) -> Path:
     try:
-        write_files(out, {path.name: text})
+        write_files(out, {CONFIG_NAME: OmegaConf.to_yaml(config)})
     except OSError as error:
         raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
-    return path
+    return out / CONFIG_NAME

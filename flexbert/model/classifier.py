@@ -85,7 +85,9 @@ class FlexBertForSequenceClassification(SavableModel):
         return self.config.num_labels
 
     def _classify(self, hidden: Tensor) -> Tensor:
-        return self.classifier(self.head(hidden, self.bert.kernels()))
+        logits, config = self.classifier(self.head(hidden, self.bert.kernels())), self.config
+        is_standardized = (config.target_mean, config.target_std) != (0, 1)
+        return logits.float() * config.target_std + config.target_mean if is_standardized else logits
 
     def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
         return self._classify(pool(encode, rows.packing, self.config.pooling_type))
@@ -97,7 +99,8 @@ class FlexBertForSequenceClassification(SavableModel):
         """The mean over the labels, and zero if there are none."""
         kind = self.config.problem_type
         if kind == "regression" or (kind is None and logits.shape[-1] == 1):
-            return F.mse_loss(logits, labels.float().view_as(logits), reduction="sum") / max(1, logits.numel())
+            errors = (logits - labels.float().view_as(logits)) / self.config.target_std
+            return errors.square().sum() / max(1, logits.numel())
         if kind == "multi_label_classification" or (kind is None and labels.is_floating_point()):
             total = F.binary_cross_entropy_with_logits(logits, labels.float().view_as(logits), reduction="sum")
             return total / max(1, logits.numel())

@@ -1,7 +1,7 @@
 """Fine-tuning on the labels of a task."""
 
-import warnings
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +14,7 @@ from flexbert.data.collate import Collator
 from flexbert.data.order.plan import Plan
 from flexbert.finetune.collate import ExampleCollator
 from flexbert.finetune.examples import Examples
+from flexbert.finetune.metrics import score
 from flexbert.objectives.objective import Means, Objective
 from flexbert.ranks import gather
 from flexbert.registry import register
@@ -26,7 +27,6 @@ class Supervised(Objective):
     def setup(self, model: nn.Module, config: RunConfig) -> None:
         assert config.task is not None
         self.task, self.architecture = config.task, config.model.architecture
-        warnings.filterwarnings("ignore", module="torchmetrics")  # of classes that a small set lacks
 
     def collator(self, plan: Plan, loader: LoaderConfig) -> Collator:
         (examples,) = plan.sources.values()
@@ -41,8 +41,6 @@ class Supervised(Objective):
         return batch.global_samples
 
     def scores(self, source: Any, results: Iterable[tuple[Microbatch, Means]]) -> dict[str, float]:
-        from flexbert.finetune.metrics import score  # torchmetrics takes seconds to import
-
         mine: dict[int, np.ndarray] = {}
         for batch, output in results:
             if numbers := batch.inputs["example_ids"].tolist():
@@ -51,5 +49,10 @@ class Supervised(Objective):
                 logits = output["logits"].float().cpu().split(rows)
                 mine |= {number: each.numpy() for number, each in zip(numbers, logits, strict=True)}
         found = dict(sorted(item for theirs in gather(mine) for item in theirs.items()))
-        groups = source.groups and [source.groups[number] for number in found]
-        return score(self.task, list(found.values()), [source.labels[number] for number in found], groups)
+        # A row's windows are joined again, since an entity may cross from one into the next.
+        by_row = {row: list(windows) for row, windows in groupby(found, source.rows.__getitem__)}
+        outputs, labels = (
+            [np.concatenate([arrays[number] for number in windows]) for windows in by_row.values()]
+            for arrays in (found, source.labels)
+        )
+        return score(self.task, outputs, labels, source.groups and [source.groups[row] for row in by_row])

@@ -10,6 +10,7 @@ from flexbert.data.batch import Microbatch, StepBatch
 from flexbert.data.loader import Loader, RankBatches
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.finetune.examples import Examples
+from flexbert.finetune.metrics import LOWER_IS_BETTER, deciding_metric
 from flexbert.objectives.objective import Means
 from flexbert.progress import activity, phase
 from flexbert.ranks import rank, world_size
@@ -73,8 +74,6 @@ class BestScores:
     """A task's best evaluation so far, by the deciding metric of its first set."""
 
     def __init__(self, config: RunConfig, inputs: Inputs) -> None:
-        from flexbert.finetune.metrics import LOWER_IS_BETTER, deciding_metric  # torchmetrics is slow to import
-
         assert config.task is not None
         first = cast(Examples, next(iter(inputs.evaluation.values())))
         self.metric = deciding_metric(config.task, first.labels[:8], first.groups, config.model.architecture.num_labels)

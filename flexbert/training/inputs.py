@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from flexbert.checkpoint.format import whole_checkpoints
+from flexbert.checkpoint.start import should_resume
 from flexbert.config.data import DEFAULT_SOURCE, ReadingOrder
 from flexbert.config.run import RunConfig
 from flexbert.convert.stored import StoredModel
 from flexbert.data.sources import Sources, open_sources
 from flexbert.data.tokenizer import Tokenizer, portable_files
-from flexbert.finetune.examples import open_examples
+from flexbert.finetune.examples import Begun, open_examples
 from flexbert.progress import phase
 from flexbert.training.architecture import settle_architecture, settle_head
 from flexbert.training.hf_bert import load_hf_config
@@ -36,7 +38,7 @@ def open_inputs(config: RunConfig) -> Inputs:
     tokenizer = find_tokenizer(config, pretrained)
     with phase("Opening the data"):
         if config.task:
-            examples, sets = open_examples(config.task, tokenizer)
+            examples, sets = open_examples(config.task, tokenizer, _as_begun(config))
             inputs = Inputs(tokenizer, {DEFAULT_SOURCE: examples}, sets, pretrained)
         else:
             train, *evaluation = (open_sources(loader, lambda: tokenizer) for loader in config.loaders_in_use)
@@ -49,7 +51,17 @@ def open_inputs(config: RunConfig) -> Inputs:
     if config.task:
         choices = max(each.most_choices for each in (examples, *sets.values()))
         settle_head(config, config.task, choices, pretrained)
+        for key, value in examples.target_scale().items():
+            setattr(config.model.architecture, key, config.model.options.get(key, value))
         for each in (examples, *sets.values()):  # an example holds all its choices
             longest = config.task.max_seq_len * choices
             each.reading = ReadingOrder(max_seq_len=longest, shuffle=each is examples, shuffle_seed=config.seed)
     return inputs
+
+
+def _as_begun(config: RunConfig) -> Begun | None:
+    folder = config.run_folder if should_resume(config) else None
+    newest = folder and next(whole_checkpoints(folder, verify=False), None)
+    if not (newest and (own := newest.flexbert_state) and (task := own["config"]["task"])):
+        return None
+    return Begun(task["kind"], task["label_names"], own["eras"][-1]["fingerprints"][DEFAULT_SOURCE])

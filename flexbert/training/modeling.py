@@ -16,7 +16,7 @@ from flexbert.config.run import CompileOptions, RunConfig
 from flexbert.config.task import TaskInputs
 from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.grow import grow
-from flexbert.convert.read import read_model
+from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.convert.weights import check_weights
 from flexbert.errors import UserError
@@ -37,6 +37,9 @@ _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.
 def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch.device) -> Learner:
     """A checkpoint's weights are only checked here. They are loaded with the rest of its state."""
     torch.manual_seed(config.seed)
+    if config.task and start.checkpoint and (theirs := from_checkpoint(start.checkpoint).config):
+        ours = config.model.architecture  # a trained classifier keeps the scale that it has learnt on
+        ours.target_mean, ours.target_std = theirs.target_mean, theirs.target_std
     model: Any = new_model(config, inputs, downloads_weights=config.model.use_pretrained and not start.checkpoint)
     if start.checkpoint:
         check_weights(model, start.checkpoint.weights, start.path)

@@ -29,6 +29,7 @@ from flexbert.training.kernels import settle_kernels
 from flexbert.training.modeling import cost_model, describe_model
 from flexbert.training.parallel import Parallel
 from flexbert.training.reporting import Reporter
+from flexbert.training.rerun import input_digests
 from flexbert.training.rollback import roll_back
 from flexbert.training.rope_schedule import RopeSchedule
 from flexbert.training.run import Callback, Run
@@ -75,7 +76,7 @@ class Trainer:
         self.slow_ranks = SlowRanks()
         phases = [each.to_dict() for each in run_plan.phases]
         self.description = {"config": config.to_dict(), "tokenizer": inputs.tokenizer_files, "eras": phases}
-        self.description["kernels"] = kernels
+        self.description |= {"kernels": kernels, "inputs": input_digests(config, inputs, run_plan.start)}
 
         self.run = Run(config, learner.model, folder.path if folder else None, step=0, tokens=0)
         self.reporter = Reporter(self.run, self.state, self.plan, microbatch_size, callbacks)

@@ -1,13 +1,15 @@
 """Files as people save them."""
 
+import csv
 import gzip
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from flexbert.data.records import BadRecord, ReadOptions, find_inputs, read_records
+from flexbert.data.records import BadRecord, ReadOptions, delimited, find_inputs, read_records
 from flexbert.data.records.record import MAX_RECORD_CHARACTERS
 from flexbert.errors import UserError
 
@@ -119,4 +121,61 @@ def test_a_record_past_the_limit_is_refused_before_the_rest_of_it_is_read(tmp_pa
     (file,) = find_inputs([str(tmp_path / "a.txt.gz")])
     assert "line 1: This record is past the limit of 16,777,216" in str(
         next(read_records(file, ReadOptions(("text",))))
+    )
+
+
+def outcomes(path, **options):
+    (file,) = find_inputs([str(path)])
+    return list(read_records(file, ReadOptions(("text",), keeps_others=True, **options)))
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("text_at", [0, 1, 2])
+def test_stray_quotes_hide_no_row(tmp_path, caplog, monkeypatch, delimiter, text_at):
+    """Each line is read or reported; or else a warning names the place where lines were joined."""
+    monkeypatch.setattr(delimited, "_SAMPLE_CHARACTERS", 200)  # so that most quotes lie past the sample
+    generator, path = random.Random(text_at), tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
+    for _ in range(150):
+        rows = [["id", "label"], *([str(number), generator.choice("ab")] for number in range(40))]
+        for number, row in enumerate(rows):
+            row.insert(text_at, generator.choice(["some words", "one", '"it has, commas"']) if number else "text")
+        spoilt = generator.sample(range(1, 41), generator.randint(1, 4))
+        for number in spoilt:
+            at = generator.choice([text_at, text_at, generator.randrange(3)])
+            field = rows[number][at]
+            cut = generator.choice([0, len(field), generator.randrange(len(field))])
+            rows[number][at] = f'{field[:cut]}"{field[cut:]}'
+        path.write_text(content := "".join(delimiter.join(row) + "\n" for row in rows))
+        caplog.clear()
+        found = outcomes(path)
+        assert len(found) == 40 or "is read as one text" in caplog.text, content
+        assert sum(isinstance(each, BadRecord) for each in found) <= len(spoilt), content
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_what_the_csv_module_writes_is_read_whole(tmp_path, monkeypatch, delimiter):
+    monkeypatch.setattr(delimited, "_SAMPLE_CHARACTERS", 200)
+    generator, path = random.Random(0), tmp_path / ("a.tsv" if delimiter == "\t" else "a.csv")
+    for _ in range(100):
+        pieces = ["word", " ", '"', ", ", "\n", "\n\n", "7", "'"]
+        texts = ["".join(generator.choices(pieces, k=generator.randint(1, 12))) + "." for _ in range(30)]
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
+        assert read(path) == texts
+
+
+def test_an_unclosed_quote_costs_one_row_of_a_thousand(tmp_path):
+    lines = [f"{number},text {number}" for number in range(1000)]
+    lines[10] = '10,"never closed'
+    (tmp_path / "a.csv").write_text("\n".join(["id,text", *lines]))
+    found = outcomes(tmp_path / "a.csv")
+    assert "line 12: " in str(found.pop(10))
+    assert [int(each.values["id"]) for each in found] == [*range(10), *range(11, 1000)]
+
+
+def test_a_spreadsheets_total_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("text,stars\ngood,5\nbad,1\nTotal,6\n")
+    assert (
+        read(tmp_path / "a.csv") == ["good", "bad", "Total"]
+        and "line 4 looks like a spreadsheet's total" in caplog.text
     )

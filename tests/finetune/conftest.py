@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
+from flexbert.finetune.run_config import save_config, task_config
 from tests.support.models import save_small_modernbert
 
 LOW, HIGH = ["w5", "w6", "w7"], ["w8", "w9", "w10"]
@@ -25,6 +26,10 @@ def make_row(kind, generator):
         return {"text": words, "label": [{"w5": "B-X", "w6": "I-X", "w8": "B-Y"}.get(word, "O") for word in words]}
     choices = [str(word) for word in generator.permutation(["w20", *LOW[: generator.integers(1, 4)]])]
     return {"text": text, "choices": choices, "label": choices.index("w20")}
+
+
+def write_config(out, *settings):
+    return save_config(out, task_config(out, *settings))
 
 
 def write_task(folder, kind):

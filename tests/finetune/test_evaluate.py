@@ -1,6 +1,7 @@
 """`flexbert evaluate`, on files with the columns and types of the real datasets."""
 
 import json
+import shutil
 import statistics
 import subprocess
 from pathlib import Path
@@ -16,7 +17,7 @@ from flexbert.finetune import suite
 from flexbert.finetune.benchmarks import BENCHMARKS
 from flexbert.finetune.examples import open_examples
 from flexbert.finetune.metrics import deciding_metric
-from tests.support.project import command
+from tests.support.project import command, contents_of
 
 
 def texts(*names):
@@ -83,8 +84,8 @@ def in_the_fork_server(project, monkeypatch):
 
 def config_of(task, data, width=768):
     runs = suite.Suite(Path("out"), data, [])
-    runs._models = {"model": ("published", width)}
-    return load_config(runs._write_config(suite.Trial("model", task, 1), None))
+    runs._models = {"model": ("published", width, "")}
+    return load_config(runs._config(suite.Trial("model", task, 1), None))
 
 
 @pytest.mark.parametrize("task", BENCHMARKS)
@@ -148,3 +149,26 @@ def test_a_real_subprocess_on_each_free_gpu(project, monkeypatch):
     assert "sst2" in command(
         "evaluate", "published", "--out", "scores", "--tasks", "sst2", "--seeds", 1, "--data", "sets"
     )
+
+
+def test_two_runs_at_one_step_stay_apart_and_what_is_done_is_checked(project, in_the_fork_server):
+    for name in ("one", "two"):
+        project.train("max_duration=4ba", f"run_name={name}", f"seed={len(in_the_fork_server)}")
+        write_splits(project.folder / "sets", "sst2")
+        command(
+            "evaluate", name, *(arguments := ["--out", "scores", "--tasks", "sst2", "--seeds", 1, "--data", "sets"])
+        )
+    rows = json.loads(Path("scores/results.json").read_text())
+    assert [row["checkpoint"] for row in rows] == ["ep0-ba4-rank0", "two-ep0-ba4-rank0"]
+
+    Path("scores/two-ep0-ba4-rank0/sst2/seed1/metrics.json").write_text("{}")
+    command("evaluate", "two", *arguments)
+    assert json.loads(Path("scores/results.json").read_text()) == rows and len(in_the_fork_server) == 3
+
+    before = contents_of("scores")
+    assert "optimizer.lr was" in command("evaluate", "two", *arguments, "optimizer.lr=1", code=2)
+    shutil.copy("one/ep0-ba4-rank0.pt", "two")
+    assert "weights have changed" in command("evaluate", "two", *arguments, code=2)
+    pyarrow.parquet.write_table(pa.Table.from_pylist([SCHEMAS["sst2"](0)]), "sets/sst2/validation-more.parquet")
+    assert "the set validation has changed" in command("evaluate", "one", *arguments, code=2)
+    assert contents_of("scores") == before

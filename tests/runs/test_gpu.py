@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from flexbert.checkpoint.format import open_checkpoint
-from flexbert.finetune.run_config import write_config
-from tests.finetune.conftest import write_task
+from tests.finetune.conftest import write_config, write_task
 from tests.support.interpreter import patch_once_a_launch
 from tests.support.jobs import free_port, wait_until
 from tests.support.models import save_small_modernbert

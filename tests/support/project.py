@@ -137,3 +137,9 @@ def command(*arguments, code=0):
             found = stop.code or 0
     assert found == code, out.getvalue() + err.getvalue()
     return err.getvalue() if code else out.getvalue()
+
+
+def contents_of(folder):
+    """Each file's bytes, but for heartbeats and the lock, which tell of any job that was started there."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and not {".watch", ".lock"} & set(path.parts))
+    return {path: path.read_bytes() for path in files}

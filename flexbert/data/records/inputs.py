@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from xopen import xopen
 
+from flexbert.data.hashing import digest_of
 from flexbert.data.records.shards import open_shards
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.shards import ShardFiles
@@ -25,7 +26,9 @@ DATASET_PREFIX = "dataset:"
 FORMATS = {
     ".txt": "text", ".text": "text", ".md": "text", ".rst": "text", ".jsonl": "jsonl", ".ndjson": "jsonl",
     ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".arrow": "arrow",
+    ".feather": "arrow",    ".conll": "conll", ".conllu": "conll", ".iob": "conll", ".iob2": "conll", ".bio": "conll",
 }  # fmt: skip
+_FORMAT_NAMES = ", ".join(sorted(set(FORMATS.values())))
 _NOT_DATA = {"readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
@@ -66,7 +69,7 @@ class InputFile:
 def find_inputs(names: Sequence[str], format: str | None = None) -> list[InputFile]:
     """In the order given; the files of a folder or a glob in sorted order."""
     if format and format not in FORMATS.values():
-        raise UserError(f"There is no format '{format}'. Choose from {', '.join(sorted(set(FORMATS.values())))}.")
+        raise UserError(f"There is no format '{format}'. Choose from {_FORMAT_NAMES}.")
     files = []
     for name in names:
         if name.startswith(DATASET_PREFIX):
@@ -74,6 +77,22 @@ def find_inputs(names: Sequence[str], format: str | None = None) -> list[InputFi
         else:
             files += _find_files(name, format)
     return files
+
+
+def content_digest(files: Sequence[InputFile]) -> str:
+    """Of the files' bytes, wherever they are. MDS shards and a hub's datasets count by their names and sizes."""
+    sums = []
+    for file in files:
+        checksum = 0
+        if file.format in ("mds", "dataset"):
+            checksum = zlib.crc32(repr(file).encode())
+        else:
+            filesystem, path = filesystem_of(file.url)
+            with file.explaining_errors(), filesystem.open(path, "rb") as stored:
+                while chunk := stored.read(1 << 22):
+                    checksum = zlib.crc32(chunk, checksum)
+        sums.append((file.size, checksum))
+    return digest_of(sums)
 
 
 def shard_inputs(url: str, files: ShardFiles) -> list[InputFile]:
@@ -95,7 +114,10 @@ def _find_files(name: str, format: str | None) -> list[InputFile]:
     try:
         if filesystem.isfile(path):
             if not (format := format or _format_of(path)):
-                raise UserError(f"Cannot tell the format of {name} from its name. Pass --format.")
+                raise UserError(
+                    f"Cannot tell the format of {name} from its name. Pass --format if it is one of "
+                    f"{_FORMAT_NAMES}, and otherwise save it as one."
+                )
             return [InputFile(name, format, filesystem.size(path))]
         found = filesystem.find(path, detail=True) if filesystem.isdir(path) else filesystem.glob(path, detail=True)
     except OSError as error:

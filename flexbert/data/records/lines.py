@@ -60,7 +60,8 @@ def _join(
         return None
     if len(options.wanted) == 1:  # whatever the text's column is called
         return Record(place, {options.wanted[0]: document})
-    return select(place, {"text": document}, options)
+    problem = "Plain text has only one column. If the file has more, name its format, as in --format tsv or conll."
+    return BadRecord(place, problem)
 
 
 def read_json_lines(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
@@ -76,7 +77,10 @@ def read_json_lines(file: InputFile, options: ReadOptions) -> Iterator[Record | 
             elif line.strip():
                 first = False
                 try:
-                    yield _json_record(place, json.loads(line), options)
+                    value = json.loads(line)
+                    rows = _rows_of_columns(value)
+                    for at, row in rows.items() if rows else [("", value)]:
+                        yield _json_record(f"{place}, row {at}" if rows else place, row, options)
                 except (json.JSONDecodeError, RecursionError) as error:
                     reason = getattr(error, "msg", error)
                     yield BadRecord(place, f"This is not JSON ({reason}). Write one object a line.")
@@ -90,6 +94,14 @@ def _read_json_array(file: InputFile, content: str, options: ReadOptions) -> Ite
         raise BadRecord(file.url, f"This JSON array is {problem}. Write one object a line instead.") from None
     for number, item in enumerate(items, start=1):
         yield _json_record(f"{file.url}, item {number}", item, options)
+
+
+def _rows_of_columns(value: Any) -> dict[str, dict[str, Any]]:
+    """By default, pandas writes a table as one object, which has an object for each column."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if not columns or not all(isinstance(each, dict) and each.keys() == columns[0].keys() for each in columns):
+        return {}
+    return {row: {name: column[row] for name, column in value.items()} for row in columns[0]}
 
 
 def _json_record(place: str, value: Any, options: ReadOptions) -> Record | BadRecord:

@@ -1,7 +1,8 @@
 """What all readers yield, and what they are told."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from flexbert.errors import UserError
@@ -15,16 +16,22 @@ class ReadOptions:
     optional: tuple[str, ...] = ()
     header: Sequence[str] | None = None  # the column names of a CSV or TSV file that has none
     encoding: str | None = None
+    format: str | None = None  # of all files, where their names do not tell
     keeps_others: bool = False  # also yield the columns that were not asked for
     text_unit: Literal["line", "paragraph", "file"] = "line"
 
 
 class Record(NamedTuple):
+    """A row, a line or a sentence."""
+
     place: str  # the file, and the line or row
     values: dict[str, Any]  # under the names that were asked for
+    class_names: Mapping[str, list[str]] = {}  # of the columns for which the file's schema lists them
 
 
 class BadRecord(UserError):
+    """What is wrong with one record, and where it is."""
+
     def __init__(self, place: str, problem: str = "") -> None:
         super().__init__(f"{place}: {problem}" if problem else place)
 
@@ -42,7 +49,12 @@ def match_columns(present: Iterable[str], options: ReadOptions) -> dict[str, str
     if not options.keeps_others:
         return found
     asked_as = {column: name for name, column in found.items()}
-    return {asked_as.get(column, column): column for column in present if column}
+    return {asked_as.get(column, column): column for column in present}
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """Numbered as pandas numbers a repeated column, if need be."""
+    return name if name not in taken else next(new for number in count(1) if (new := f"{name}.{number}") not in taken)
 
 
 def missing_column(present: Iterable[str], options: ReadOptions) -> str | None:

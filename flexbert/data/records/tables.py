@@ -1,5 +1,6 @@
 """Parquet, Arrow and Hugging Face datasets."""
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,12 +10,15 @@ from flexbert.errors import import_extra
 
 _BATCH_ROWS = 512
 
+_Row = tuple[dict[str, Any], dict[str, list[str]]]  # its values, and the names of its columns' classes
+
 
 def read_parquet(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
     with file.open_bytes() as stream:
         table = import_extra("pyarrow.parquet", "data").ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         columns = _columns(file, table.schema_arrow.names, options)
-        yield from _rows(file, table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False), options)
+        batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+        yield from _records(file.url, _rows(batches, table.schema_arrow), options)
 
 
 def read_arrow(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
@@ -25,13 +29,14 @@ def read_arrow(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRe
         reader = ipc.open_file(stream) if is_file_format else ipc.open_stream(stream)
         batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
         columns = _columns(file, reader.schema.names, options)
-        yield from _rows(file, (batch.select(columns) for batch in batches), options)
+        yield from _records(file.url, _rows((batch.select(columns) for batch in batches), reader.schema), options)
 
 
 def read_dataset(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
     dataset = open_dataset(file.url)
-    for number, row in enumerate(dataset.shard(dataset.num_shards, file.shard), start=1):
-        yield select(f"{file.url}, shard {file.shard}, row {number}", row, options)
+    class_names = _class_names(dataset.features.to_dict() if dataset.features else {})
+    rows = ((row, class_names) for row in dataset.shard(dataset.num_shards, file.shard))
+    yield from _records(f"{file.url}, shard {file.shard}", rows, options)
 
 
 def _columns(file: InputFile, names: list[str], options: ReadOptions) -> list[str]:
@@ -40,12 +45,36 @@ def _columns(file: InputFile, names: list[str], options: ReadOptions) -> list[st
     return sorted(set(match_columns(names, options).values()))
 
 
-def _rows(file: InputFile, batches: Iterable[Any], options: ReadOptions) -> Iterator[Record | BadRecord]:
-    rows = (
-        row
-        for batch in batches
-        for start in range(0, len(batch), _BATCH_ROWS)
-        for row in batch.slice(start, _BATCH_ROWS).to_pylist()
-    )
-    for number, row in enumerate(rows, start=1):
-        yield select(f"{file.url}, row {number}", row, options)
+def _rows(batches: Iterable[Any], schema: Any) -> Iterator[_Row]:
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    class_names = _class_names(described.get("info", {}).get("features") or {})
+    for batch in batches:
+        names = class_names | _categories(batch)
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield from ((row, names) for row in batch.slice(start, _BATCH_ROWS).to_pylist())
+
+
+def _records(origin: str, rows: Iterable[_Row], options: ReadOptions) -> Iterator[Record | BadRecord]:
+    for number, (row, names) in enumerate(rows, start=1):
+        record = select(f"{origin}, row {number}", row, options)
+        if names and isinstance(record, Record):
+            as_asked = {name: names[column] for name, column in match_columns(names, options).items()}
+            record = Record(record.place, record.values, as_asked)
+        yield record
+
+
+def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    """Of each column that `datasets` calls a ClassLabel, or a list of them."""
+    found = {}
+    for column, feature in features.items():
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and feature.get("names"):
+            found[column] = feature["names"]
+    return found
+
+
+def _categories(batch: Any) -> dict[str, list[str]]:
+    """Of each column that pandas calls an ordered Categorical, if they are words."""
+    ordered = (field.name for field in batch.schema if getattr(field.type, "ordered", False))
+    found = {name: batch.column(name).dictionary.to_pylist() for name in ordered}
+    return {column: names for column, names in found.items() if all(isinstance(name, str) for name in names)}

@@ -1,0 +1,52 @@
+"""The entities that a sentence's tags mark, found as seqeval finds them.
+
+IOB and IOE are read as conlleval reads them, which forgives a wrong first tag. Schemes that mark both ends of an
+entity (IOBES, BILOU, BMES) are read strictly.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+_PREFIXED = re.compile(r"(?P<role>[BIESLUM])(?:[-_](?P<type>.+))?")
+_SUFFIXED = re.compile(r"(?P<type>.+)-(?P<role>[BIESLUM])")
+_AS_IOBES = {"L": "E", "U": "S", "M": "I"}
+_OUTSIDE = ("O", "")
+
+Entity = tuple[str, int, int]  # its type, and its first and last words
+
+
+def are_entity_tags(names: Iterable[str]) -> bool:
+    names = set(names)
+    if any(name.startswith(("B-", "I-")) for name in names):
+        return True
+    inside = names - {"O"}
+    tags = [_parts(name) for name in inside]
+    return bool(tags) and _OUTSIDE not in tags and (inside != names or all(type for _, type in tags))
+
+
+class TagScheme:
+    """What each of a task's tags says, by its number."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.tags = [_parts(name) for name in names]
+        roles = {role for role, _ in self.tags}
+        self.is_strict = {"B", "E"} <= roles or "S" in roles
+
+    def entities(self, numbers: Iterable[int]) -> list[Entity]:
+        tags = [self.tags[number] for number in numbers]
+        found: list[Entity] = []
+        for place, ((role_before, type_before), (role, type)) in enumerate(pairwise([_OUTSIDE, *tags])):
+            if role in "IE" and role_before in "BI" and type == type_before:
+                found[-1] = (type, found[-1][1], place)
+            elif role != "O":
+                found.append((type, place, place))
+        if self.is_strict:
+            return [entity for entity in found if tags[entity[1]][0] + tags[entity[2]][0] in ("BE", "SS")]
+        return found
+
+
+def _parts(name: str) -> tuple[str, str]:
+    if match := _PREFIXED.fullmatch(name) or _SUFFIXED.fullmatch(name):
+        return _AS_IOBES.get(match["role"], match["role"]), match["type"] or ""
+    return _OUTSIDE
