@@ -1,8 +1,8 @@
 """The optimizer and its learning-rate schedule."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from flexbert.config.duration import Duration, TrainingTime
 from flexbert.config.plugins import Choice
@@ -22,12 +22,14 @@ class GroupOptions(Section):
 class OptimizerConfig(Choice):
     no_effect = frozenset({"log_grad_norm"})
 
-    name: Literal["decoupled_stableadamw", "stableadamw", "decoupled_adamw", "adamw"]
-    """In the `decoupled` kinds, weight decay follows the schedule but not the peak learning rate."""
+    name: Literal["decoupled_stableadamw", "stableadamw", "decoupled_adamw", "adamw", "muon", "normuon"]
+    """In the `decoupled` kinds, weight decay follows the schedule but not the peak rate. See [methods](methods.md)."""
     lr: PositiveFloat
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.98)
     """The decay rates of the two moments."""
+    momentum: Beta | None = None
+    """`muon` and `normuon`: the momentum of the blocks' matrices; 0.95 by default."""
     eps: PositiveFloat = 1e-6
     """Added to the update's denominator."""
     weight_decay: NonNegativeFloat = 0.0
@@ -38,6 +40,15 @@ class OptimizerConfig(Choice):
     """Has no effect: every step is reproducible bit for bit."""
     groups: dict[Role, GroupOptions] = Field(default_factory=dict)
     """Settings of their own for a role: `embedding`, `matrix` (the blocks'), `norm`, `bias` or `head`."""
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in super().arguments().items() if value is not None}
+
+    @model_validator(mode="after")
+    def _check_momentum(self) -> "OptimizerConfig":
+        if self.momentum is not None and "muon" not in self.name:
+            raise ValueError(f"momentum is for muon and normuon. For {self.name}, set betas.")
+        return self
 
 
 class RateDrop(Section):

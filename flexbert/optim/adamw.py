@@ -73,7 +73,7 @@ class StableAdamW(torch.optim.Optimizer):
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                self._step_group(group, parameters, _is_live(cancel, parameters[0].device))
+                self._step_group(group, parameters, is_live(cancel, parameters[0].device))
 
     def _step_group(self, group: dict[str, Any], parameters: list[Tensor], live: Tensor) -> None:
         steps = group["step"] = (group["step"].to(live.device) if "step" in group else 0) + live.int()
@@ -88,8 +88,10 @@ class StableAdamW(torch.optim.Optimizer):
         if is_sharded(parameters[0]):
             sums = sum_over_ranks(sums) / copies_of(parameters[0])
         rms = (sums / _sizes(tuple(parameter.numel() for parameter in parameters), live.device)).sqrt()
-        decay = group["weight_decay"] / (group["max_lr"] if group["decouple_lr"] else 1)
-        passes.update(group["lr"] * live / rms.clamp(min=1), decay, group["eps"])
+        passes.update(group["lr"] * live / rms.clamp(min=1), self.decay(group), group["eps"])
+
+    def decay(self, group: dict[str, Any]) -> float:
+        return group["weight_decay"] / (group["max_lr"] if group["decouple_lr"] else 1)
 
     def _row(self, parameter: Tensor, eps: float) -> tuple[Tensor, ...]:
         if not (state := self.state[parameter]):
@@ -187,7 +189,7 @@ def check_passes(passes: Any, device: torch.device) -> None:
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def _is_live(cancel: Tensor | None, device: torch.device) -> Tensor:
+def is_live(cancel: Tensor | None, device: torch.device) -> Tensor:
     return torch.ones((), dtype=torch.bool, device=device) if cancel is None else ~cancel
 
 

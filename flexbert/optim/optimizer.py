@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-import flexbert.optim.adamw  # noqa: F401  (it registers its entries)
+import flexbert.optim.muon  # noqa: F401  (it registers its entries, and those of adamw)
 from flexbert import registry
 from flexbert.config.optimization import OptimizerConfig
 from flexbert.errors import UserError
 from flexbert.optim.groups import parameter_roles, split_by_role
 from flexbert.ranks import placed_like
 
-_HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "betas", "beta1", "beta2", "eps"}
+_HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "betas", "beta1", "beta2", "eps", "momentum"}
 
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module | None = None) -> Optimizer:

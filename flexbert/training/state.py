@@ -123,13 +123,16 @@ class TrainState:
 
     def _restore_optimizer(self, checkpoint: Checkpoint, override: bool) -> None:
         optimizer, stored = self.optimizer, checkpoint.state.get("optimizers", {})
-        kind = type(optimizer).__qualname__
-        if kind not in stored or not load_named_state(optimizer, self.names, stored[kind]):
+        kinds = type(optimizer).__qualname__, *getattr(optimizer, "takes_over_from", ())
+        kind = next((each for each in kinds if each in stored), None)
+        if not kind or not load_named_state(optimizer, self.names, stored[kind]):
             raise UserError(
                 f"{checkpoint.path} was trained with another optimizer.name, optimizer.filter_bias_norm_wd or "
                 f"optimizer.groups (it holds {', '.join(stored) or 'no optimizer'}). "
                 "Change that back, or start a new save_folder with load_path and load_weights_only: true."
             )
+        if kind != kinds[0]:
+            log.info(f"The optimizer switches from {kind} to {kinds[0]}, and keeps its moments.")
         # After its own restart_override, upstream has the peak rate only in its scheduler's state.
         for scheduler in checkpoint.state.get("schedulers", {}).values():
             for group, peak in zip(optimizer.param_groups, scheduler["base_lrs"], strict=True):
