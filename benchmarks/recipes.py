@@ -1,6 +1,6 @@
 """A race of recipes on real text. Usage: python -m benchmarks.recipes TRAIN.txt VALID.txt --out FOLDER [key=value ...]
 
-Each recipe runs at three rates, and then with more seeds at its best, for all of the steps and for half of them.
+Each optimizer runs at three rates, and then with more seeds at its best, for all of the steps and for half of them.
 Finished runs are kept in the folder, so a race can be stopped, or given more recipes.
 """
 
@@ -25,13 +25,15 @@ SETTINGS = [
     *("scheduler.t_warmup=0.1dur", "scheduler.t_decay=0.4dur", "global_eval_batch_size=128"),
     *("eval_subset_num_batches=3", "model.model_config.num_hidden_layers=2", "model.model_config.hidden_size=64"),
     *("model.model_config.intermediate_size=96", "model.model_config.num_attention_heads=2"),
-    *("model.model_config.init_std=0.07", "device_train_microbatch_size=auto"),
+    *("model.model_config.init_std=0.07", "device_train_microbatch_size=64"),
 ]
-RECIPES = {
-    "stableadamw": ["optimizer.name=stableadamw"],
-    "muon": ["optimizer.name=muon"],
-    "normuon": ["optimizer.name=normuon"],
-    "muon, causal first": ["optimizer.name=muon", "objective={name: masked_lm, causal_until: 0.25dur}"],
+BASELINE = "stableadamw"
+RECIPES = {  # an optimizer, and what is changed at that optimizer's best rate
+    BASELINE: (BASELINE, []),
+    "muon": ("muon", []),
+    "normuon": ("normuon", []),
+    "muon, causal first": ("muon", ["objective={name: masked_lm, causal_until: 0.25dur}"]),
+    "muon, embeddings at 3x": ("muon", ["optimizer.groups.embedding.lr={thrice}"]),
 }
 
 
@@ -58,7 +60,8 @@ class Recorder(flexbert.Callback):
         self.seconds, self.since = self.seconds + self.now() - self.since, self.now()
 
     def after_eval(self, run):
-        self.curve.append((run.tokens, run.metrics["metrics/eval/loss"]))
+        if not run.model.config.causal_mask:  # a decoder's loss is another quantity
+            self.curve.append((run.tokens, run.metrics["metrics/eval/loss"]))
         self.since = self.now()
 
     def on_end(self, run):
@@ -75,7 +78,7 @@ def arguments(description):
     parser.add_argument("--vocab-size", type=int, default=1024)
     parser.add_argument("--max-seq-len", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--steps", type=int, default=240)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, default=3)
     return parser
 
@@ -118,14 +121,17 @@ def spread(results):
 
 
 def race(options, recipe):
-    """Its best rate, and its runs there: the whole ones, and those whose schedule is half as long."""
+    """Its rate, and its runs there: the whole ones, and those whose schedule is half as long."""
+    optimizer, changes = RECIPES[recipe]
 
-    def at(rate, steps=options.steps, seed=0):
-        return trial(options, [*RECIPES[recipe], f"optimizer.lr={rate}"], steps, seed)
+    def at(rate, steps=options.steps, seed=0, changes=()):
+        changes = [change.replace("{thrice}", f"{3 * rate:g}") for change in changes]
+        return trial(options, [f"optimizer.name={optimizer}", f"optimizer.lr={rate}", *changes], steps, seed)
 
     best = min(options.rates, key=lambda rate: at(rate)["loss"])
-    lengths = options.steps, options.steps // 2
-    return best, *([at(best, steps, seed) for seed in range(options.seeds)] for steps in lengths)
+    whole = [at(best, options.steps, seed, changes) for seed in range(options.seeds)]
+    halves = range(0 if recipe == BASELINE or changes else options.seeds)
+    return best, whole, [at(best, options.steps // 2, seed) for seed in halves]
 
 
 def plot(races, path):
@@ -136,8 +142,9 @@ def plot(races, path):
         tokens, losses = np.array([result["curve"] for result in whole]).T
         (line,) = axes.plot(tokens.mean(1) / 1e6, losses.mean(1), label=f"{recipe}, at {rate}")
         axes.fill_between(tokens.mean(1) / 1e6, losses.min(1), losses.max(1), color=line.get_color(), alpha=0.2)
-        tokens, loss = np.mean([result["curve"][-1] for result in half], 0)
-        axes.plot(tokens / 1e6, loss, "o", color=line.get_color())
+        if half:
+            tokens, loss = np.mean([result["curve"][-1] for result in half], 0)
+            axes.plot(tokens / 1e6, loss, "o", color=line.get_color())
     axes.set(xlabel="millions of tokens", ylabel="held-out loss", title="Dots: a whole schedule in half the tokens")
     axes.legend()
     axes.figure.savefig(path, dpi=100)
@@ -152,7 +159,7 @@ def main():
     print("| Recipe | Best rate | Held-out loss | In half the tokens | Optimizer's share of the step |")
     for recipe, (rate, whole, half) in races.items():
         share = np.mean([result["optimizer_share"] for result in whole])
-        print(f"| {recipe} | {rate} | {spread(whole)} | {spread(half)} | {share:.1%} |")
+        print(f"| {recipe} | {rate} | {spread(whole)} | {spread(half) if half else ''} | {share:.1%} |")
     plot(races, options.out / "recipes.png")
 
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
     from flexbert.convert.load import load_model
     from flexbert.main import train
+    from flexbert.model.causal_lm import FlexBertForCausalLM
     from flexbert.model.classifier import FlexBertForSequenceClassification
     from flexbert.model.masked_lm import FlexBertForMaskedLM
     from flexbert.objectives.objective import Objective
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "FlexBertConfig",
+    "FlexBertForCausalLM",
     "FlexBertForMaskedLM",
     "FlexBertForSequenceClassification",
     "Objective",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULES = {
     "Callback": "training.run",
     "FlexBertConfig": "config.model",
+    "FlexBertForCausalLM": "model.causal_lm",
     "FlexBertForMaskedLM": "model.masked_lm",
     "FlexBertForSequenceClassification": "model.classifier",
     "Objective": "objectives.objective",

@@ -16,13 +16,13 @@ import hypothesis
 import pytest
 import torch
 
+if not torch.cuda.is_available():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from tests.support import interpreter, jobs
 from tests.support.project import Project
 
 SHARED = Path(__file__).parents[2] / "shared"
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("quick")

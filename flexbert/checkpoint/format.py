@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flexbert.checkpoint.mosaic_names import is_mosaic_bert, with_our_names
+from flexbert.checkpoint.mosaic_names import is_ettins_decoder, is_mosaic_bert, with_our_names
 from flexbert.errors import FlexBertError, UserError, check_format
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def _state_in(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or "model" not in content.get("state", {}):
         raise UserError(f"{path} is not a Composer checkpoint: it has no state.model.")
     state = content["state"]
-    if is_mosaic_bert(state["model"]):
+    if is_mosaic_bert(state["model"]) or is_ettins_decoder(state["model"]):
         state |= {key: with_our_names(state[key]) for key in ("model", "optimizers", "algorithms") if key in state}
     return state
 

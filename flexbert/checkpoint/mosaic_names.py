@@ -1,4 +1,4 @@
-"""Upstream's names for MosaicBERT's parameters, and ours."""
+"""Upstream's names for MosaicBERT's parameters, Ettin's for a decoder's head, and ours."""
 
 from typing import Any
 
@@ -16,11 +16,16 @@ _RENAMES = {
     "cls.predictions.transform.LayerNorm": "head.norm",
     "cls.predictions.decoder": "decoder",
     "bert.pooler.dense": "head.dense",
+    "lm_head.": "head.",
 }
 
 
 def is_mosaic_bert(weights: dict[str, Any]) -> bool:
     return any("attention.self.Wqkv" in name for name in weights)
+
+
+def is_ettins_decoder(weights: dict[str, Any]) -> bool:
+    return any("bert.embeddings.tok_embeddings" in name for name in weights) and any("lm_head." in n for n in weights)
 
 
 def with_our_names(value: Any) -> Any:

@@ -18,12 +18,10 @@ class ExportFormat(str, Enum):
 def export(
     checkpoint: Model,
     out: Annotated[Path, Argument(help="A new folder.", metavar="OUT")],
-    format: Annotated[
-        ExportFormat, Option(help="flexbert holds any architecture, for load_model.")
-    ] = ExportFormat.transformers,
+    format: Annotated[ExportFormat, Option(help="flexbert is for load_model alone.")] = ExportFormat.transformers,
     tokenizer: Annotated[str | None, Option(help="The tokenizer, if not the one in the checkpoint.")] = None,
 ) -> None:
-    """Write a standard ModernBERT folder that needs no custom code, and check its logits."""
+    """Write a folder for transformers, and check its logits. It is a standard ModernBERT wherever it can be."""
     from flexbert.convert.export import export_for_flexbert, export_for_transformers
     from flexbert.convert.read import read_model
     from flexbert.data.tokenizer import load_tokenizer, tokenizer_from

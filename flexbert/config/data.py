@@ -95,8 +95,24 @@ class ReadingOrder(Section):
     """Decides the order of the documents, and their masks."""
 
 
-class DatasetConfig(ReadingOrder, Location):
+class Masking(Section):
+    masking: Literal["tokens", "words", "spans"] = "tokens"
+    """What is masked as one: a token, a whole word, or a span of up to 10 words."""
+    mask_replace_prob: Probability = 0.8
+    """The share of targets that are shown as the mask token."""
+    random_replace_prob: Probability = 0.1
+    """The share that are shown as a random token. The rest are shown as they are."""
+
+    @model_validator(mode="after")
+    def _check_shares(self) -> "Masking":
+        if self.mask_replace_prob + self.random_replace_prob > 1 + 1e-9:
+            raise ValueError("mask_replace_prob and random_replace_prob add up to more than 1. Lower one.")
+        return self
+
+
+class DatasetConfig(Masking, ReadingOrder, Location):
     no_effect = Location.no_effect | {
+        "use_decoder_attn_mask",  # Ettin's: whether a token is padding, and we never pad
         "tokenizer_name",
         "predownload",
         "partition_algo",
@@ -118,8 +134,10 @@ class DatasetConfig(ReadingOrder, Location):
     """Either value reads the data in the same way and order. It says how upstream read it, for a rescue."""
     cache_limit: Annotated[PositiveInt, BeforeValidator(_byte_count)] | None = None
     """The most fetched or unpacked data to keep for each stream, such as `500gb`."""
-    mlm_probability: Probability
-    """The share of ordinary tokens that become targets."""
+    mlm_probability: Probability = 0.0
+    """The share of ordinary tokens that become targets. `masked_lm` requires it."""
+    suppress_masking: bool = False
+    """Ettin's mark of a decoder's data. It is an error under `masked_lm`."""
     eos_token_id: NonNegativeInt | None = None
     """For samples that are several texts joined: the token that ends each. Attention does not cross it."""
     bos_token_id: NonNegativeInt | None = None
@@ -193,6 +211,16 @@ class LoaderConfig(Section):
     """On a GPU, keep batches in pinned memory, so that copying them does not block."""
     timeout: NonNegativeFloat = 0
     """Seconds to wait for a worker's batch; 0 for no limit of its own."""
+    mask_token_id: NonNegativeInt | None = None
+    """It must be the tokenizer's. If the tokenizer has no mask token, this one of its added tokens becomes it."""
+    pad_token_id: NonNegativeInt | None = None
+    """The same for padding."""
+    sep_token_id: NonNegativeInt | None = None
+    """The same for the separator."""
+    bos_token_id: NonNegativeInt | None = None
+    """The same for the start of a text."""
+    eos_token_id: NonNegativeInt | None = None
+    """The same for the end of a text."""
 
     @property
     def dataset(self) -> DatasetConfig:

@@ -144,6 +144,8 @@ class FlexBertConfig(Section):
     """Local layers see half this many tokens on each side; -1 for no local layers."""
     global_attn_every_n_layers: int = Field(-1, ge=-1)
     """With a window, layers 0, n, 2n, ... see the whole document."""
+    causal_mask: bool = False
+    """No token sees a later one. `causal_lm` and `masked_lm` set it themselves."""
     rotary_emb_base: PositiveFloat = 10000.0
     """RoPE's theta."""
     rotary_emb_dim: PositiveInt | None = None
@@ -190,8 +192,8 @@ class FlexBertConfig(Section):
     """For regression, added to the classifier's output. Fine-tuning sets it to the mean of the training labels."""
     target_std: PositiveFloat = 1.0
     """The same for their standard deviation, which multiplies that output, and is the unit of the loss."""
-    pooling_type: Literal["cls", "mean", "max"] = "cls"
-    """How the classifier sums up a document."""
+    pooling_type: Literal["cls", "mean", "max", "last"] = "cls"
+    """How the classifier sums up a document. `last`, its last token, is for a decoder."""
     head_class_act: HeadActivation = "silu"
     """The classifier head's activation."""
     head_class_bias: bool = False
@@ -258,6 +260,7 @@ class FlexBertConfig(Section):
             window=self.sliding_window // 2 if local else None,
             rope_dim=rope_dim if "rope" in attention else 0,
             rope_base=self.local_attn_rotary_emb_base if own_base else self.rotary_emb_base,
+            causal=self.causal_mask,
         )
 
     @property

@@ -35,8 +35,10 @@ def mosaic_bert_options(options: dict[str, Any]) -> dict[str, Any]:
 class ModelSection(Section):
     no_effect = frozenset({"recompute_metric_loss"})
 
-    name: Literal["flex_bert", "mosaic_bert", "hf_bert"] = "mosaic_bert"
-    """`hf_bert` is any masked LM of transformers. The other two share our encoder."""
+    name: Literal["flex_bert", "mosaic_bert", "hf_bert", "flex_gpt", "flex_bert_to_gpt", "flex_gpt_to_bert"] = (
+        "mosaic_bert"
+    )
+    """`hf_bert` is any masked LM of transformers. The others share our encoder; those that end in `gpt` are causal."""
     options: dict[str, Any] = Field(alias="model_config", default_factory=dict)
     """The architecture. For `hf_bert`, changes to the model's own config."""
     pretrained_checkpoint: str | None = None
@@ -63,6 +65,12 @@ class ModelSection(Section):
         """Where our own loader finds the first weights. `hf_bert` leaves `use_pretrained` to transformers."""
         uses_name = self.use_pretrained and self.name != "hf_bert"
         return self.pretrained_checkpoint or (self.pretrained_name if uses_name else None)
+
+    @property
+    def stated_causality(self) -> set[bool]:
+        """What the name and `causal_mask` say, where they say anything."""
+        by_name = self.name.endswith("gpt") if "gpt" in self.name else None
+        return {bool(each) for each in (by_name, self.options.get("causal_mask")) if each is not None}
 
     @property
     def architecture(self) -> FlexBertConfig:

@@ -1,8 +1,8 @@
 """What a run measures, and where it sends the figures."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from flexbert.config.plugins import PluggableSwitches
 from flexbert.config.section import Section
@@ -77,7 +77,7 @@ class WandBOptions(Section):
     """The run's group."""
     name: str | None = None
     """The run's name; `run_name` by default."""
-    tags: list[str] | None = None
+    tags: Annotated[list[str] | None, BeforeValidator(lambda tags: [tags] if isinstance(tags, str) else tags)] = None
     """The run's tags."""
     init_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Further arguments of `wandb.init`."""

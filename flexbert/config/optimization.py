@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from flexbert.config.duration import Duration, TrainingTime
 from flexbert.config.plugins import Choice
@@ -11,12 +11,33 @@ from flexbert.config.section import Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Role = Literal["embedding", "matrix", "norm", "bias", "head"]
 
+EVERY_OPTIMIZERS_KEYS = ("groups", "layer_decay", "freeze")  # also a plug-in's
+
+
+class FreezeOptions(Section):
+    roles: list[Role] = Field(default_factory=list)
+    """Freeze every parameter with one of these roles."""
+    layers: list[NonNegativeInt] = Field(default_factory=list)
+    """Freeze these blocks too, counted from 0."""
+    until: TrainingTime | None = None
+    """When they start to train; never, by default."""
+
+    @model_validator(mode="after")
+    def _check_it_names_something(self) -> "FreezeOptions":
+        if not (self.roles or self.layers):
+            raise ValueError("Give roles or layers to freeze.")
+        return self
+
 
 class GroupOptions(Section):
     lr: PositiveFloat | None = None
     """The group's peak rate; the optimizer's by default."""
     weight_decay: NonNegativeFloat | None = None
     """The group's weight decay; the optimizer's by default."""
+
+
+def _as_list(rules: Any) -> Any:
+    return [rules] if isinstance(rules, dict) else rules or []
 
 
 class OptimizerConfig(Choice):
@@ -40,6 +61,10 @@ class OptimizerConfig(Choice):
     """Has no effect: every step is reproducible bit for bit."""
     groups: dict[Role, GroupOptions] = Field(default_factory=dict)
     """Settings of their own for a role: `embedding`, `matrix` (the blocks'), `norm`, `bias` or `head`."""
+    layer_decay: float = Field(1.0, gt=0, le=1)
+    """The last block's rate is this times the head's, and so on down to the embeddings."""
+    freeze: Annotated[list[FreezeOptions], BeforeValidator(_as_list)] = Field(default_factory=list)
+    """What is not trained, and until when: one rule or a list of them."""
 
     def arguments(self) -> dict[str, Any]:
         return {key: value for key, value in super().arguments().items() if value is not None}

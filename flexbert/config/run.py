@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,8 +23,8 @@ from flexbert.config.duration import Duration, TrainingTime
 from flexbert.config.fsdp import FSDPOptions
 from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
-from flexbert.config.objective import ObjectiveConfig
-from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
+from flexbert.config.objective import ObjectiveConfig, TeacherConfig
+from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig, SchedulerConfig
 from flexbert.config.plugins import Pluggable
 from flexbert.config.section import Section, Switch
 from flexbert.config.spike_guard import SpikeGuardConfig
@@ -86,8 +87,8 @@ class RunConfig(Section):
     eval_loader: LoaderConfig | None = None
     """The evaluation data, with the keys of `train_loader`."""
     objective: Annotated[ObjectiveConfig | None, Pluggable("objective", ObjectiveConfig)] = None
-    """What is learnt: `supervised` if there is a `task`, and otherwise `masked_lm`, by default."""
-    optimizer: Annotated[OptimizerConfig, Pluggable("optimizer", OptimizerConfig, shared=("groups",))]
+    """What is learnt. By default, `supervised` for a `task`, `causal_lm` for a causal model, and else `masked_lm`."""
+    optimizer: Annotated[OptimizerConfig, Pluggable("optimizer", OptimizerConfig, shared=EVERY_OPTIMIZERS_KEYS)]
     scheduler: Annotated[SchedulerConfig, Pluggable("scheduler", SchedulerConfig)]
     algorithms: AlgorithmsConfig = Field(default_factory=AlgorithmsConfig)
 
@@ -153,6 +154,8 @@ class RunConfig(Section):
     """Use this config's optimizer settings and batch-size warmup, instead of the checkpoint's."""
     reset_time: Switch = False
     """Start the clock at zero, for a new stage. The data restarts too, unless `reset_data` is `false`."""
+    reset_time_once: Switch = False
+    """mmBERT's name for `reset_time`."""
     reset_data: bool | None = None
     """`true` restarts the data. `false` goes on from the next document, also at a new `max_seq_len`."""
 
@@ -216,6 +219,30 @@ class RunConfig(Section):
             raise ValueError(" ".join(found))
         return self
 
+    @model_validator(mode="after")
+    def _check_the_objective_fits(self) -> "RunConfig":
+        self.reset_time |= self.reset_time_once
+        objective, model, causal = self.chosen_objective, self.model, self.trains_a_decoder
+        if causal is None:
+            return self
+        if model.stated_causality - {causal}:
+            raise ValueError(
+                f"The objective is {objective.name}, but model.name or model.model_config.causal_mask says that the "
+                f"model is {'not ' * causal}causal. Make them agree, or use flex_bert with no causal_mask."
+            )
+        if model.name == "hf_bert" and (causal or objective.arguments()):
+            raise ValueError("causal_lm, objective.causal_until and objective.teacher need model.name: flex_bert.")
+        if self.teacher and self.teacher.copy_layers and (model.pretrained_source or self.init_from_checkpoint):
+            raise ValueError("objective.teacher.copy_layers is not the only source of first weights. Remove one.")
+        for name, loader in (("train_loader", self.train_loader), ("eval_loader", self.eval_loader)):
+            if causal or not (loader and loader.corpus):
+                continue
+            if "mlm_probability" not in loader.corpus.model_fields_set:
+                raise ValueError(f"{name}.dataset.mlm_probability: This key is required. Add it to the file.")
+            if loader.corpus.suppress_masking:
+                raise ValueError(f"{name}.dataset.suppress_masking is for causal_lm. Remove it, or set that objective.")
+        return self
+
     def stall_limit(self, stage: str) -> tuple[str, float]:
         """The key that limits a stage, and its value."""
         key = {"start-up": "startup_timeout", "evaluation": "eval_timeout", "save": "save_timeout"}.get(stage)
@@ -225,7 +252,31 @@ class RunConfig(Section):
 
     @property
     def chosen_objective(self) -> ObjectiveConfig:
-        return self.objective or ObjectiveConfig(name="supervised" if self.task else "masked_lm")
+        pretraining: Any = "causal_lm" if True in self.model.stated_causality else "masked_lm"
+        return self.objective or ObjectiveConfig(name="supervised" if self.task else pretraining)
+
+    @property
+    def trains_a_decoder(self) -> bool | None:
+        """None where the objective leaves that to the model."""
+        objective = self.chosen_objective
+        is_ours = isinstance(objective, ObjectiveConfig)
+        return {"causal_lm": True, "masked_lm": False}.get(objective.name) if is_ours else None
+
+    @property
+    def teacher(self) -> TeacherConfig | None:
+        return self.objective.teacher if isinstance(self.objective, ObjectiveConfig) else None
+
+    @property
+    def stated_token_ids(self) -> dict[str, int]:
+        """The special tokens' ids that the config gives, by key."""
+        sections: dict[str, Any] = {"train_loader": self.train_loader, "eval_loader": self.eval_loader or ()}
+        sections |= {f"{name}.dataset": loader.corpus or () for name, loader in sections.items() if loader}
+        return {
+            f"{name}.{key}": value
+            for name, section in (sections | {"model.model_config": self.model.options}).items()
+            for key, value in dict(section).items()
+            if re.fullmatch("(mask|pad|sep|cls|bos|eos)_token_id", key) and value is not None
+        }
 
     @property
     def longest_document(self) -> int:

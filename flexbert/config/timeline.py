@@ -50,6 +50,10 @@ class Clock:
     def elapsed(self, unit: str) -> int:
         return {"ba": self.step, "sp": self.samples, "tok": self.tokens}[unit]
 
+    def has_reached(self, time: Duration) -> bool:
+        time = self.timeline.resolve(time)
+        return self.elapsed(time.unit) >= time.value
+
     def after(self, step: int, samples: int, tokens: int, epoch: int) -> "Clock":
         counts = (step, self.samples + samples, self.tokens + tokens)
         epoch_start = self.epoch_start if epoch == self.epoch else counts

@@ -1,15 +1,18 @@
-"""Writing a model as a folder: a standard ModernBERT, or our own format. Either is checked before it appears."""
+"""Writing a model as a folder, for transformers or in our own format. Either is checked before it appears."""
 
 import json
 import logging
 from dataclasses import replace
+from importlib import import_module
+from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import nn
 
-from flexbert.convert import huggingface
+from flexbert.convert import huggingface, remote_code
 from flexbert.convert.load import build_model, load_model
 from flexbert.convert.stored import StoredModel, save_weights
 from flexbert.data.tokenizer import Tokenizer, portable_files, tokenizer_from
@@ -22,6 +25,7 @@ from flexbert.ranks import is_sharded
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # of the largest logit
+_AUTO_CLASSES = "transformers", "AutoModel"
 _CARD = """---
 library_name: transformers
 tags: [{family}]
@@ -29,13 +33,13 @@ tags: [{family}]
 
 # {name}
 
-A {description} with {parameters:,} parameters, exported by flexbert. It needs transformers 4.48 or later.
+A {description} with {parameters:,} parameters, exported by flexbert. It needs transformers {version} or later.
 
 ```python
 from transformers import AutoTokenizer, {auto_class}
 
-tokenizer = AutoTokenizer.from_pretrained("{name}")
-model = {auto_class}.from_pretrained("{name}")
+tokenizer = AutoTokenizer.from_pretrained("{name}"{trust})
+model = {auto_class}.from_pretrained("{name}"{trust})
 ```
 
 Before you publish it, describe its training data, licence and evaluation here.
@@ -52,40 +56,63 @@ def save_pretrained(model: SavableModel, out: Path) -> None:
     tokenizer = tokenizer_from(stored.tokenizer_files) if stored.tokenizer_files else None
     out.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=out) as scratch, torch.random.fork_rng([]):  # the check draws new models
-        try:
-            export_for_transformers(stored, tokenizer, new := Path(scratch) / out.resolve().name)
-        except huggingface.NotModernBert:
-            log.warning(f"This is no standard ModernBERT, so only flexbert.load_model opens {out}.")
-            export_for_flexbert(stored, tokenizer, new)
+        export_for_transformers(stored, tokenizer, new := Path(scratch) / out.resolve().name)
         for path in new.iterdir():
             if path.name != "README.md" or not (out / path.name).exists():
                 path.replace(out / path.name)
 
 
 def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer | None, out: Path) -> float:
-    """Returns how far transformers' logits are from ours."""
-    import transformers
-
-    kind = huggingface.CLASSES[stored.task]
-    config = stored.hf_config or huggingface.config_for(stored.architecture, stored.task, stored.labels, tokenizer)
-    ours = build_model(stored)
+    """A standard ModernBERT where that can express it. Returns how far transformers' logits are from ours."""
+    task, ours = stored.present_task, build_model(stored)
     with atomic_folder(out) as folder:
-        if stored.hf_config:
+        if config := stored.hf_config:
             ours.save_pretrained(folder)  # type: ignore[operator]
         else:
-            write_files(folder, {"config.json": json.dumps(config, indent=1)})
-            save_weights(huggingface.weights_for(stored.weights, stored.architecture), folder)
+            config = _write_model(stored, tokenizer, folder)
+        has_own_code, kind = config["model_type"] == remote_code.MODEL_TYPE, huggingface.CLASSES[task]
         card = _CARD.format(
             name=out.name,
             family=config["model_type"],
-            description=f"{config['model_type']} model for {stored.task.replace('_', ' ')}",
+            description=f"{config['model_type']} model for {task.replace('_', ' ')}",
             parameters=sum(parameter.numel() for parameter in ours.parameters()),
             auto_class=f"AutoModelFor{kind}",
+            version="4.54" if config["model_type"] == huggingface.DECODER else "4.48",
+            trust=", trust_remote_code=True" if has_own_code else "",
         )
-        files = portable_files(tokenizer, config["max_position_embeddings"]) if tokenizer else {}
-        write_files(folder, {"README.md": card, **files})
-        theirs = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(folder)
+        write_files(folder, {"README.md": card, **(_tokenizer_files(tokenizer, config) if tokenizer else {})})
+        # The modeling file's original, so that no copy is left in transformers' cache of modules.
+        home, prefix = (f"{__package__}.{remote_code.MODULE}", "FlexBert") if has_own_code else _AUTO_CLASSES
+        theirs = getattr(import_module(home), f"{prefix}For{kind}").from_pretrained(folder)
         return _check_logits(ours, theirs, stored)
+
+
+def _write_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> dict[str, Any]:
+    """Returns its config.json."""
+    architecture, task = stored.architecture, stored.present_task
+    weights = huggingface.weights_for(stored.weights, architecture)
+    if obstacles := huggingface.obstacles(architecture, task):
+        log.warning(
+            f"ModernBERT cannot express {'; '.join(obstacles)}. "
+            "So the folder gets its own modeling file: open it with trust_remote_code=True."
+        )
+        config, name = remote_code.config_for(architecture, task, stored.labels, tokenizer), f"{remote_code.MODULE}.py"
+        write_files(folder, {name: (files(__package__) / name).read_text("utf-8")})
+    else:
+        config = huggingface.config_for(architecture, task, stored.labels, tokenizer)
+        weights = huggingface.as_decoder(weights) if architecture.causal_mask else weights
+    write_files(folder, {"config.json": json.dumps(config, indent=1)})
+    save_weights(weights, folder)
+    return config
+
+
+def _tokenizer_files(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, str]:
+    texts = portable_files(tokenizer, config["max_position_embeddings"])
+    if config.get("num_token_types", 0) > 1:  # it was trained on pairs with their types
+        options = json.loads(texts["tokenizer_config.json"])
+        options["model_input_names"].append("token_type_ids")
+        texts["tokenizer_config.json"] = json.dumps(options, indent=1)
+    return texts
 
 
 def export_for_flexbert(stored: StoredModel, tokenizer: Tokenizer | None, out: Path) -> float:

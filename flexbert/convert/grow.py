@@ -1,15 +1,21 @@
-"""Starting a larger model from a smaller one's weights."""
+"""Starting a model from one of another size: a larger one by tiling, and a shallower one by taking layers."""
 
+import logging
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
+from flexbert.convert.stored import StoredModel
 from flexbert.errors import UserError
 
+log = logging.getLogger(__name__)
+
 _LAYER = re.compile(r"(?<=\.layers\.)\d+")
+_FIRST_NORM = re.compile(r"layers\.0\.(attn_)?norm")  # which skip_first_prenorm leaves out
 _TOKEN_TABLES = ("tok_embeddings", "decoder.")
 
 
@@ -29,7 +35,7 @@ def grow(
     for name, target in large.items():
         source_name = _LAYER.sub(source_layer, name)
         if source_name not in small:
-            if re.search(r"layers\.0\.(attn_)?norm", source_name):  # skip_first_prenorm left it out
+            if _FIRST_NORM.search(source_name):
                 continue
             raise UserError(f"Cannot grow a model that lacks {source_name}. Give both the same kinds of layer.")
         source = small[source_name]
@@ -43,6 +49,43 @@ def grow(
         news = _parts(name, target, config.hidden_size, config)
         grown[name] = torch.cat([_fill(old, new, mode) for old, new in zip(olds, news, strict=True)])
     return grown
+
+
+def take_layers(teacher: StoredModel, student: Any, layers: bool | list[int]) -> dict[str, Tensor]:
+    """The student's weights: those layers of the teacher's, or evenly spaced ones, and all that is outside them."""
+    depth, wanted = teacher.architecture.num_hidden_layers, student.config.num_hidden_layers
+    if not isinstance(layers, list):
+        layers = spaced_layers(teacher.architecture, student.config)
+    if len(layers) != wanted or max(layers) >= depth:
+        raise UserError(f"objective.teacher.copy_layers must list {wanted} of the teacher's layers, 0 to {depth - 1}.")
+    weights = student.state_dict()
+    for name, target in weights.items():
+        source_name = _LAYER.sub(lambda layer: str(layers[int(layer[0])]), name)
+        source = teacher.weights.get(source_name)
+        if source is None and _FIRST_NORM.search(source_name):
+            continue
+        if source is not None and any(table in name for table in _TOKEN_TABLES):  # each may be padded in its own way
+            source = source[torch.arange(len(target)).clamp(max=len(source) - 1)]
+        if source is None or source.shape != target.shape:
+            raise UserError(
+                f"The teacher has no {source_name} of the shape {list(target.shape)}. For copy_layers, give the "
+                "student the teacher's model_config, apart from num_hidden_layers."
+            )
+        weights[name] = source
+    log.info(f"The student starts from layers {layers} of {teacher.origin}.")
+    return weights
+
+
+def spaced_layers(teacher: FlexBertConfig, student: FlexBertConfig) -> list[int]:
+    """From the first to the last, about evenly: local layers for the local ones, and global for the global."""
+    stride, chosen = (teacher.num_hidden_layers - 1) / max(1, student.num_hidden_layers - 1), list[int]()
+    for place, spec in enumerate(student.layers):
+        costs = [
+            ((each.window is None) != (spec.window is None), layer in chosen, abs(layer - place * stride), layer)
+            for layer, each in enumerate(teacher.layers)
+        ]
+        chosen.append(min(costs)[-1])
+    return chosen
 
 
 def _parts(name: str, tensor: Tensor, width: int, config: FlexBertConfig) -> list[Tensor]:

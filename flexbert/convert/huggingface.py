@@ -1,14 +1,16 @@
-"""How transformers' ModernBERT maps onto FlexBERT: its options and its parameter names."""
+"""How transformers' ModernBERT and its decoder map onto FlexBERT: its options and its parameter names."""
 
 import re
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.section import parse
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
+from flexbert.model.tasks import LANGUAGE_MODELS
 
 # What ModernBERT has no option for.
 FIXED_OPTIONS = {
@@ -58,20 +60,20 @@ ACTIVATIONS = {  # theirs, and ours
 }
 CLASSES = {
     "masked_lm": "MaskedLM",
+    "causal_lm": "CausalLM",
     "sequence_classification": "SequenceClassification",
     "token_classification": "TokenClassification",
     "multiple_choice": "MultipleChoice",
 }
-
-
-class NotModernBert(UserError):
-    """The architecture has an option that transformers' ModernBERT lacks."""
+DECODER = "modernbert-decoder"
 
 
 def config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
     """From a config.json that transformers 4 or 5 wrote."""
     from transformers import ModernBertConfig
 
+    if stored.get("model_type") == DECODER:
+        return _decoder_from(stored, origin)
     if stored.get("model_type") != "modernbert":
         raise UserError(f"{origin} is a {stored.get('model_type')} model, not a ModernBERT.")
     theirs = ModernBertConfig(**stored)  # for its defaults
@@ -95,23 +97,25 @@ def config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
     return parse(FlexBertConfig, options, origin)
 
 
+def _decoder_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
+    """Its window counts the token itself among the keys. Ours, like flash-attn's, counts only those before it."""
+    keys = stored.get("sliding_window") or (stored.get("local_attention") or 128) // 2
+    as_encoder = {key: value for key, value in stored.items() if key != "sliding_window"}
+    encoder = config_from(as_encoder | {"model_type": "modernbert", "local_attention": 2 * (keys - 1)}, origin)
+    return encoder.model_copy(update={"causal_mask": True, "pooling_type": "last"})
+
+
 def task_of(stored: dict[str, Any]) -> tuple[str, list[str]]:
     """The task, and the names of its labels."""
     architecture = (stored.get("architectures") or [""])[0]
     task = next((task for task, name in CLASSES.items() if architecture.endswith(name)), "masked_lm")
-    names = stored.get("id2label", {}) if task != "masked_lm" else {}
+    names = stored.get("id2label", {}) if task not in LANGUAGE_MODELS else {}
     return task, [names[key] for key in sorted(names, key=int)]
 
 
 def config_for(config: FlexBertConfig, task: str, labels: list[str], tokenizer: Tokenizer | None) -> dict[str, Any]:
     """A config.json in the keys of transformers 4.48, which 5 reads too."""
-    other_head = "head_class_" if task == "masked_lm" else "head_pred_"
-    ours = {name: value for name, value in config.to_dict().items() if not name.startswith(other_head)}
-    if obstacles := _obstacles(config, ours):
-        raise NotModernBert(
-            f"ModernBERT cannot express {'; '.join(obstacles)}. Save the model with --format flexbert instead, "
-            "and open it with flexbert.load_model."
-        )
+    ours = _options_in_use(config, task)
     their_activation = {name: theirs for theirs, name in ACTIVATIONS.items()}
     theirs = {name: ours[present[0]] for name, names in OPTIONS.items() if (present := [n for n in names if n in ours])}
     theirs |= {name: their_activation[theirs[name]] for name in ("hidden_activation", "classifier_activation")}
@@ -127,22 +131,47 @@ def config_for(config: FlexBertConfig, task: str, labels: list[str], tokenizer: 
         "local_attention": config.sliding_window if config.sliding_window > 0 else 128,
         "classifier_pooling": "mean" if config.pooling_type == "mean" else "cls",
         "initializer_cutoff_factor": config.init_cutoff_factor or 3.0,
-        "pad_token_id": (tokenizer or config).pad_token_id,
-        **dict.fromkeys(("cls_token_id", "bos_token_id"), tokenizer and tokenizer.cls_token_id),
-        **dict.fromkeys(("sep_token_id", "eos_token_id"), tokenizer and tokenizer.sep_token_id),
+        **token_ids(config, tokenizer),
+        **label_names(config, task, labels),
     }
-    labels = labels or [f"LABEL_{number}" for number in range(theirs["num_labels"])]
     del theirs["num_labels"]
-    if task in ("sequence_classification", "token_classification"):
-        theirs |= {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {name: number for number, name in enumerate(labels)},
-        }
+    if config.causal_mask:
+        theirs |= {"model_type": DECODER, "architectures": ["ModernBertDecoderForCausalLM"]}
+        theirs["local_attention"] += 2  # see _decoder_from
+        stand_in = theirs["eos_token_id"] or 0  # it takes no null for an id
+        theirs |= {key: stand_in for key, number in token_ids(config, tokenizer).items() if number is None}
     return theirs
 
 
-def _obstacles(config: FlexBertConfig, ours: dict[str, Any]) -> list[str]:
+def token_ids(config: FlexBertConfig, tokenizer: Tokenizer | None) -> dict[str, int | None]:
+    def first_of(*roles: str) -> int | None:
+        numbers = (getattr(tokenizer, f"{role}_token_id", None) for role in roles)
+        return next((number for number in numbers if number is not None), None)
+
+    return {
+        "pad_token_id": (tokenizer or config).pad_token_id,
+        **dict.fromkeys(("cls_token_id", "bos_token_id"), first_of("cls", "bos")),
+        **dict.fromkeys(("sep_token_id", "eos_token_id"), first_of("sep", "eos")),
+    }
+
+
+def label_names(config: FlexBertConfig, task: str, labels: list[str]) -> dict[str, Any]:
+    if task not in ("sequence_classification", "token_classification"):
+        return {}
+    labels = labels or [f"LABEL_{number}" for number in range(config.num_labels)]
+    return {"id2label": dict(enumerate(labels)), "label2id": {name: number for number, name in enumerate(labels)}}
+
+
+def _options_in_use(config: FlexBertConfig, task: str) -> dict[str, Any]:
+    other_head = "head_class_" if task in LANGUAGE_MODELS else "head_pred_"
+    return {name: value for name, value in config.to_dict().items() if not name.startswith(other_head)}
+
+
+def obstacles(config: FlexBertConfig, task: str) -> list[str]:
     """Each option that ModernBERT has no way to say, with its value."""
+    import transformers
+
+    ours = _options_in_use(config, task)
     allowed: dict[str, list[Any]] = {name: [value] for name, value in FIXED_OPTIONS.items()}
     allowed |= {f"initial_{name}": [None, FIXED_OPTIONS[name]] for name in FIXED_OPTIONS if config.num_initial_layers}
     allowed |= {name: list(ACTIVATIONS.values()) for name in ("hidden_act", "head_pred_act", "head_class_act")}
@@ -160,6 +189,10 @@ def _obstacles(config: FlexBertConfig, ours: dict[str, Any]) -> list[str]:
         "a sliding_window with no global_attn_every_n_layers": config.layer(0).window is not None,
         "norm_kwargs.elementwise_affine: False": not config.norm_kwargs.elementwise_affine,
         "loss_kwargs.logit_scale": config.loss_kwargs.logit_scale != 1,
+        "a classifier with causal_mask": config.causal_mask and task != "causal_lm",
+        f"causal_mask in transformers {transformers.__version__} (4.54 can)": (
+            config.causal_mask and not hasattr(transformers, "ModernBertDecoderConfig")
+        ),
     }
     return found + [option for option, is_set in others.items() if is_set]
 
@@ -172,8 +205,24 @@ def weights_for(ours: dict[str, Tensor], config: FlexBertConfig) -> dict[str, Te
     return {re.sub(r"^bert\.(encoder\.)?", "model.", name): ours[name] for name in names}
 
 
+def as_decoder(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The decoder has Q, K and V apart, and another name for the head."""
+    weights = {re.sub(r"^head\.", "lm_head.", name): tensor for name, tensor in theirs.items()}
+    for name in [name for name in weights if ".Wqkv." in name]:
+        weights |= zip(_qkv_names(name), weights.pop(name).chunk(3), strict=True)
+    return weights
+
+
+def _qkv_names(fused: str) -> list[str]:
+    return [fused.replace(".Wqkv.", f".{part}_proj.") for part in "qkv"]
+
+
 def weights_from(theirs: dict[str, Tensor], config: FlexBertConfig) -> dict[str, Tensor]:
     weights = {_our_name(name): tensor for name, tensor in theirs.items()}
+    for fused in [name.replace(".q_proj.", ".Wqkv.") for name in weights if ".q_proj." in name]:
+        weights[fused] = torch.cat([weights.pop(name) for name in _qkv_names(fused) if name in weights])
+    if config.causal_mask and "classifier.weight" in weights:  # the decoder's may have no bias
+        weights.setdefault("classifier.bias", torch.zeros_like(weights["classifier.weight"][:, 0]))
     if config.tie_word_embeddings and "head.dense.weight" in weights and "classifier.weight" not in weights:
         # safetensors keeps one of two tied tensors.
         tied = ("bert.embeddings.tok_embeddings.weight", "decoder.weight")
@@ -182,7 +231,7 @@ def weights_from(theirs: dict[str, Tensor], config: FlexBertConfig) -> dict[str,
 
 
 def _our_name(name: str) -> str:
-    name = re.sub(r"^(model\.)?(?=embeddings|layers|final_norm)", "bert.", name)
+    name = re.sub(r"^(model\.)?(?=embeddings|layers|final_norm)", "bert.", name.replace("lm_head.", "head."))
     return name.replace("bert.layers.", "bert.encoder.layers.")
 
 

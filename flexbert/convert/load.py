@@ -22,7 +22,7 @@ def build_model(stored: StoredModel) -> nn.Module:
 
         model = AutoModelForMaskedLM.from_config(AutoConfig.for_model(**stored.hf_config))
     else:
-        model = MODELS[stored.task](stored.architecture.for_any_machine())
+        model = MODELS[stored.present_task](stored.architecture.for_any_machine())
         model.origin = replace(stored, weights={})
     load_weights(model, stored.weights, stored.origin)
     return model.eval()

@@ -15,7 +15,7 @@ from flexbert.checkpoint.mosaic_names import is_mosaic_bert, with_our_names
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
 from flexbert.config.section import parse
-from flexbert.convert import huggingface
+from flexbert.convert import huggingface, remote_code
 from flexbert.convert.stored import FORMAT_VERSION, StoredModel
 from flexbert.data.tokenizer import TOKENIZER_FILES
 from flexbert.errors import UserError, check_format
@@ -55,6 +55,11 @@ def _from_upstream(checkpoint: Checkpoint) -> StoredModel:
     if kind.startswith("transformers."):
         return StoredModel(origin, checkpoint.weights, hf_config=config, tokenizer_files=files)
     options = {key: value for key, value in config.items() if key in (*FlexBertConfig.model_fields, *_MOSAIC_KEYS)}
+    if bool(options.get("causal_mask")) != ("CausalLM" in kind):
+        raise UserError(
+            f"{origin} is a {kind} with causal_mask: {options.get('causal_mask')}, which contradict each other. "
+            "To go on from it, give the right options in a config, with load_path."
+        )
     if options.get("embedding_layer") != "absolute_pos":
         options["max_position_embeddings"] = max(8192, options["max_position_embeddings"])  # it never set this
     description = {"model_name": "flex_bert" if "FlexBert" in kind else "mosaic_bert", "model_config": options}
@@ -91,7 +96,8 @@ def _from_folder(path: Path, origin: str) -> StoredModel:
     if "model_config" in config:
         check_format(origin, config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         return _described(origin, config, with_our_names(weights) if is_mosaic_bert(weights) else weights, files)
-    architecture = huggingface.config_from(config, origin)
+    family = remote_code if config.get("model_type") == remote_code.MODEL_TYPE else huggingface
+    architecture = family.config_from(config, origin)
     task, labels = huggingface.task_of(config)
     weights = huggingface.weights_from(weights, architecture)
     return StoredModel(origin, weights, architecture, task=task, labels=labels, tokenizer_files=files)

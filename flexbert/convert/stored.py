@@ -15,6 +15,7 @@ from torch import Tensor
 from flexbert.config.model import FlexBertConfig
 from flexbert.errors import UserError
 from flexbert.files import write_files
+from flexbert.model.tasks import LANGUAGE_MODELS, language_task
 
 FORMAT_VERSION = 1
 
@@ -37,10 +38,15 @@ class StoredModel:
             raise UserError(f"{self.origin} {what}. This needs a FlexBERT, MosaicBERT or ModernBERT.")
         return self.config
 
+    @property
+    def present_task(self) -> str:
+        """A language model may change its kind during a run."""
+        return language_task(self.config) if self.config and self.task in LANGUAGE_MODELS else self.task
+
     def description(self) -> dict[str, Any]:
         return {
             "model_name": "hf_bert" if self.hf_config else "flex_bert",
-            "task": self.task,
+            "task": self.present_task,
             "model_config": self.hf_config or self.architecture.to_dict(),
             "labels": self.labels,
             "task_inputs": self.task_inputs,

@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from flexbert.data.masking import Masker
+from flexbert.config.data import Masking
+from flexbert.data.masking import Masker, Words
 from flexbert.errors import UserError
 from flexbert.files import write_files
 from flexbert.hub import from_the_hub
@@ -61,8 +62,29 @@ def fast_backend(tokenizer: Tokenizer) -> Any:
     return backend
 
 
-def masker_for(tokenizer: Tokenizer) -> Masker:
+def masker_for(tokenizer: Tokenizer, options: Masking | None = None) -> Masker:
     if tokenizer.mask_token_id is None:
         raise UserError(f"The tokenizer {tokenizer.name_or_path} has no mask token. Add one, or use another.")
     added = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
-    return Masker(len(tokenizer), tokenizer.mask_token_id, {*tokenizer.all_special_ids, *added})
+    words = Words.of(fast_backend(tokenizer)) if options and options.masking != "tokens" else None
+    return Masker(len(tokenizer), tokenizer.mask_token_id, {*tokenizer.all_special_ids, *added}, options, words)
+
+
+def settle_special_tokens(tokenizer: Tokenizer, stated: dict[str, int]) -> None:
+    """`stated` has a config's ids by key. A loader's fills a role that the tokenizer lacks, as Gemma's lacks a mask."""
+    for key, number in stated.items():
+        role = key.rsplit(".", 1)[-1].removesuffix("_id")
+        own = getattr(tokenizer, f"{role}_id")
+        if ".dataset." in key and (
+            number in tokenizer.added_tokens_decoder or (own is None and number < len(tokenizer))
+        ):
+            continue  # texts may be joined by another special token
+        if own not in (None, number):
+            raise UserError(
+                f"{key} is {number}, but the tokenizer's {role}, {getattr(tokenizer, role)}, has the id {own}. "
+                "Remove that key, or name the tokenizer that it was written for."
+            )
+        if own is None and "loader" in key:
+            if number not in tokenizer.added_tokens_decoder:
+                raise UserError(f"{key} is {number}, which is none of the tokenizer's added tokens. Correct it.")
+            setattr(tokenizer, role, tokenizer.convert_ids_to_tokens(number))

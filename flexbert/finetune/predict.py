@@ -20,6 +20,7 @@ from flexbert.errors import UserError
 from flexbert.finetune.collate import model_inputs
 from flexbert.finetune.encoding import ExampleEncoder
 from flexbert.finetune.rows import read_task_records
+from flexbert.model.tasks import LANGUAGE_MODELS
 from flexbert.progress import phase
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def predict_rows(
     stored: StoredModel, names: list[str], changes: dict[str, Any], options: ReadOptions
 ) -> Iterator[dict[str, Any]]:
     """Each record's columns, with its prediction. `changes` are to how the model's inputs are found."""
-    if stored.task == "masked_lm" or not stored.tokenizer_files:
+    if stored.task in LANGUAGE_MODELS or not stored.tokenizer_files:
         raise UserError(
             f"{stored.origin} is not a fine-tuned model with a tokenizer. Make one with `flexbert finetune`."
         )

@@ -24,6 +24,8 @@ def pool(encode: Encode, packing: Packing, kind: str) -> Tensor:
     """[documents, hidden size]."""
     if kind == "cls":
         return encode(rows=packing.cu_seqlens[:-1])
+    if kind == "last":
+        return encode(rows=packing.cu_seqlens[1:] - 1)
     hidden = encode()
     return torch.segment_reduce(hidden.float(), kind, offsets=packing.cu_seqlens, unsafe=True).to(hidden.dtype)
 

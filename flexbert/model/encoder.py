@@ -129,6 +129,13 @@ class FlexBertModel(nn.Module):
     def blocks(self) -> list[Block]:
         return cast(list[Block], list(self.encoder["layers"].children()))
 
+    def set_causal(self, causal: bool) -> None:
+        """From an encoder to a decoder, or back."""
+        if causal != self.config.causal_mask:
+            self.config.causal_mask, self._graphs = causal, None
+            for block in self.blocks:
+                block.attn.causal = causal
+
     def kernels(self) -> Kernels:
         """The implementations for the present device and precision, chosen and checked on first use."""
         weight = self.embeddings.tok_embeddings.weight

@@ -22,7 +22,7 @@ def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) ->
     width = config.hidden_size
     tokens = int(lengths.sum())
     layers = config.layers
-    pairs = {window: int(_attended_pairs(lengths, window).sum()) for window in {layer.window for layer in layers}}
+    pairs = {window: int(_attended_pairs(config, lengths, window).sum()) for window in {each.window for each in layers}}
     mlp_matrices = sum(3 if "glu" in layer.mlp else 2 for layer in layers)
     multiply_adds = {
         "attention projections": tokens * len(layers) * 4 * width * width,
@@ -39,14 +39,15 @@ def document_costs(config: FlexBertConfig, lengths: np.ndarray) -> np.ndarray:
     mlp_matrices = sum(3 if "glu" in layer.mlp else 2 for layer in layers)
     a_token = len(layers) * 4 * config.hidden_size + mlp_matrices * config.intermediate_size
     windows = Counter(layer.window for layer in layers)
-    pairs = sum(count * _attended_pairs(lengths, window) for window, count in windows.items())
+    pairs = sum(count * _attended_pairs(config, lengths, window) for window, count in windows.items())
     return a_token * lengths.astype(np.int64) + 2 * pairs
 
 
-def _attended_pairs(lengths: np.ndarray, window: int | None) -> np.ndarray:
+def _attended_pairs(config: FlexBertConfig, lengths: np.ndarray, window: int | None) -> np.ndarray:
     lengths = lengths.astype(np.int64)
     beyond = np.zeros_like(lengths) if window is None else np.maximum(lengths - window, 1)
-    return lengths * lengths - beyond * (beyond - 1)
+    both_ways = lengths * lengths - beyond * (beyond - 1)
+    return (both_ways + lengths) // 2 if config.causal_mask else both_ways
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:

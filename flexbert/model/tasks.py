@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from flexbert.config.model import FlexBertConfig
+from flexbert.model.causal_lm import FlexBertForCausalLM
 from flexbert.model.classifier import (
     FlexBertForMultipleChoice,
     FlexBertForSequenceClassification,
@@ -14,10 +15,16 @@ from flexbert.model.masked_lm import FlexBertForMaskedLM
 
 MODELS: dict[str, Callable[[FlexBertConfig], nn.Module]] = {
     "masked_lm": FlexBertForMaskedLM,
+    "causal_lm": FlexBertForCausalLM,
     "sequence_classification": FlexBertForSequenceClassification,
     "token_classification": FlexBertForTokenClassification,
     "multiple_choice": FlexBertForMultipleChoice,
 }
+LANGUAGE_MODELS = ("masked_lm", "causal_lm")
+
+
+def language_task(config: FlexBertConfig) -> str:
+    return "causal_lm" if config.causal_mask else "masked_lm"
 
 
 def model_task(kind: str | None) -> str:

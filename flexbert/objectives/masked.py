@@ -1,5 +1,6 @@
 """Masked language modelling."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,40 +8,59 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from flexbert.config.data import LoaderConfig, Masking
+from flexbert.config.duration import Duration
+from flexbert.config.objective import TeacherConfig
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock
 from flexbert.data.batch import Arrays, Microbatch
-from flexbert.data.collate import Documents
+from flexbert.data.collate import Collator, DocumentCollator, Documents
+from flexbert.data.masking import Masker
+from flexbert.data.order.plan import Plan
 from flexbert.data.tokenizer import masker_for
 from flexbert.model.padded import Output
-from flexbert.objectives.objective import TARGET_LOSSES, Means, Objective
+from flexbert.objectives.causal import LanguageModelling, next_tokens
 from flexbert.registry import register
 
 
 @register("objective", "masked_lm")
-class MaskedLM(Objective):
-    """Predict the tokens that were hidden."""
+class MaskedLM(LanguageModelling):
+    """Predict the tokens that were hidden. Until `causal_until`, predict the next token instead."""
+
+    accuracy_name = "masked_accuracy"
+
+    def __init__(self, teacher: TeacherConfig | None = None, causal_until: Duration | None = None) -> None:
+        super().__init__(teacher)
+        self.causal_until = causal_until
+        self._maskers: dict[str, Masker] = {}  # a mixture has a collator for each of its evaluation sets
 
     def setup(self, model: nn.Module, config: RunConfig) -> None:
+        super().setup(model, config)
         self.masker = masker_for(self.tokenizer)
         self.needs_padding = config.model.name == "hf_bert"
-        self.logs_accuracy = not config.model.disable_train_metrics
-        self.logs_z_loss = not self.needs_padding and config.model.architecture.loss_kwargs.return_z_loss
 
-    def collate(self, documents: Documents) -> Arrays:
-        return self.masker(documents.tokens, documents.draws, documents.mask_rate)._asdict()
+    def follow(self, model: Any, clock: Clock) -> None:
+        if not self.causal_until:
+            return
+        is_causal = not clock.has_reached(self.causal_until)
+        self.stage, self.accuracy_name = ("causal", "accuracy") if is_causal else ("masked", "masked_accuracy")
+        model.bert.set_causal(is_causal)
 
-    def loss(self, model: nn.Module, batch: Microbatch) -> Means:
-        output: Any = (
-            _on_padded_rows(model, batch) if self.needs_padding else model(**batch.inputs, packing=batch.packing)
-        )
-        if not self.training:
-            return {"loss": output.loss - output.z_loss, "masked_accuracy": output.accuracy}
-        means = {"loss": output.loss, TARGET_LOSSES: output.target_losses}
-        if self.logs_accuracy:
-            means["masked_accuracy"] = output.accuracy
-        if self.logs_z_loss:
-            means["loss/train/z_loss"] = output.z_loss
-        return means
+    def collator(self, plan: Plan, loader: LoaderConfig) -> Collator:
+        """Each loader masks in its own way, so that evaluations compare however a run was trained."""
+        if (options := loader.dataset.model_dump_json(include=set(Masking.model_fields))) not in self._maskers:
+            self._maskers[options] = masker_for(self.tokenizer, loader.dataset)
+        collate = partial(self.collate, masker=self._maskers[options])
+        return DocumentCollator(plan, loader.dataset, len(self.tokenizer), collate)
+
+    def collate(self, documents: Documents, masker: Masker | None = None) -> Arrays:
+        if self.stage == "causal":
+            return next_tokens(documents)
+        masker = masker or self.masker
+        return masker(documents.tokens, documents.draws, documents.mask_rate, documents.position_ids)._asdict()
+
+    def predict(self, model: nn.Module, batch: Microbatch) -> Output:
+        return _on_padded_rows(model, batch) if self.needs_padding else super().predict(model, batch)
 
 
 def _on_padded_rows(model: Any, batch: Microbatch) -> Output:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from flexbert.config.data import LoaderConfig
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock
 from flexbert.data.batch import Arrays, Microbatch, StepBatch
 from flexbert.data.collate import Collator, DocumentCollator, Documents
 from flexbert.data.order.plan import Plan
@@ -23,6 +24,7 @@ class Objective(nn.Module):
     """What is learnt. Write `collate` and `loss`. Modules that `setup` adds are trained and saved with the run."""
 
     tokenizer: Tokenizer
+    stage: str | None = None  # when `follow` changes it, the batches that were made ahead are made again
 
     def __init__(self) -> None:
         """Its keyword arguments are the keys of the config's `objective`."""
@@ -30,6 +32,9 @@ class Objective(nn.Module):
 
     def setup(self, model: nn.Module, config: RunConfig) -> None:
         """Called once, when the model is built and `self.tokenizer` is set."""
+
+    def follow(self, model: nn.Module, clock: Clock) -> None:
+        """Called before each step. An objective that changes during a run sets its `stage` here, from the clock."""
 
     def collate(self, documents: Documents) -> Arrays:
         """A microbatch's `inputs`, as NumPy arrays. `labels` has a row for each target. It runs in loader workers."""

@@ -67,7 +67,8 @@ class StableAdamW(torch.optim.Optimizer):
         }
         defaults |= {"decouple_lr": decouple_lr, "max_lr": lr if decouple_lr else None}
         super().__init__(parameters, defaults | _OPTIMI_FLAGS)
-        self.passes = passes or fastest_passes(self.param_groups[-1]["params"][0].device)
+        self.device = next(parameter.device for group in self.param_groups for parameter in group["params"])
+        self.passes = passes or fastest_passes(self.device)
 
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]

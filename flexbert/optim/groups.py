@@ -1,4 +1,4 @@
-"""Parameters' roles, and the groups that give a role its own rate and decay."""
+"""Parameters' roles, and the groups that give a role or a layer its own rate and decay."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +11,11 @@ from flexbert.config.optimization import GroupOptions, Role
 from flexbert.errors import UserError
 
 
+def layer_of(name: str) -> int | None:
+    """The number of the block that a parameter is in."""
+    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+
+
 def parameter_roles(model: nn.Module) -> dict[Tensor, Role]:
     """A decoder that is tied to the embeddings has their role."""
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -18,7 +23,7 @@ def parameter_roles(model: nn.Module) -> dict[Tensor, Role]:
     def role(name: str, parameter: Tensor) -> Role:
         if parameter.ndim <= 1:
             return "bias" if name.endswith("bias") else "norm"
-        is_in_a_block = re.search(r"\.\d+\.", name)
+        is_in_a_block = layer_of(name) is not None
         return "embedding" if parameter in embeddings else "matrix" if is_in_a_block else "head"
 
     return {parameter: role(name, parameter) for name, parameter in model.named_parameters()}
@@ -39,12 +44,29 @@ def split_by_role(
     """Move each role that has settings into groups of its own, after the others. It works on any optimizer."""
     for role, options in settings.items():
         own = options.model_dump(exclude_none=True)
-        for group in list(optimizer.param_groups):
-            if moved := [parameter for parameter in group["params"] if roles.get(parameter) == role]:
-                if missing := own.keys() - group.keys():
-                    raise UserError(f"optimizer.groups.{role}: This optimizer has no {missing.pop()}. Remove it.")
-                group["params"] = [parameter for parameter in group["params"] if roles.get(parameter) != role]
-                peak = {"max_lr": own["lr"]} if "lr" in own and group.get("max_lr") else {}
-                optimizer.add_param_group(group | own | peak | {"params": moved})
-                if not group["params"]:
-                    optimizer.param_groups[:] = [each for each in optimizer.param_groups if each is not group]
+        for group in _split_off(optimizer, {parameter for parameter in roles if roles[parameter] == role}):
+            if missing := own.keys() - group.keys():
+                raise UserError(f"optimizer.groups.{role}: This optimizer has no {missing.pop()}. Remove it.")
+            group |= own | ({"max_lr": own["lr"]} if "lr" in own and group.get("max_lr") else {})
+
+
+def decay_by_layer(optimizer: torch.optim.Optimizer, model: nn.Module, factor: float) -> None:
+    """Each block gets `factor` times the rate of what is above it. The embeddings count as one more, at the bottom."""
+    layers = {each: -1 if "embeddings." in name else layer_of(name) for name, each in model.named_parameters()}
+    from_the_top = sorted({layer for layer in layers.values() if layer is not None}, reverse=True)
+    for depth, layer in enumerate(from_the_top, 1):
+        for group in _split_off(optimizer, {parameter for parameter in layers if layers[parameter] == layer}):
+            group |= {key: group[key] * factor**depth for key in ("lr", "max_lr") if group.get(key)}
+
+
+def _split_off(optimizer: torch.optim.Optimizer, chosen: set[Any]) -> list[dict[str, Any]]:
+    """Returns their new groups, each with the settings of the one that it came from."""
+    added = []
+    for group in list(optimizer.param_groups):
+        if moved := [parameter for parameter in group["params"] if parameter in chosen]:
+            group["params"] = [parameter for parameter in group["params"] if parameter not in chosen]
+            optimizer.add_param_group(group | {"params": moved})
+            added.append(optimizer.param_groups[-1])
+            if not group["params"]:
+                optimizer.param_groups[:] = [each for each in optimizer.param_groups if each is not group]
+    return added

@@ -38,13 +38,13 @@ class Muon(StableAdamW):
     ) -> None:
         super().__init__(parameters, **options)
         self.parts = parts
-        self.dtype = dtype or _fast_dtype(self.param_groups[-1]["params"][0].device)
+        self.dtype = dtype or _fast_dtype(self.device)
         for group in (self.defaults, *self.param_groups):
             group["momentum"] = momentum
 
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
-        stacks = defaultdict(dict)
+        stacks: dict[tuple[Parts, int, float], dict[Tensor, Any]] = defaultdict(dict)
         for group in self.param_groups:
             trained = [parameter for parameter in group["params"] if parameter.grad is not None]
             if others := [parameter for parameter in trained if parameter not in self.parts]:
@@ -187,7 +187,9 @@ def block_matrices(model: nn.Module) -> dict[Tensor, Parts]:
             return (rows // 2,) * 2
         return (rows,)
 
-    return {each: parts(name, *each.shape) for name, each in named.items() if roles[each] == "matrix" and each.ndim == 2}
+    return {
+        each: parts(name, *each.shape) for name, each in named.items() if roles[each] == "matrix" and each.ndim == 2
+    }
 
 
 def _register(name: str, optimizer: type[Muon]) -> None:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 import flexbert.optim.muon  # noqa: F401  (it registers its entries, and those of adamw)
 from flexbert import registry
-from flexbert.config.optimization import OptimizerConfig
+from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig
 from flexbert.errors import UserError
-from flexbert.optim.groups import parameter_roles, split_by_role
+from flexbert.optim.groups import decay_by_layer, parameter_roles, split_by_role
 from flexbert.ranks import placed_like
 
 _HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "betas", "beta1", "beta2", "eps", "momentum"}
@@ -20,15 +20,16 @@ _HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "beta
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module | None = None) -> Optimizer:
     """`heads` holds parameters that are trained beside the model's."""
-    arguments = config.arguments()
-    settings = arguments.pop("groups")
+    arguments = {key: value for key, value in config.arguments().items() if key not in EVERY_OPTIMIZERS_KEYS}
     optimizer = registry.build("optimizer", config.name, arguments, model)
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"The optimizer {config.name} must give a torch.optim.Optimizer, not {optimizer!r}.")
     roles = parameter_roles(model)
     if extra := [each for each in (heads.parameters() if heads else []) if each.requires_grad and each not in roles]:
         optimizer.add_param_group({"params": extra})
-    split_by_role(optimizer, roles | dict.fromkeys(extra, "head"), settings)
+    split_by_role(optimizer, roles | dict.fromkeys(extra, "head"), config.groups)
+    if config.layer_decay != 1:
+        decay_by_layer(optimizer, model, config.layer_decay)
     for group in optimizer.param_groups:
         group["initial_lr"] = group["lr"]
     return optimizer

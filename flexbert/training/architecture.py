@@ -11,6 +11,7 @@ from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
 from flexbert.hub import from_the_hub
+from flexbert.model.tasks import LANGUAGE_MODELS
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,10 @@ def settle_architecture(config: RunConfig, tokenizer: Tokenizer, pretrained: Sto
     section = config.model
     inherits = pretrained.config if pretrained else None
     model = section.settle(inherits, None if inherits else _sizes_of_named_model(section))
+    if config.trains_a_decoder is not None:
+        model.causal_mask = config.trains_a_decoder
+    elif section.stated_causality:
+        model.causal_mask = all(section.stated_causality)
 
     if inherits and "vocab_size" not in section.options and not 0 <= model.vocab_size - len(tokenizer) < 1024:
         model.vocab_size = len(tokenizer)
@@ -49,16 +54,18 @@ def settle_architecture(config: RunConfig, tokenizer: Tokenizer, pretrained: Sto
 
 def settle_head(config: RunConfig, task: TaskConfig, most_choices: int, pretrained: StoredModel | None) -> None:
     model = config.model.architecture
-    if not pretrained or pretrained.task == "masked_lm":
+    if not pretrained or pretrained.task in LANGUAGE_MODELS:
         # As ModernBERT has it, so that the head starts from the masked-LM head and the model can be exported.
         like_modernbert = {
             "head_class_act": model.head_pred_act,
             "head_class_bias": model.head_pred_bias,
             "head_class_norm": model.head_pred_norm,
-            "pooling_type": "mean",
+            "pooling_type": "last" if model.causal_mask else "mean",
         }
         for key in like_modernbert.keys() - config.model.options.keys():
             setattr(model, key, like_modernbert[key])
+    if model.causal_mask and model.pooling_type == "cls" and task.kind != "token_classification":
+        raise UserError("A decoder's first token sees no other. Set model.model_config.pooling_type to last or mean.")
     model.num_labels = most_choices if task.kind == "multiple_choice" else len(task.label_names or [None])
     model.problem_type = _PROBLEM_TYPES.get(task.kind, "single_label_classification")
 

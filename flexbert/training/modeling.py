@@ -15,15 +15,16 @@ from flexbert.checkpoint.start import Start
 from flexbert.config.run import CompileOptions, RunConfig
 from flexbert.config.task import TaskInputs
 from flexbert.convert.adopt import adopt_weights
-from flexbert.convert.grow import grow
+from flexbert.convert.grow import grow, take_layers
 from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.convert.weights import check_weights
 from flexbert.errors import UserError
 from flexbert.model.flops import document_costs
 from flexbert.model.savable import SavableModel
-from flexbert.model.tasks import MODELS, model_task
+from flexbert.model.tasks import MODELS, language_task, model_task
 from flexbert.objectives.objective import Learner, Objective
+from flexbert.optim.freezing import freeze_for_good
 from flexbert.training.hf_bert import new_hf_model
 from flexbert.training.inputs import Inputs
 
@@ -49,7 +50,10 @@ def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch
         log.info(f"Grew the model from {small.origin} by {growth.mode}.")
     elif pretrained := inputs.pretrained:
         adopt_weights(model, pretrained, inputs.tokenizer)
+    elif config.teacher and config.teacher.copy_layers:
+        model.load_state_dict(take_layers(read_model(config.teacher.path), model, config.teacher.copy_layers))
     log.info(f"The model has {sum(parameter.numel() for parameter in model.parameters()):,} parameters.")
+    freeze_for_good(model, config.optimizer.freeze)
 
     asked = not inputs.hf_config and config.model.architecture.compile_model
     if config.compile_config or (asked and device.type == "cuda"):
@@ -65,7 +69,7 @@ def new_model(config: RunConfig, inputs: Inputs, downloads_weights: bool = False
     if inputs.hf_config:
         return new_hf_model(config, inputs.hf_config, downloads_weights)
     architecture = config.model.architecture.model_copy(update={"compile_model": False})
-    model: Any = MODELS[model_task(config.task.kind) if config.task else "masked_lm"](architecture)
+    model: Any = MODELS[model_task(config.task.kind) if config.task else language_task(architecture)](architecture)
     model.bert.gradient_checkpointing = config.recomputes_blocks
     model.origin = stored = StoredModel(config.run_name, {}, architecture, tokenizer_files=inputs.tokenizer_files)
     if task := config.task:

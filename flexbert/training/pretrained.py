@@ -7,7 +7,7 @@ from flexbert.checkpoint.start import should_resume
 from flexbert.config.run import RunConfig
 from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import StoredModel
-from flexbert.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_from
+from flexbert.data.tokenizer import Tokenizer, load_tokenizer, settle_special_tokens, tokenizer_from
 from flexbert.progress import phase
 
 
@@ -16,10 +16,13 @@ def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> 
     pretrained = None if name else pretrained or open_pretrained(config)
     with phase("Loading the tokenizer"):
         if pretrained and pretrained.tokenizer_files:
-            return tokenizer_from(pretrained.tokenizer_files)
-        name = name or config.model.pretrained_name
-        files = None if Path(name).expanduser().is_dir() else _stored_tokenizer(config)
-        return tokenizer_from(files) if files else load_tokenizer(name)
+            files: dict[str, str] | None = pretrained.tokenizer_files
+        else:
+            name = name or config.model.pretrained_name
+            files = None if Path(name).expanduser().is_dir() else _stored_tokenizer(config)
+        tokenizer = tokenizer_from(files) if files else load_tokenizer(str(name))
+    settle_special_tokens(tokenizer, config.stated_token_ids)
+    return tokenizer
 
 
 def open_pretrained(config: RunConfig) -> StoredModel | None:

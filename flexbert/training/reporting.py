@@ -168,7 +168,7 @@ class Reporter:
     def _speed(self, step: Step) -> dict[str, float]:
         batch, speed = step.batch, {"tokens_per_second": round(step.batch.global_tokens / step.seconds, 1)}
         if self._peak_flops and self.run.config.model.name != "hf_bert":
-            flops = training_flops(self.run.config.model.architecture, batch.lengths, batch.targets)
+            flops = training_flops(self.run.model.config, batch.lengths, batch.targets)
             speed["mfu"] = sum(flops.values()) / step.seconds / self._peak_flops
         return speed
 

@@ -41,12 +41,16 @@ class RunPlan:
         last = self.start.continued
         return last is not None and (self.ended_early or Clock.from_timestamp(self.timeline, last.timestamp).done >= 1)
 
-    def stage_at(self, step: int, config: RunConfig) -> list[Any]:
-        """It changes where the config gives the loss a reason to: at another mixture, masking rate or objective."""
+    def stage_at(self, step: int, config: RunConfig, *learning: Any) -> list[Any]:
+        """It changes where the config gives the loss a reason to: at another mixture, masking rate or objective.
+
+        `learning` is what else changes how the run learns, such as the objective's own stage.
+        """
         phase, corpus = self.plan.phase, config.train_loader.corpus
         position = phase.position_after(step - 1)
         changes = sum(change.at <= position for change in corpus.schedule) if corpus else 0
-        return [phase.steps_before, changes, corpus and corpus.mlm_probability, config.chosen_objective.name]
+        data = [phase.steps_before, changes, corpus and corpus.mlm_probability]
+        return [*data, config.chosen_objective.name, *filter(None, learning)]
 
     def clock_after(self, clock: Clock, batch: StepBatch, count_padding: bool) -> Clock:
         phase = self.plan.phase

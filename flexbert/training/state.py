@@ -127,8 +127,8 @@ class TrainState:
         kind = next((each for each in kinds if each in stored), None)
         if not kind or not load_named_state(optimizer, self.names, stored[kind]):
             raise UserError(
-                f"{checkpoint.path} was trained with another optimizer.name, optimizer.filter_bias_norm_wd or "
-                f"optimizer.groups (it holds {', '.join(stored) or 'no optimizer'}). "
+                f"{checkpoint.path} was trained with another optimizer.name, filter_bias_norm_wd, groups, "
+                f"layer_decay or freeze (it holds {', '.join(stored) or 'no optimizer'}). "
                 "Change that back, or start a new save_folder with load_path and load_weights_only: true."
             )
         if kind != kinds[0]:

@@ -12,12 +12,14 @@ from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, checkpoint_name
 from flexbert.checkpoint.saver import Saver
 from flexbert.checkpoint.start import Start
 from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock
 from flexbert.data.batch import StepBatch
 from flexbert.data.hashing import key_of
 from flexbert.data.loader import Loader, RankBatches, Steps
 from flexbert.errors import ExitCode, FlexBertError
 from flexbert.files import write_json
 from flexbert.objectives.objective import Learner, Sums
+from flexbert.optim.freezing import Thaw
 from flexbert.optim.gradients import scale_and_clip, share_of_norm
 from flexbert.optim.optimizer import update
 from flexbert.progress import activity, phase
@@ -62,11 +64,13 @@ class Trainer:
         self.plan, self.objective = run_plan.plan, learner.objective
         collate = self.objective.collator(self.plan, config.train_loader)
         kernels = settle_kernels(config, run_plan, learner.to(device), device)
+        self.objective.follow(learner.model, Clock(run_plan.timeline))
         dry_run = DryRun(learner, collate, self.plan.phase.order.max_seq_len, device)
         microbatch_size = dry_run.microbatch_size(config)
         self.parallel = Parallel(config, learner, device, dry_run)
         self.state = TrainState(config, learner, run_plan, device)
         self.rope_schedule = RopeSchedule(config, learner.model)
+        self.thaw = Thaw(learner.model, config.optimizer.freeze)
 
         batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size(), costs=cost_model(config))
         self.loader = Loader(batches, Steps(1, config.skip_steps), config.train_loader, device.type == "cuda")
@@ -93,8 +97,8 @@ class Trainer:
         self._unread = None
         self.state.restore(start)
         self.reporter.rewind(start.resumes_itself)
-        rollbacks = [(each.first, each.last) for each in self.state.guard.log.rollbacks]
-        self.loader.seek(Steps(self.run.step + 1, [*self.config.skip_steps, *rollbacks]))
+        self.objective.follow(self.run.model, self.state.clock)
+        self._seek()
 
     def fit(self, eval_first: bool = False) -> None:
         """Train to the end, or to a requested stop and its checkpoint."""
@@ -112,7 +116,7 @@ class Trainer:
             while not (state.is_finished or self.flags.leaves):
                 before = state.clock
                 activity.stage, activity.step = "step", before.step + 1
-                self.train_step(next(self.loader))
+                self.train_step(self._next_batch())
                 if self.saver:
                     self.saver.reserve(state.optimizer)
 
@@ -160,6 +164,7 @@ class Trainer:
 
         # One small collective: the loss, the metrics, the gradient's norm and the flags.
         activity.mark("update")
+        still_frozen = self.thaw.drop_gradients(before)
         trained = [parameter for parameter in state.names if parameter.grad is not None]
         squares = share_of_norm([parameter.grad for parameter in trained])
         news = (
@@ -171,7 +176,7 @@ class Trainer:
         scale = rough_targets / tally["targets"].clamp(min=1) / state.loss_scale.value
         norm = tally["gradient_squares"].sqrt() * scale
         scale_and_clip(trained, scale, norm, self.config.algorithms.gradient_clipping)
-        state.guard.enter(self.run_plan.stage_at(batch.step, self.config))
+        state.guard.enter(self.run_plan.stage_at(batch.step, self.config, self.objective.stage, still_frozen))
         spike = state.guard.is_spike(tally["loss"] / tally["targets"], norm)
         cancel = ~(tally["loss"] + norm).isfinite() | (tally["targets"] == 0) | (tally["failed"] > 0)
         update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
@@ -259,6 +264,18 @@ class Trainer:
     def _is_interrupted(self) -> bool:
         """By a stop from outside, before its end."""
         return (self.flags.stopped or self.flags.paused) and not self.state.is_finished
+
+    def _next_batch(self) -> StepBatch:
+        stage = self.objective.stage
+        self.objective.follow(self.run.model, self.state.clock)
+        if self.objective.stage != stage:
+            log.info(f"The objective's {self.objective.stage} stage starts after step {self.state.clock.step}.")
+            self._seek()
+        return next(self.loader)
+
+    def _seek(self) -> None:
+        rollbacks = [(each.first, each.last) for each in self.state.guard.log.rollbacks]
+        self.loader.seek(Steps(self.state.clock.step + 1, [*self.config.skip_steps, *rollbacks]))
 
     def _keep_if_best(self, best: BestScores, scores: dict[str, dict[str, float]]) -> None:
         if best.take(scores, self.run.step) and (folder := self.run.folder):

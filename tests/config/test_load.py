@@ -13,7 +13,7 @@ from tests.support.project import CONFIG
         ("autoresum=true", "Unknown key 'autoresum'. Did you mean 'autoresume'"),
         ("Max_Duration=5ba", "Did you mean 'max_duration'"),
         ("lr=0.1", "Did you mean 'optimizer.lr'"),
-        ("model.model_config.causal_mask=true", "model.model_config: Unknown key 'causal_mask'"),
+        ("model.model_config.qk_norm=true", "model.model_config: Unknown key 'qk_norm'"),
         ("model.model_config.hiden_size=8", "Did you mean 'hidden_size'"),
         ("train_loader.dataset.shufle=true", "train_loader.dataset: .* Did you mean 'shuffle'"),
         ("callbacks.speed_moniter={}", "Did you mean 'speed_monitor'"),

@@ -42,13 +42,8 @@ def test_an_export_gives_our_logits_in_transformers_and_comes_back(project, opti
     assert "already exists" in command("export", "saved", "out", code=2)
 
 
-@pytest.mark.parametrize(
-    "option",
-    [{"normalization": "rmsnorm"}, {"rotary_emb_dim": 8}, {"attn_out_bias": True}, {"initial_mlp_layer": "mlp"}],
-)
-def test_what_modernbert_cannot_express_is_refused_and_can_be_saved_for_load_model(project, option):
-    model, (batch, _) = save(project, **option), padded_batch([20])
-    assert f"cannot express {next(iter(option))}" in command("export", "saved", "out", code=2)
+def test_our_own_format_opens_with_load_model(project):
+    model, (batch, _) = save(project, normalization="rmsnorm"), padded_batch([20])
     command("export", "saved", "out", "--format", "flexbert")
     torch.testing.assert_close(flexbert.load_model("out")(**batch).logits, model(**batch).logits)
 

@@ -1,0 +1,47 @@
+"""`optimizer.freeze`: parameters that are not trained, for all of a run or for its first part."""
+
+import logging
+
+from torch import Tensor, nn
+
+from flexbert.config.optimization import FreezeOptions
+from flexbert.config.timeline import Clock
+from flexbert.errors import UserError
+from flexbert.optim.groups import layer_of, parameter_roles
+
+log = logging.getLogger(__name__)
+
+
+def freeze_for_good(model: nn.Module, rules: list[FreezeOptions]) -> None:
+    """Those that no rule thaws get no gradient and no optimizer state. Call it before DDP or FSDP wraps the model."""
+    chosen = [_chosen(model, rule) for rule in rules]
+    if rules and set().union(*chosen) == set(model.parameters()):
+        raise UserError("optimizer.freeze leaves nothing to train. Take out a role or a layer.")
+    for rule, parameters in zip(rules, chosen, strict=True):
+        log.info(f"{sum(map(Tensor.numel, parameters)):,} parameters are frozen until {rule.until or 'the end'}.")
+        if not rule.until:
+            for parameter in parameters:
+                parameter.requires_grad_(False)
+
+
+class Thaw:
+    """Those that will be trained later lose their gradients until then, since DDP cannot take in new parameters."""
+
+    def __init__(self, model: nn.Module, rules: list[FreezeOptions]) -> None:
+        self.waiting = [(rule.until, _chosen(model, rule)) for rule in rules if rule.until]
+
+    def drop_gradients(self, clock: Clock) -> int:
+        """Returns how many rules still hold."""
+        frozen = [parameters for until, parameters in self.waiting if not clock.has_reached(until)]
+        for parameters in frozen:
+            for parameter in parameters:
+                parameter.grad = None
+        return len(frozen)
+
+
+def _chosen(model: nn.Module, rule: FreezeOptions) -> list[Tensor]:
+    roles, layers = parameter_roles(model), {each: layer_of(name) for name, each in model.named_parameters()}
+    for kind, wanted, found in (("role", rule.roles, roles), ("layer", rule.layers, layers)):
+        if missing := [each for each in wanted if each not in found.values()]:
+            raise UserError(f"optimizer.freeze names the {kind} {missing[0]}, which this model lacks. Remove it.")
+    return [each for each in roles if roles[each] in rule.roles or layers[each] in rule.layers]
