@@ -15,10 +15,11 @@ _HOW_IT_RAN = (
     *("residual_dtype", "compile_model", "attention_backend", "kernels", "use_fa2"),
     *("deterministic", "deterministic_fa2", "cuda_graphs"),
 )
+_SAID_ELSEWHERE = ("num_labels", "target_mean", "target_std")  # by id2label, and by the classifier's weights
 
 
 def config_for(config: FlexBertConfig, task: str, labels: list[str], tokenizer: Tokenizer | None) -> dict[str, Any]:
-    options = {key: value for key, value in config.to_dict().items() if key not in (*_HOW_IT_RAN, "num_labels")}
+    options = {key: value for key, value in config.to_dict().items() if key not in _HOW_IT_RAN + _SAID_ELSEWHERE}
     if task in LANGUAGE_MODELS:  # so that a new classifier starts from this head
         options |= {f"head_class_{part}": options[f"head_pred_{part}"] for part in ("act", "bias", "norm")}
         options["pooling_type"] = "last" if config.causal_mask else config.pooling_type

@@ -31,7 +31,7 @@ def input_digests(config: RunConfig, inputs: Inputs, start: Start) -> dict[str, 
         growth = config.init_from_checkpoint
         first = start.checkpoint or (read_model(growth.source) if growth else inputs.pretrained)
         weights = first and weights_digest(first.weights)
-    return {"weights": weights, "evaluation": _evaluation_digests(inputs)}
+    return {"weights": weights, "evaluation": _evaluation_digests(inputs), "teacher": _teacher_digest(config)}
 
 
 def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
@@ -47,6 +47,8 @@ def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
 
     if digests.get("evaluation") not in (None, _evaluation_digests(inputs)):
         changes["evaluation"] = "the evaluation data has changed"
+    if config.teacher and digests.get("teacher") not in (None, _teacher_digest(config)):
+        changes["teacher"] = f"the teacher, {config.teacher.path}, has other weights"
     if is_over:
         trained_on = own["eras"][-1]["fingerprints"]
         for name, source in inputs.train.items():
@@ -81,6 +83,10 @@ def _evaluation_digests(inputs: Inputs) -> dict[str, str]:
         name: digest_of((source.index.meta.fingerprint, getattr(source, "groups", None)))
         for name, source in inputs.evaluation.items()
     }
+
+
+def _teacher_digest(config: RunConfig) -> str | None:
+    return weights_digest(read_model(config.teacher.path).weights) if config.teacher else None
 
 
 def _changed_source(config: RunConfig, digest: str | None, asks_the_hub: bool) -> str | None:

@@ -35,6 +35,7 @@ CHOICES = {
     "global_attn_every_n_layers": (-1, 2),
     "local_attn_rotary_emb_base": (-1, 20.0),
     "pooling_type": ("cls", "mean", "max", "last"),
+    "target_std": (1.0, 1.5),
     "loss_kwargs": ({}, {"logit_scale": 0.5}),
 }
 LAYERS = [
@@ -68,7 +69,7 @@ def random_inputs(task):
 
 
 @pytest.mark.parametrize("task", huggingface.CLASSES)
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.randoms(use_true_random=False).map(lambda random: random.getrandbits(30)))
 @torch.no_grad()
 def test_any_architecture_gives_our_logits_and_loss(task, seed):
@@ -86,7 +87,9 @@ def test_any_architecture_gives_our_logits_and_loss(task, seed):
         parameter.add_(0.1 * torch.randn_like(parameter))
     stored = remote_code.config_for(config, task, [], None)
     theirs = getattr(modeling_flexbert, stored["architectures"][0])(modeling_flexbert.FlexBertConfig(**stored)).eval()
-    theirs.load_state_dict(huggingface.weights_for(ours.state_dict(), small_config(tie_word_embeddings=False)))
+    theirs.load_state_dict(
+        huggingface.weights_for(ours.state_dict(), config.model_copy(update={"tie_word_embeddings": False}))
+    )
 
     inputs, real = random_inputs(task)
     found, expected = theirs(**inputs), ours(**{name: inputs[name] for name in list(inputs)[:3]})

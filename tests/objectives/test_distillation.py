@@ -122,3 +122,11 @@ def test_a_teacher_that_does_not_fit_is_refused(project, override, message):
     other.write_text(other.read_text().replace('"w7"', '"seven"'))
     with pytest.raises(UserError, match=message):
         flexbert.train("config.yaml", TEACHER, override)
+
+
+def test_a_resume_says_that_the_teacher_has_changed(project, caplog):
+    for steps in (1, 2):
+        assert "other weights" not in caplog.text
+        save(project, "teacher")
+        flexbert.train("config.yaml", TEACHER, f"max_duration={steps}ba")
+    assert "the teacher, teacher, has other weights" in caplog.text
