@@ -54,6 +54,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
     import_plug_ins(values.get("imports") or [], path.parent)
     config = parse(RunConfig, {key: value for key, value in values.items() if key in known}, path)
+    if not isinstance(source, Mapping):
+        config.remember_arguments(path, overrides)
     variables = {**values, "run_name": config.run_name}
     for key in _PATH_KEYS:
         setattr(config, key, _fill_placeholders(key, getattr(config, key), variables))

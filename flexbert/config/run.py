@@ -3,6 +3,9 @@
 import logging
 import os
 import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -66,6 +69,14 @@ class CompileOptions(Section):
     """The compiler's own options."""
     disable: bool = False
     """Do not compile."""
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """How a config was named. Two configs may be equal although that differs."""
+
+    file: str = field(default="CONFIG", compare=False)
+    overrides: tuple[str, ...] = field(default=(), compare=False)
 
 
 class RunConfig(Section):
@@ -170,6 +181,8 @@ class RunConfig(Section):
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
     loggers: LoggersConfig = Field(default_factory=LoggersConfig)
 
+    _arguments: _Arguments = _Arguments()
+
     @model_validator(mode="before")
     @classmethod
     def _give_a_task_its_loaders(cls, values: Any) -> Any:
@@ -242,6 +255,13 @@ class RunConfig(Section):
             if loader.corpus.suppress_masking:
                 raise ValueError(f"{name}.dataset.suppress_masking is for causal_lm. Remove it, or set that objective.")
         return self
+
+    def remember_arguments(self, path: Path, overrides: Sequence[str]) -> None:
+        self._arguments = _Arguments(str(path), tuple(overrides))
+
+    def command(self, name: str, *options: object) -> str:
+        """A line to paste, which gives another of our commands this very config."""
+        return shlex.join(["flexbert", name, self._arguments.file, *map(str, options), *self._arguments.overrides])
 
     def stall_limit(self, stage: str) -> tuple[str, float]:
         """The key that limits a stage, and its value."""

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from flexbert.config.model_section import DEFAULT_PRETRAINED, ModelSection
+from flexbert.config.model_section import DEFAULT_PRETRAINED
 from flexbert.config.run import RunConfig
 from flexbert.config.task import TaskConfig
 from flexbert.convert.stored import StoredModel
@@ -12,6 +12,7 @@ from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
 from flexbert.hub import from_the_hub
 from flexbert.model.tasks import LANGUAGE_MODELS
+from flexbert.training.pretrained import own_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads
 def settle_architecture(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredModel | None) -> None:
     section = config.model
     inherits = pretrained.config if pretrained else None
-    model = section.settle(inherits, None if inherits else _sizes_of_named_model(section))
+    model = section.settle(inherits, None if inherits else _sizes_of_named_model(config))
     if config.trains_a_decoder is not None:
         model.causal_mask = config.trains_a_decoder
     elif section.stated_causality:
@@ -70,17 +71,18 @@ def settle_head(config: RunConfig, task: TaskConfig, most_choices: int, pretrain
     model.problem_type = _PROBLEM_TYPES.get(task.kind, "single_label_classification")
 
 
-def _sizes_of_named_model(section: ModelSection) -> dict[str, Any]:
+def _sizes_of_named_model(config: RunConfig) -> dict[str, Any]:
     """As in upstream, `pretrained_model_name` gives the sizes that `model_config` leaves out."""
     from transformers import PretrainedConfig
 
+    section = config.model
     name = section.pretrained_name
     folder = Path(section.pretrained_name)
     is_only_a_tokenizer = folder.is_dir() and not (folder / "config.json").exists()
     if name.split("/")[-1] == DEFAULT_PRETRAINED or is_only_a_tokenizer or set(_SIZES) <= set(section.options):
         return {}
     try:
-        stored = from_the_hub("config", name, PretrainedConfig.get_config_dict)[0]
+        stored = from_the_hub("config", name, PretrainedConfig.get_config_dict, bool(own_checkpoint(config)))[0]
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot read the sizes of model.pretrained_model_name, {name}: {str(error).splitlines()[0]} "

@@ -14,6 +14,7 @@ from flexbert.config.section import suggest
 from flexbert.errors import UserError
 from flexbert.hub import from_the_hub
 from flexbert.progress import phase
+from flexbert.training.pretrained import own_checkpoint
 
 
 def load_hf_config(config: RunConfig, vocabulary: int) -> Any:
@@ -22,7 +23,7 @@ def load_hf_config(config: RunConfig, vocabulary: int) -> Any:
     name = config.model.pretrained_name
     try:
         load = partial(AutoConfig.from_pretrained, return_unused_kwargs=True, **config.model.options)
-        hf_config, unused = from_the_hub("config", name, load)
+        hf_config, unused = from_the_hub("config", name, load, bool(own_checkpoint(config)))
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load model.pretrained_model_name, {name}: {str(error).splitlines()[0]}") from None
     if unknown := sorted(unused.keys() & config.model.options.keys() - FlexBertConfig.no_effect):

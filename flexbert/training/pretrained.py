@@ -29,7 +29,7 @@ def open_pretrained(config: RunConfig) -> StoredModel | None:
     """A run that resumes has all it needs in its own checkpoint, so the original may be gone by then."""
     if not (source := config.model.pretrained_source):
         return None
-    if newest := _own_checkpoint(config):
+    if newest := own_checkpoint(config):
         stored = from_checkpoint(newest)
         if stored.config and config.algorithms.rope_schedule:  # the stored base is the scheduled one
             stored.config.rotary_emb_base = config.algorithms.rope_schedule.min_rope_theta
@@ -43,7 +43,7 @@ def open_pretrained(config: RunConfig) -> StoredModel | None:
 
 def _stored_tokenizer(config: RunConfig) -> dict[str, str] | None:
     """A checkpoint's copy of the tokenizer that the config names, so that a restart does not depend on the hub."""
-    checkpoint = _own_checkpoint(config)
+    checkpoint = own_checkpoint(config)
     if not checkpoint and config.load_path and (path := Path(config.load_path).expanduser()).exists():
         checkpoint = open_checkpoint(path)
     stored = checkpoint.flexbert_state if checkpoint else {}
@@ -52,7 +52,8 @@ def _stored_tokenizer(config: RunConfig) -> dict[str, str] | None:
     return stored["tokenizer"] if is_the_same else None
 
 
-def _own_checkpoint(config: RunConfig) -> Checkpoint | None:
+def own_checkpoint(config: RunConfig) -> Checkpoint | None:
+    """The one that this job will resume from, if it is a restart."""
     if not (config.run_folder and should_resume(config)):
         return None
     newest = next(whole_checkpoints(config.run_folder, verify=False), None)

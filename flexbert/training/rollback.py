@@ -61,7 +61,7 @@ def _advice(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunF
     if not config.task:
         other_way = "a higher spike_guard.max_rollbacks" if guard.rolls_back else "spike_guard.action=rollback"
         lines.append(
-            f"If the data is at fault (see `flexbert batch CONFIG --step {trouble.began}`), pass over it with "
+            f"If the data is at fault (see `{guard.batch_command(trouble.began)}`), pass over it with "
             f"skip_steps=[{trouble.began}-{trouble.clock.step}], or with {other_way}."
         )
     return "\n".join(lines)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
+from flexbert.ranks import world_size
 from flexbert.training.step import Step
 from flexbert.watch.spikes import Rollback, Spike, SpikeLog
 
@@ -66,7 +67,7 @@ class SpikeGuard:
 
     def __init__(self, config: RunConfig, overflows_are_normal: bool = False) -> None:
         self._overflows_are_normal = overflows_are_normal
-        self.options = config.spike_guard
+        self.options, self._command = config.spike_guard, config.command
         self.skips = self.options.action != "warn"
         self.rolls_back = self.options.action == "rollback" and bool(config.save_folder)
         if self.options.action == "rollback" and not self.rolls_back:
@@ -114,12 +115,16 @@ class SpikeGuard:
         usual = f", against {self._loss.level:,.4f} and {math.exp(self._norm.level):,.4f}" if self._loss.values else ""
         log.warning(
             f"A spike at step {step}: the loss is {loss:,.4f} and the gradient norm {norm:,.4f}{usual}. "
-            f"{'Its update is skipped. ' * self.skips}See its documents with `flexbert batch CONFIG --step {step}`."
+            f"{'Its update is skipped. ' * self.skips}See its documents with `{self.batch_command(step)}`."
         )
         ends_badly = clock.done >= 1 and (len(self._streak) >= _SPIKES_AT_THE_END or self._attempts_before(step))
         if len(self._streak) >= self.options.patience or (ends_badly and self.rolls_back):
             self._answer_a_lasting_spike(spike, clock)
         return {"spike": True} | ({"skipped": True} if self.skips else {})
+
+    def batch_command(self, step: int) -> str:
+        """Until a checkpoint records the batch-size warmup, the number of ranks decides it."""
+        return self._command("batch", "--step", step, *(["--world-size", world_size()] if world_size() > 1 else []))
 
     def plan_rollback(self, trouble: Trouble, restored: int) -> Rollback | None:
         """To a checkpoint of the step `restored`. None if going back is of no more use."""

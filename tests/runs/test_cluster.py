@@ -23,9 +23,9 @@ from flexbert.progress import activity
 from flexbert.ranks import check_torch_fits_the_card
 from flexbert.training import slow_ranks
 from flexbert.training.reporting import Reporter
-from tests.support import faults
+from tests.support import faults, jobs
 from tests.support.jobs import free_port, wait_until
-from tests.support.project import Project, command
+from tests.support.project import CONFIG, Project, command
 from tests.support.soak import ENDINGS, soak
 
 QUICK = ["eval_interval=0", "train_loader.num_workers=0", "device_train_microbatch_size=8"]
@@ -202,21 +202,29 @@ class Hub(BaseHTTPRequestHandler):
 
 
 def train_by_the_hub(folder, port):
+    import tests.support.preload  # noqa: F401
+
+    jobs.context = multiprocessing.get_context("fork")  # this process has done the imports already
     project = Project(folder)
+    (folder / "config.yaml").write_text(CONFIG.replace("    num_hidden_layers: 2\n", ""))
+    (folder / "tokenizer/config.json").write_text('{"num_hidden_layers": 2, "model_type": "bert"}')
+    named = ["model.tokenizer_name=our/tokenizer", "model.pretrained_model_name=our/sizes", "max_duration=1ba"]
     with ThreadingHTTPServer(("127.0.0.1", port), Hub) as hub:
         hub.folder, hub.is_busy = folder / "tokenizer", False
         threading.Thread(target=hub.serve_forever, daemon=True).start()
 
-        def requests_of(*settings, ranks=1):
+        def requests_of(*settings, ranks=1, forgets="hub"):
             hub.requests = 0
-            shutil.rmtree(folder / "hub", ignore_errors=True)
-            project.train(*QUICK, "model.tokenizer_name=our/model", "max_duration=1ba", *settings, ranks=ranks)
+            shutil.rmtree(folder / forgets, ignore_errors=True)
+            project.train(*QUICK, *named, *settings, ranks=ranks)
             return hub.requests
 
         assert requests_of("run_name=one") == requests_of("run_name=three", ranks=3) > 0
+        assert requests_of("run_name=three", "max_duration=2ba") > 0  # a new node has the sizes to ask for
         hub.is_busy = True
-        assert requests_of("run_name=three", "max_duration=2ba") == 0
-        assert requests_of("load_path=three", "reset_time=true") == 0
+        assert requests_of("run_name=three", "max_duration=3ba", forgets="hub/hub/models--our--tokenizer") == 0
+        sizes = "model.model_config.num_hidden_layers=2"
+        assert requests_of("load_path=three", "reset_time=true", sizes) == 0
 
 
 def test_a_node_asks_the_hub_once_and_a_restart_outlives_its_429s(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shlex
 import shutil
 from functools import partial
 from pathlib import Path
@@ -67,8 +68,10 @@ def test_a_lasting_shift_becomes_the_new_level_and_a_creeping_rise_is_caught(pro
 
 def test_a_loss_that_explodes_is_named_and_the_checkpoint_before_it_is_kept(project):
     project.train(*QUICK, "max_duration=4ba")
-    log = project.train(*QUICK, "optimizer.lr=50", "restart_override=true").log
-    assert "A spike at step 6" in log and "`flexbert batch CONFIG --step 6`" in log and "may have diverged" in log
+    log = project.train(*QUICK, "optimizer.lr=50", "restart_override=true", "global_train_batch_size=7").log
+    assert "A spike at step 6" in log and "may have diverged" in log
+    shown = command(*shlex.split(re.search(r"`flexbert (batch config.yaml --step 6 .*)`", log)[1]))
+    assert project.column("batch_digest")[5] in shown
     assert max(project.column("loss")) > 1000 and not marked(project, "skipped")
     assert project.checkpoints()[0] == 4 and math.isfinite(project.column("loss")[-1])
     project.train(*QUICK, "optimizer.lr=50", "restart_override=true", "max_duration=41ba")

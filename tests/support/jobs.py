@@ -13,8 +13,8 @@ import psutil
 
 PATIENCE = 180
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.support.preload"])
 _started = []
 
 
@@ -50,7 +50,7 @@ class Job:
             variables = {**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank, **(env or {})}
             self.log_paths.append(folder / "job-logs" / f"{time.time_ns()}-rank{rank}.log")
             self.log_paths[-1].touch()
-            process = _context.Process(target=_run_rank, args=(folder, arguments, variables, self.log_paths[-1], fault))
+            process = context.Process(target=_run_rank, args=(folder, arguments, variables, self.log_paths[-1], fault))
             process.start()
             self.processes.append(process)
         _started.append(self)
