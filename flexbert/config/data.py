@@ -239,9 +239,10 @@ class LoaderConfig(Section):
             raise ValueError("The batches must not depend on a device's memory. Give a number here, not auto.")
         return size
 
-    @model_validator(mode="after")
-    def _check_warmup(self) -> "LoaderConfig":
+    @property
+    def half_a_warmup(self) -> str | None:
         smallest = self.batch_size_warmup_min_size or self.batch_size_warmup_global_min_size
-        if self.batch_size_warmup_tokens and not smallest:
-            raise ValueError("batch_size_warmup_tokens needs batch_size_warmup_min_size. Set both or neither.")
-        return self
+        if bool(smallest) == bool(self.batch_size_warmup_tokens):
+            return None
+        missing = "batch_size_warmup_tokens" if smallest else "batch_size_warmup_min_size"
+        return f"The batch size has no warmup, as in upstream, because train_loader.{missing} is not set."

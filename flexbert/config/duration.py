@@ -43,10 +43,18 @@ class Duration:
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return core_schema.no_info_plain_validator_function(
-            cls.parse,
+            _with_its_unit,
             json_schema_input_schema=core_schema.union_schema([core_schema.str_schema(), core_schema.int_schema()]),
             serialization=core_schema.to_string_ser_schema(),
         )
+
+
+def _with_its_unit(value: object) -> Duration:
+    if type(value) is int and value > 0:
+        raise ValueError(
+            f"{value} has no unit. Write {value}ba for steps, {value}tok for tokens or {value}ep for epochs."
+        )
+    return Duration.parse(value)
 
 
 def _not_wall_time(duration: Duration) -> Duration:

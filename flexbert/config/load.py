@@ -6,7 +6,6 @@ import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,46 +13,43 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from flexbert.config.data import DatasetConfig, LoaderConfig
-from flexbert.config.model import FlexBertConfig
-from flexbert.config.model_section import ModelSection
-from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
+from flexbert.config.limits import TEXT_LOADER, check_depth, check_expansion
 from flexbert.config.plugins import import_plug_ins
 from flexbert.config.run import RunConfig
-from flexbert.config.section import Section, parse
+from flexbert.config.section import parse, suggest
+from flexbert.config.variables import KNOWN_KEYS, aliased_keys, check_unused_key, references_in
 from flexbert.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _PATH_KEYS = ("save_folder", "load_path")
-_SECTIONS: dict[str, type[Section]] = {
-    "model": ModelSection,
-    "model.model_config": FlexBertConfig,
-    "train_loader": LoaderConfig,
-    "train_loader.dataset": DatasetConfig,
-    "optimizer": OptimizerConfig,
-    "scheduler": SchedulerConfig,
-}
+# Paths and names, which YAML would turn from 1e-3 into 0.001, and from 010 into 8.
+_TEXT_KEY = re.compile(
+    r"(run_name|save_folder|load_path|extends|inputs|out|tokenizer|text|columns|(eval_)?data_(local|remote)"
+    r"|model\.(pretrained_checkpoint|pretrained_model_name|tokenizer_name)|init_from_checkpoint\.checkpoint_\w+"
+    r"|\w+_loader\.dataset\.(streams\..+\.)?(local|split)|task\.(train|eval(\..+)?|text\w*|label\w*|columns))"
+)
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
     """From a file, or from its content. Modules under `imports` are imported, so that their plug-ins can be named."""
-    if isinstance(source, Mapping):
-        path, written = Path("The config"), _from_mapping(source)
-    else:
-        path, written = Path(source), read_yaml(Path(source))
-    written = _with_parents(written, path)
+    path = Path("The config") if isinstance(source, Mapping) else Path(source)
+    written, used_in_files = _with_parents(source if isinstance(source, Mapping) else None, path)
     keys_in_file = set(written)
     _apply_overrides(written, overrides)
     values = resolve(written, path)
 
-    known = {*RunConfig.model_fields, *RunConfig.no_effect}
-    referenced = set(re.findall(r"\{(\w+)", str(OmegaConf.to_container(written))))
-    for key in sorted(map(str, set(values) - known - referenced)):
-        _check_unused_key(key, known, path, in_file=key in keys_in_file)
+    # A variable that a file refers to is no mistake, even if that reference has been overridden since.
+    used = references_in(OmegaConf.to_container(written))
+    overridden = {re.split(r"[.=]", override)[0] for override in overrides}
+    for key in sorted(set(values) - KNOWN_KEYS - used - (used_in_files - overridden), key=str):
+        if key in used_in_files:
+            log.warning(f"Nothing uses the top-level key '{key}'.")
+        else:
+            check_unused_key(str(key), values[key], path, in_file=key in keys_in_file)
 
     import_plug_ins(values.get("imports") or [], path.parent)
-    config = parse(RunConfig, {key: value for key, value in values.items() if key in known}, path)
+    config = parse(RunConfig, {key: value for key, value in values.items() if key in KNOWN_KEYS}, path)
     if not isinstance(source, Mapping):
         config.remember_arguments(path, overrides)
     variables = {**values, "run_name": config.run_name}
@@ -61,6 +57,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         setattr(config, key, _fill_placeholders(key, getattr(config, key), variables))
     if config.model.name != "hf_bert" and not config.model.pretrained_source:
         config.model.settle()
+    if problem := config.train_loader.half_a_warmup:
+        log.warning(problem)
     return config
 
 
@@ -68,42 +66,85 @@ def read_yaml(path: Path) -> DictConfig:
     os.environ.setdefault("OMEGACONF_MAX_YAML_EXPANDED_NODES", "200000")  # its own limit allows 1,200 streams
     try:
         raw = path.read_bytes()
+        check_depth(raw, path)
         content = OmegaConf.load(io.BytesIO(raw))  # YAML's own reader knows UTF-8, UTF-16 and their marks
     except yaml.reader.ReaderError as error:
         line = raw[: error.position].count(b"\n") + 1
         raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
     except yaml.YAMLError as error:
-        detail = " ".join(str(error).replace('in "<file>", ', "at ").split())
+        detail = " ".join(re.sub(r'in "<[\w ]+>", ', "at ", str(error)).split())
         hint = " Indent with spaces, not tabs." if b"\t" in raw else ""
         raise UserError(f"{path} is not valid YAML: {detail}.{hint}") from None
     except (OSError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read the config {path}: {_reason(error)}") from None
     if not isinstance(content, DictConfig) or not content:
         raise UserError(f"{path} holds no `key: value` lines. Is it the config that you meant?")
+    _keep_as_typed(content, yaml.load(raw, TEXT_LOADER))
     return content
+
+
+def _keep_as_typed(content: DictConfig, typed: Any, key: str = "") -> None:
+    if isinstance(typed, dict):
+        for name, value in typed.items():
+            _keep_as_typed(content, value, f"{key}.{name}" if key else name)
+    elif _TEXT_KEY.fullmatch(key):
+        places = {f"{key}[{at}]": each for at, each in enumerate(typed)} if isinstance(typed, list) else {key: typed}
+        for place, text in places.items():
+            may_be_misread = re.fullmatch(r"(?i)[-+.\d][-+.:\w]*|yes|no|on|off", str(text))
+            if may_be_misread and isinstance(OmegaConf.select(content, place), int | float):
+                OmegaConf.update(content, place, text)
 
 
 def _from_mapping(values: Mapping[str, Any]) -> DictConfig:
     try:
         plain = OmegaConf.to_container(values) if isinstance(values, DictConfig) else dict(values)
         return OmegaConf.create(json.loads(json.dumps(plain, default=os.fspath)))
-    except (TypeError, OmegaConfBaseException) as error:
+    except (TypeError, RecursionError, OmegaConfBaseException) as error:
         raise UserError(f"A config holds only numbers, text, paths, lists and dicts ({_reason(error)}).") from None
 
 
-def _with_parents(written: DictConfig, path: Path, children: tuple[Path, ...] = ()) -> DictConfig:
-    """`extends` names another config, relative to this one, whose keys this one overrides."""
+def _with_parents(
+    content: Mapping[str, Any] | None, path: Path, children: tuple[Path, ...] = ()
+) -> tuple[DictConfig, set[str]]:
+    """`extends` names another config, relative to this one, whose keys this one overrides.
+
+    With the merged config come the top-level keys that any of them refers to.
+    """
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Remove one `extends`.")
+    written = read_yaml(path) if content is None else _from_mapping(content)
+    used = references_in(OmegaConf.to_container(written)) | aliased_keys(path.read_bytes() if content is None else b"")
     if not (parent := written.pop("extends", None)):
-        return written
-    parent_path = path.parent / str(parent)
-    merged = _with_parents(read_yaml(parent_path), parent_path, (*children, path.resolve()))
+        return written, used
+    merged, used_above = _with_parents(None, path.parent / str(parent), (*children, path.resolve()))
     try:
-        merged.merge_with(written)
+        _merge(merged, written)
     except (OmegaConfBaseException, TypeError) as error:
         raise UserError(f"{path} does not fit over {parent}: {_reason(error)}") from None
-    return merged
+    return merged, used | used_above
+
+
+def _merge(base: DictConfig, change: DictConfig) -> None:
+    """A stream or an evaluation set that `change` sets to null is removed."""
+    removed = []
+    for key in ("train_loader.dataset.streams", "eval_loader.dataset.streams", "task.eval"):
+        given = _as_written(change, key)
+        if (names := [name for name in given if given[name] is None]) and (inherited := _as_written(base, key)):
+            if unknown := [name for name in names if name not in inherited]:
+                raise UserError(
+                    f"{key} has no '{unknown[0]}' to remove. {suggest(str(unknown[0]), map(str, inherited))}"
+                )
+            removed += [(key, name) for name in names]
+    base.merge_with(change)
+    for key, name in removed:
+        del OmegaConf.select(base, key)[name]
+
+
+def _as_written(config: DictConfig, key: str) -> dict[Any, Any]:
+    value: Any = OmegaConf.to_container(config)
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
 
 
 def literal(value: Any) -> Any:
@@ -123,6 +164,7 @@ def with_overrides(values: Mapping[Any, Any], overrides: Sequence[str]) -> dict[
 
 def resolve(written: DictConfig, origin: object) -> dict[str, Any]:
     """Fill in each `${variable}`."""
+    check_expansion(cast(dict[str, Any], OmegaConf.to_container(written)), origin)
     try:
         return cast(dict[str, Any], OmegaConf.to_container(written, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
@@ -137,19 +179,13 @@ def _apply_overrides(written: DictConfig, overrides: Sequence[str]) -> None:
         if not re.match(r"\w[^=\s]*=", override):
             raise UserError(f"Cannot read the argument {override!r}. Write overrides as key=value.")
         try:
-            written.merge_with(OmegaConf.from_dotlist([override]))
+            key, typed = override.split("=", 1)
+            check_depth(f"{'[' * key.count('.')}{']' * key.count('.')}", key[:40])
+            check_depth(typed, key)
+            _keep_as_typed(change := OmegaConf.from_dotlist([override]), yaml.load(typed, TEXT_LOADER), key)
+            _merge(written, change)
         except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
             raise UserError(f"Cannot apply {override!r}: {_reason(error)}") from None
-
-
-def _check_unused_key(key: str, known: set[str], path: object, in_file: bool) -> None:
-    """A top-level key may be a variable. One that nothing uses is more likely a mistake."""
-    if close := get_close_matches(key.lower(), [*known, "extends"], n=1, cutoff=0.8):
-        raise UserError(f"{path}: Unknown key '{key}'. Did you mean '{close[0]}'?")
-    homes = [name for name, section in _SECTIONS.items() if key in section.model_fields]
-    if homes and not in_file:
-        raise UserError(f"Nothing in {path} uses '{key}'. Did you mean '{homes[0]}.{key}'?")
-    log.warning(f"Nothing uses the top-level key '{key}'.")
 
 
 def _fill_placeholders(key: str, template: str | None, variables: dict[str, Any]) -> str | None:

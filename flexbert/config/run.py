@@ -197,6 +197,7 @@ class RunConfig(Section):
     def _point_out_a_bare_number(cls, value: Any, info: ValidationInfo) -> Any:
         if type(value) is int and value > 0:
             log.warning(f"{info.field_name} has no unit, so it means {value} epochs. For steps, write {value}ba.")
+            return f"{value}ep"  # as Composer reads these four, and no other duration
         return value
 
     @field_validator("max_duration")

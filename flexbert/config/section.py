@@ -12,6 +12,18 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Switch = Annotated[bool, BeforeValidator(lambda value: False if value is None else value)]
 SectionT = TypeVar("SectionT", bound="Section")
 
+_FROM_TRANSFORMERS = {  # its ModernBERT's options that are not spelt like ours
+    "global_rope_theta": "rotary_emb_base",
+    "local_rope_theta": "local_attn_rotary_emb_base",
+    "local_attention": "sliding_window",
+    "norm_eps": "norm_kwargs.eps",
+    "norm_bias": "norm_kwargs.bias",
+    "attention_bias": "attn_qkv_bias",
+    "classifier_pooling": "pooling_type",
+    "classifier_activation": "head_class_act",
+    "embedding_dropout": "embed_dropout_prob",
+}
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -70,9 +82,17 @@ def parse(section: type[SectionT], values: Any, origin: object, within: str = ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    if close := get_close_matches(word, list(known), n=1, cutoff=0.7):
+    known = list(known)
+    translated = [name for name in [_FROM_TRANSFORMERS.get(word, "")] if name.split(".")[0] in known]
+    if close := translated or with_the_same_words(word, known) or get_close_matches(word, known, n=1, cutoff=0.7):
         return f"Did you mean '{close[0]}'?"
     return "Remove it, or look up its name in docs/config.md."
+
+
+def with_the_same_words(key: str, known: Iterable[str], at_least: int = 2) -> list[str]:
+    """The names that have all of its words, in any order; the shortest first."""
+    words = set(key.split("_"))
+    return sorted((name for name in known if len(words) >= at_least and words <= set(name.split("_"))), key=len)
 
 
 def _describe(problem: Any, within: str) -> str:

@@ -29,6 +29,11 @@ from tests.support.project import CONFIG
         ("load_path=a/{stage}/b", "no top-level key 'stage'"),
         ("save_folder=null", "autoresume needs a save_folder"),
         ("--seed", "key=value"),
+        ("model.model_config.rotary_emb_base_local=1e4", "Did you mean 'local_attn_rotary_emb_base'"),
+        ("model.model_config.local_attention=64", "Did you mean 'sliding_window'"),
+        ("scheduler.t_warmup=100", "scheduler.t_warmup: 100 has no unit. Write 100ba"),
+        ("algorithms.ema.half_life=100", "100 has no unit"),
+        pytest.param("seed=" + "[" * 300 + "]" * 300, "limit of 32 levels", id="brackets"),
     ],
 )
 def test_a_mistake_names_its_key_and_fix(project, override, message):
@@ -107,3 +112,75 @@ def test_a_duration_with_no_unit_is_epochs_and_is_pointed_out(project, caplog):
     assert [record.message for record in caplog.records] == [
         "max_duration has no unit, so it means 40 epochs. For steps, write 40ba."
     ]
+
+
+def with_lines(project, lines, *overrides):
+    (project.folder / "more.yaml").write_text(f"{CONFIG}\n{lines}\n")
+    return load_config("more.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("skip_batches_in_range: {ranges: [[1, 2]]}", "section 'skip_batches_in_range'.*skip_steps"),
+        ("curriculum: [{until: 5}]", "section 'curriculum'"),
+        ("sliding_window: 64", "Did you mean 'model.model_config.sliding_window'"),
+        ("MLM-Probability: 0.5", "Did you mean 'train_loader.dataset.mlm_probability'"),
+        ("rotary_emb_base_local: 1e4", "model_config.local_attn_rotary_emb_base"),
+        ("model_config: {hidden_size: 8}", "Did you mean"),
+        ("optimizer.lr: 1e-4", "nest each of its parts"),
+    ],
+)
+def test_a_top_level_key_that_was_meant_to_do_something_is_refused(project, lines, message):
+    with pytest.raises(UserError, match=message):
+        with_lines(project, lines)
+
+
+def test_other_variables_load(project, caplog):
+    lines = "owner: me\nlr: 3\nshared: &size {n: 1}\ncopy: ${sizes.n}\nsizes: *size\nsplit: a\nseed: ${oc.select:copy}"
+    config = with_lines(project, f"{lines}\nload_path: ${{split}}", "load_path=b", "train_loader.dataset.max_seq_len=9")
+    assert (config.seed, config.load_path) == (1, "b")
+    assert [message.split("'")[1] for message in caplog.messages] == ["lr", "owner"]
+
+
+def test_paths_and_names_stay_as_they_were_typed(project):
+    config = with_lines(project, "load_path: 1.10", "run_name=1e-3", "train_loader.dataset.split=010", "seed=010")
+    assert (config.load_path, config.save_folder, config.train_loader.dataset.split) == ("1.10", "1e-3", "010")
+    task = project.config("task={train: [2.50, a], eval: 1_0, label_names: [no, yes]}").task
+    assert (task.train, task.eval, task.label_names) == (["2.50", "a"], {"default": ["1_0"]}, ["no", "yes"])
+
+
+def test_null_removes_an_inherited_stream(project):
+    streams = "train_loader: {dataset: {streams: {%s}}}"
+    (project.folder / "both.yaml").write_text("extends: config.yaml\n" + streams % "en: {split: a}, de: {}, fr: ")
+    (project.folder / "fewer.yaml").write_text("extends: both.yaml\n" + streams % "en: null")
+    assert list(load_config("fewer.yaml").train_loader.dataset.streams) == ["de", "fr"]
+    assert list(load_config("fewer.yaml", ["train_loader.dataset.streams.de=null"]).train_loader.dataset.streams) == [
+        "fr"
+    ]
+    with pytest.raises(UserError, match="no 'eng' to remove. Did you mean 'en'"):
+        load_config("both.yaml", ["train_loader.dataset.streams.eng=null"])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "a0: x\n" + "\n".join(f"a{n + 1}: [{', '.join([repr(f'${{a{n}}}')] * 9)}]" for n in range(12)),
+        "a0: x\n" + "\n".join(f"a{n + 1}: {f'${{a{n}}}' * 9}" for n in range(12)),
+        "b:\n  a0: x\n" + "\n".join(f"  a{n + 1}: {f'${{oc.select:.a{n}}}' * 9}" for n in range(12)),
+        "a0: x\n" + "\n".join(f"a{n + 1}: ${{a{n}}}" for n in reversed(range(500))),
+        "a0: &a0 x\n" + "\n".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12)),
+        "a: " + "[" * 100_000 + "]" * 100_000,
+        "a: " + "${" * 300 + "b" + "}" * 300,
+    ],
+    ids=["lists", "strings", "relative", "chain", "aliases", "brackets", "variables"],
+)
+def test_a_config_past_a_limit_is_refused(project, lines):
+    with pytest.raises(UserError, match="limit of"):
+        with_lines(project, lines)
+
+
+def test_half_a_warmup_is_none_and_is_pointed_out(project, caplog):
+    assert project.batch(1, "train_loader.batch_size_warmup_min_size=null")["tokens"] > 7 * 32
+    project.config("train_loader.batch_size_warmup_min_size=null")
+    assert "no warmup, as in upstream, because train_loader.batch_size_warmup_min_size is not set" in caplog.text

@@ -89,6 +89,10 @@ def _why_no_dataset(folder: Path) -> str:
     splits = sorted(path.parent.name for path in near.glob(f"*/{INDEX_NAME}"))
     if (folder / ".progress").exists() or (folder.parent / ".progress").exists():
         fix = "`flexbert prepare` has not finished there: run it again."
+    elif folder.name == "validation" and (near / "prepared.json").exists():
+        fix = "`flexbert prepare` held out no text. Prepare it again, into a new --out, with a larger --validation."
+    elif splits == ["train"] and folder.name.startswith(("val", "eval", "dev", "test")):
+        fix = f"{near} holds only training data. Point `local` and `split` at data that is held out."
     elif splits:
         fix = f"{near} holds the splits {', '.join(splits[:8])}: set the dataset's `split` to one of them."
     elif not near.exists() and not folder.is_absolute():
