@@ -6,6 +6,7 @@ import struct
 import tempfile
 import unicodedata
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -24,7 +25,7 @@ def translations(language):
         count, _, table = struct.unpack_from("<3I", content, 8)
         for size, start in struct.iter_unpack("<2I", content[table + 8 : table + 8 * count]):
             found += content[start : start + size].decode(errors="replace").split("\0")
-    return found
+    return [text for text, end in zip(found, accumulate(map(len, found)), strict=True) if end <= CHARACTERS]
 
 
 def frequent_words(texts):
@@ -39,15 +40,13 @@ def main():
     for language, own in texts.items():
         Path(f"{language}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in own))
     weights = ",".join("1" * len(texts))
-    train([f"{name}.jsonl" for name in texts], Path("out"), max_characters=CHARACTERS * len(texts), weights=weights)
+    train([f"{name}.jsonl" for name in texts], Path("out"), weights=weights)
     tokenizer = Tokenizer.from_file("out/tokenizer.json")
     for language, own in texts.items():
         whole = sum(len(tokenizer.encode(f" {word}", add_special_tokens=False)) == 1 for word in frequent_words(own))
         decoded = tokenizer.decode_batch([each.ids for each in tokenizer.encode_batch_fast(own)])
         changed = sum(before != after for before, after in zip(own, decoded, strict=True))
-        print(
-            f"{language}: {whole} of the {FREQUENT} most frequent words are whole; {changed} of {len(own):,} texts change"
-        )
+        print(f"{language}: {whole} of the top {FREQUENT} words are whole; {changed} of {len(own):,} texts change")
     train(["hi.jsonl"], Path("extended"), vocab_size=50368 + 2000, extend="answerdotai/ModernBERT-base")
 
 

@@ -119,6 +119,11 @@ def phase(name: str, total: int | None = None, unit: str = "", stage: str | None
     log.info(f"{name} took {format_seconds(time.monotonic() - started)}")
 
 
+def format_bytes(size: float) -> str:
+    unit, name = next(each for each in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (0, "kB")) if size >= each[0])
+    return f"{size / (unit or 1e3):,.1f} {name}"
+
+
 def format_seconds(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"

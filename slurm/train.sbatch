@@ -29,7 +29,9 @@ ask() {
   return 1
 }
 field() { sed -n "s/.*\b$1=\([^ ]*\).*/\1/p" | head -n 1; }
-job_field() { ask scontrol show job "$SLURM_JOB_ID" | field "$1"; }
+# One task of an array has the array's own id, by which it would requeue them all.
+job_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+job_field() { ask scontrol show job "$job_id" | field "$1"; }
 
 # ---- Environment: load modules, and put flexbert's `composer` on the PATH.
 checkout=$(dirname "$(job_field Command)")/..
@@ -85,7 +87,7 @@ code=1
 exited 3 && code=3
 exited 5 && code=5
 
-job=$(ask scontrol show job "$SLURM_JOB_ID") || finish $code "Slurm does not answer. Submit the job again to go on."
+job=$(ask scontrol show job "$job_id") || finish $code "Slurm does not answer. Submit the job again to go on."
 state=$(field JobState <<<"$job")
 [[ $state =~ ^(RUNNING|TIMEOUT|PREEMPTED)$ || $(field Reason <<<"$job") == TimeLimit ]] ||
   finish $code "Slurm has cancelled or requeued the job itself ($state)."
@@ -113,6 +115,6 @@ fi
 
 say "Exit code $code. Requeueing."
 trap '' TERM # a requeue sends it, and only a pending job's nodes can be changed
-ask scontrol requeue "$SLURM_JOB_ID" >/dev/null || finish $code "Slurm did not requeue the job. Submit it again to go on."
-[[ $excluded ]] && ask scontrol update JobId="$SLURM_JOB_ID" ExcNodeList="$(paste -sd, <<<"$excluded")" >/dev/null
+ask scontrol requeue "$job_id" >/dev/null || finish $code "Slurm did not requeue the job. Submit it again to go on."
+[[ $excluded ]] && ask scontrol update JobId="$job_id" ExcNodeList="$(paste -sd, <<<"$excluded")" >/dev/null
 exit $code

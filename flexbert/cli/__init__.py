@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from flexbert.cli import bench, data, finetune, inspect, models, prepare, runs
+from flexbert.cli import bench, data, experiments, finetune, inspect, models, prepare, runs
 from flexbert.errors import exit_on_error
 from flexbert.progress import log_to_stderr
 
@@ -17,7 +17,8 @@ app = typer.Typer(
 )
 
 _COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Training": [runs.demo, runs.init, runs.train, runs.doctor, runs.status, runs.report, bench.bench],
+    "Training": [runs.demo, runs.init, runs.train, runs.doctor, runs.status, bench.bench],
+    "Experiments": [experiments.plan, experiments.sweep, experiments.report],
     "Data": [prepare.prepare, prepare.tokenizer, data.index, data.batch],
     "Models": [inspect.inspect, models.export, models.average],
     "Fine-tuning": [finetune.finetune, finetune.predict, finetune.evaluate],

@@ -65,8 +65,8 @@ def doctor(config: Config, overrides: Overrides = None) -> None:
 
     settings = load_config(config, overrides or [])
     with quick_imports():
+        from flexbert.preflight.doctor import Doctor
         from flexbert.ranks import world_size
-        from flexbert.training.doctor import Doctor
 
     findings = Doctor(settings).examine()
     for (topic, finding), ranks in findings.items():
@@ -98,14 +98,3 @@ def status(run_folder: RunFolder, as_json: Json = False) -> None:
         print(f"Rollbacks: {len(rollbacks)}. The last {Rollback(**rollbacks[-1])}")
     if "last_report" in found:
         print(f"The last stall or crash is described in {found['last_report']}")
-
-
-def report(
-    run_folder: RunFolder,
-    out: Annotated[Path | None, Option(help="A .png, .svg or .pdf; report.png in the run's folder by default.")] = None,
-) -> None:
-    """Plot a run's loss, learning rate and throughput, with its restarts, spikes and rollbacks."""
-    from flexbert.watch.plots import plot_run
-
-    plot_run(run_folder, out := out or run_folder / "report.png")
-    print(out)

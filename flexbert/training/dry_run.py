@@ -46,12 +46,11 @@ class DryRun:
         """A collective."""
         if config.device_train_microbatch_size != "auto":
             return config.device_train_microbatch_size
-        most = math.ceil(config.global_train_batch_size / world_size()) + 1  # a rank may get a little more
         if self.device.type == "cuda":
             with phase("Finding the largest microbatch that fits"):
-                size = min(gather(self.search_memory(most)))
+                size = min(gather(self.search_memory(_most_rows(config, world_size()))))
         else:
-            size = min(most, max(1, _CPU_MICROBATCH_TOKENS // self.max_seq_len))
+            size = cpu_microbatch_size(config, self.max_seq_len, world_size())
         if not size:
             raise UserError(
                 f"Not even one document of {self.max_seq_len} tokens fits on the GPU. "
@@ -88,6 +87,14 @@ class DryRun:
         state = deepcopy(objective.state_dict())
         module.train()(StepBatch.single(self.collate.filler(lengths)), self.device)["loss"].backward()
         objective.load_state_dict(state)
+
+
+def cpu_microbatch_size(config: RunConfig, max_seq_len: int, ranks: int) -> int:
+    return min(_most_rows(config, ranks), max(1, _CPU_MICROBATCH_TOKENS // max_seq_len))
+
+
+def _most_rows(config: RunConfig, ranks: int) -> int:
+    return math.ceil(config.global_train_batch_size / ranks) + 1  # a rank may get a little more than its share
 
 
 def largest(fits: Callable[[int], bool], most: int) -> int:

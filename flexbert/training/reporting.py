@@ -1,6 +1,7 @@
 """Making each step's record, and handing it to the callbacks, the console, `metrics.jsonl` and the loggers."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -97,6 +98,8 @@ class Reporter:
         if batch.step > step.before.step + 1:
             log.info(f"Passed over steps {step.before.step + 1} to {batch.step - 1}, by skip_steps or a rollback.")
         run.step, run.tokens = clock.step, clock.tokens
+        if not math.isfinite(figures["grad_norm"]):  # fp16 overflows now and then, and JSON has no word for that
+            del figures["grad_norm"]
         run.metrics = {
             "step": clock.step,
             "tokens": clock.tokens,

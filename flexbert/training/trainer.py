@@ -181,7 +181,7 @@ class Trainer:
         cancel = ~(tally["loss"] + norm).isfinite() | (tally["targets"] == 0) | (tally["failed"] > 0)
         update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
         state.loss_scale.update(overflowed=~norm.isfinite())
-        figures = self.reporter.measure(batch.step) | {"norm": norm, "spike": spike}
+        figures = self.reporter.measure(batch.step) | {"grad_norm": norm, "spike": spike}
         state.optimizer.zero_grad()
 
         state.clock = self.run_plan.clock_after(before, batch, self.config.count_padding_tokens)
@@ -202,7 +202,7 @@ class Trainer:
         if self.saver and any(step.tally.by_rank()["saved"]):
             self.saver.is_writing = False
             self.reporter.after_save()
-        figures |= state.guard.observe(step, figures.pop("norm"), bool(figures.pop("spike")), figures["loss"])
+        figures |= state.guard.observe(step, figures["grad_norm"], bool(figures.pop("spike")), figures["loss"])
         if state.guard.trouble:
             return
         self.slow_ranks.observe(step)

@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import IO, Any
 
 from flexbert.errors import FlexBertError
@@ -41,6 +43,12 @@ def read_backwards(folder: Path) -> Iterator[dict[str, Any]]:
     if (folder / NAME).exists():
         with (folder / NAME).open("rb") as file:
             yield from (record for _, record in _backwards(file))
+
+
+def recent_speed(folder: Path) -> float | None:
+    """In tokens a second. It is a median, since a job's first steps are slow."""
+    speeds = [record["tokens_per_second"] for record in islice(read_backwards(folder), 100)]
+    return median(speeds) if speeds else None
 
 
 def _backwards(file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:

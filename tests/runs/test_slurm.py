@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.experiments.test_sweep import SWEEP, finish_the_first_of
 from tests.support.jobs import processes_in, wait_until
-from tests.support.project import BIN, NO_DROPOUT, ROOT
+from tests.support.project import BIN, NO_DROPOUT, ROOT, command
 
 LONG_RUN = ["max_duration=250ba", "save_interval=25ba", "eval_interval=100ba", "device_train_microbatch_size=8"]
 pytestmark = pytest.mark.slurm
@@ -146,6 +147,21 @@ def test_a_job_array_shares_the_preparation_of_data(project):
     assert len(NoStreamingDataset(project.folder / "made/train")) == 3 * 999
 
 
+def test_a_sweep_submits_what_is_left_as_an_array_which_writes_the_report(project):
+    arguments = [*SWEEP, "seed=1,2", "--slurm", ROOT / "slurm/train.sbatch"]
+    assert "sbatch refused the array" in command(*arguments, "--sbatch", "--partition=nowhere", code=2)
+    assert not Path("sweep").exists()
+    finish_the_first_of("seed=1,2")
+    assert "Submitted 1 of 2 runs" in command(*arguments, "--sbatch", "--nodes=1")
+    job = Path("sweep/array.job").read_text()
+    assert f"scancel {job}" in command(*arguments, code=2)
+    wait_until(lambda: not run("squeue", "--noheader", "--jobs", job), "the array", patience=300, pause=0.5)
+    (log,) = Path("sweep").glob("slurm-*.out")
+    assert log.name == f"slurm-{job}_1.out" and "The run has finished." in log.read_text()
+    assert f"{project.column('loss', 'sweep/seed=2')[-1]:.4f}" in Path("sweep/report.txt").read_text()
+    assert Path("sweep/report.png").exists()
+
+
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     """For tests of the script alone: puts a shell script on the PATH, and returns a copy of train.sbatch."""
@@ -170,6 +186,16 @@ def test_the_ranks_get_the_nodes_gpus_and_the_scripts_variables(stand_in, option
     job = Submitted("config.yaml", script=script, options=["--partition=gpu", option])
     job.ended(restarts=0, phrase="The run has finished.")
     assert "--nproc 2 on 0,1 of 2" in job.output
+
+
+def test_a_task_of_an_array_requeues_only_itself(stand_in):
+    # The last task has the array's own id.
+    script = stand_in(
+        "composer", f"echo $SLURM_ARRAY_TASK_ID >>starts; ((SLURM_ARRAY_TASK_ID <= SLURM_RESTART_COUNT)) && {FINISH}"
+    )
+    job = Submitted("config.yaml", script=script, options=["--array=0-1"])
+    wait_until(lambda: not run("squeue", "--noheader", "--jobs", job.id), lambda: job.output, pause=0.5)
+    assert sorted(Path("starts").read_text().split()) == ["0", "1", "1"]
 
 
 def test_a_scontrol_that_times_out_is_asked_again(stand_in):

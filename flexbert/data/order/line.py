@@ -11,7 +11,7 @@ import numpy as np
 
 from flexbert.data.hashing import draw, key_of
 from flexbert.data.order.unseen import UnseenDocuments
-from flexbert.data.storage.index import BLOCK, Cut, LengthIndex
+from flexbert.data.storage.index import BLOCK, Cut, LengthIndex, Size
 
 WINDOW_BLOCKS = 1024
 PIECE_BITS = 24
@@ -40,6 +40,7 @@ class _Epoch(NamedTuple):
     number: int
     blocks: np.ndarray  # [windows, blocks in a window]; past the last block where a window has fewer
     starts: np.ndarray  # [windows + 1] offsets in the epoch
+    before: np.ndarray  # [2, windows + 1]: the epoch's tokens and samples before each window
 
 
 class _Window(NamedTuple):
@@ -100,6 +101,18 @@ class Line:
     def next_start(self, offset: int) -> int:
         return int(self.spans(offset, offset)[1][0])
 
+    def size_before(self, offset: int) -> Size:
+        """Of the samples that start before it, without listing them."""
+        epoch, offset = divmod(offset, self.epoch_size)
+        is_limited = self.epoch_size < self._whole_size  # then no two epochs hold the same samples
+        total = np.array([self.tokens, self.samples]) * (0 if is_limited else epoch)
+        for number in range(0 if is_limited else epoch, epoch + bool(offset)):
+            end = offset if number == epoch else self.epoch_size
+            window = self._window_at(number, end)
+            taken = window.lengths[: window.starts.searchsorted(end)]
+            total += self._epoch(number).before[:, window.place[1]] + [taken.sum(dtype=np.int64), len(taken)]
+        return Size(*total.tolist())
+
     def start_of(self, epoch: int) -> int:
         return epoch * self.epoch_size + int(self._epoch(epoch).starts[0])
 
@@ -118,7 +131,6 @@ class Line:
         totals = self.index.block_totals(self.order.cut)
         if self.unseen and self.unseen.epoch == number:
             totals = self.unseen.block_totals(self.index, self.order.cut)
-        block_sizes = totals[0 if self.order.sequence_packing else 1]
         count = totals.shape[1]
         windows = -(-count // self.window_blocks)
         if self.order.shuffle:
@@ -129,8 +141,9 @@ class Line:
             blocks = (ranks + strata[:, :1]).T
         else:
             blocks = np.arange(windows * self.window_blocks).reshape(windows, -1)
-        sizes = np.concatenate([block_sizes, np.zeros(blocks.size - count, np.int64)])[blocks].sum(axis=1)
-        self._last_epoch = _Epoch(number, blocks, np.cumsum([self._whole_size - sizes.sum(), *sizes]))
+        sizes = np.pad(totals, [(0, 0), (0, blocks.size - count)]).take(blocks, axis=1).sum(axis=2)
+        before = np.column_stack([[self.tokens, self.samples] - sizes.sum(axis=1), sizes]).cumsum(axis=1)
+        self._last_epoch = _Epoch(number, blocks, before[0 if self.order.sequence_packing else 1], before)
         return self._last_epoch
 
     def _window_at(self, epoch: int, offset: int) -> _Window:

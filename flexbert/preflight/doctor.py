@@ -20,6 +20,7 @@ from flexbert.data.order.plan import Plan, first_phase
 from flexbert.errors import FlexBertError
 from flexbert.kernels.select import choose_kernels
 from flexbert.parallel import usable_cores
+from flexbert.preflight.forecast import Forecast, nearest_existing
 from flexbert.progress import format_seconds, phase
 from flexbert.ranks import connect, gather, local_world_size, peer_to_peer_hint, rank, sum_over_ranks, world_size
 from flexbert.training.inputs import Inputs, open_inputs
@@ -27,6 +28,7 @@ from flexbert.training.modeling import dtype_on, new_model, new_objective
 from flexbert.training.parallel import mesh_shape
 from flexbert.training.run_plan import plan_run
 from flexbert.training.trackers import check_trackers_are_installed
+from flexbert.watch.metrics_file import recent_speed
 
 _SAMPLED_DOCUMENTS = 2000
 
@@ -51,12 +53,14 @@ class Doctor:
         self.device = connect(config)
         self.local_ranks = local_world_size()
         self.inputs: Inputs | None = None
+        self.forecast: Forecast | None = None
 
     def examine(self) -> dict[tuple[str, Finding], list[str]]:
         """A collective. Each topic's findings, with the ranks that found them."""
         checks: dict[str, Callable[[], Iterator[Finding]]] = {
             "data": self.data,
             "start": self.start,
+            "plan": self.plan,
             "disk": self.disk,
             "limits": self.limits,
             "workers": self.workers,
@@ -114,7 +118,9 @@ class Doctor:
             mesh_shape(config.fsdp_config)
         start = choose_start(config, verify=rank() == 0)
         if self.inputs:
-            plan_run(config, self.inputs.train, start, world_size())
+            run_plan = plan_run(config, self.inputs.train, start, world_size())
+            speed = recent_speed(config.run_folder) if config.run_folder else None
+            self.forecast = Forecast(config, self.inputs, run_plan, world_size(), speed)
             if start.checkpoint:
                 check_weights(self.model, start.checkpoint.weights, start.path)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []
@@ -126,21 +132,27 @@ class Doctor:
             "error",
         )
 
+    def plan(self) -> Iterator[Finding]:
+        if self.forecast:
+            yield Finding(
+                "ok", f"The run ends at step {self.forecast.end.step:,}, {self.forecast.end.tokens:,} tokens."
+            )
+            yield from (Finding("warning", text) for text in self.forecast.warnings())
+
     def disk(self) -> Iterator[Finding]:
         if not (folder := self.config.run_folder):
             yield Finding("warning", "Nothing will be saved. Set save_folder.")
             return
-        existing = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+        existing = nearest_existing(folder)
         if not os.access(existing, os.W_OK) or not existing.is_dir():
             yield Finding("error", f"{existing} is not a folder that you can write to. Choose another save_folder.")
         size = 3 * sum(parameter.nbytes for parameter in self.model.parameters())
-        keep, free = self.config.save_num_checkpoints_to_keep, shutil.disk_usage(existing).free
-        needed = 20 if keep < 0 else max(1, keep + 1 - len(list_checkpoints(folder)))
+        free = shutil.disk_usage(existing).free
         yield finding(
-            free >= needed * size,
+            free >= 2 * size,
             f"{free / 1e9:.0f} GB are free, and a checkpoint takes {size / 1e9:.2g} GB.",
-            "Make room, or lower save_num_checkpoints_to_keep.",
-            "error" if free < 2 * size else "warning",
+            "Make room, or choose another save_folder.",
+            "error",
         )
 
     def limits(self) -> Iterator[Finding]:

@@ -1,0 +1,157 @@
+"""Commands that plan, sweep and compare runs."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from flexbert.cli.options import Config, Json, Overrides
+from flexbert.cli.tables import print_table
+from flexbert.errors import FlexBertError, UserError, import_extra
+from flexbert.progress import format_bytes, format_seconds
+from flexbert.startup import quick_imports
+
+if TYPE_CHECKING:
+    from flexbert.config.run import RunConfig
+
+_RUNS_SIDE_BY_SIDE = 4  # more get a row each
+
+
+def plan(
+    config: Config,
+    overrides: Overrides = None,
+    devices: Annotated[int, Option(min=1, help="The number of devices, over all nodes.")] = 1,
+    tokens_per_second: Annotated[float | None, Option(min=1, help="The speed of all devices together.")] = None,
+    rate_from: Annotated[Path | None, Option(help="A run to take the speed from; this run by default.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run's steps, tokens, epochs, schedules, memory, disk and hours, without training."""
+    from flexbert.config.load import load_config
+    from flexbert.watch.metrics_file import recent_speed
+
+    settings = load_config(config, overrides or [])
+    if not tokens_per_second and (measured := rate_from or settings.run_folder):
+        tokens_per_second = recent_speed(measured)
+        if rate_from and not tokens_per_second:
+            raise UserError(f"{rate_from} has no steps yet. Name the save_folder of a run that has trained.")
+    with quick_imports():
+        from flexbert.checkpoint.start import choose_start
+        from flexbert.preflight.forecast import Forecast
+        from flexbert.training.inputs import open_inputs
+        from flexbert.training.run_plan import plan_run
+
+    inputs = open_inputs(settings)
+    run_plan = plan_run(settings, inputs.train, choose_start(settings, verify=False), devices)
+    found = Forecast(settings, inputs, run_plan, devices, tokens_per_second).to_dict()
+    if as_json:
+        print(json.dumps(found))
+    else:
+        _print_plan(found, settings)
+
+
+def sweep(
+    config: Config,
+    overrides: Annotated[list[str], Argument(help="Each combination is a run.", metavar="key=value[,value...]...")],
+    out: Annotated[Path, Option(help="The folder for the runs' folders and the report.")] = Path("sweep"),
+    devices: Annotated[int, Option(min=1, help="The devices of each run, on this machine.")] = 1,
+    slurm: Annotated[Path | None, Option(help="Submit this job script as an array: your train.sbatch.")] = None,
+    sbatch: Annotated[str, Option(help="Further options for sbatch, such as '--nodes=2 --time=60'.")] = "",
+) -> None:
+    """Train a grid of overrides, such as optimizer.lr=1e-3,3e-3 seed=1,2. Runs that are done are skipped."""
+    if sbatch and not slurm:
+        raise UserError("--sbatch goes with --slurm. Name your train.sbatch with that.")
+    if slurm and devices > 1:
+        raise UserError("Slurm decides a run's devices. In place of --devices, pass --sbatch '--gpus-per-node=N'.")
+    import_extra("matplotlib.figure", "plots")  # now, and not after the last run
+    with quick_imports():
+        from flexbert.experiments.sweep import run_here, submit, trials_of, unfinished
+        from flexbert.watch.metrics_file import read_backwards
+
+    trials = trials_of(config, overrides, out := out.expanduser())
+    left = unfinished(trials, out)
+    if slurm and left:
+        job = submit(left, trials, slurm, sbatch)
+        print(
+            f"Submitted {len(left)} of {len(trials)} runs as job {job}. They write report.txt and report.png in {out}."
+        )
+        return
+    failures = run_here(left, devices) if left else []
+    if any(next(read_backwards(trial.folder), None) for trial in trials):
+        report([out])
+    if failures:
+        raise FlexBertError("\n  ".join([f"{len(failures)} of {len(trials)} runs did not finish.", *failures]))
+
+
+def report(
+    run_folders: Annotated[list[Path], Argument(help="Runs' save_folders, or a folder of runs.", metavar="RUN...")],
+    out: Annotated[Path | None, Option(help="A .png, .svg or .pdf; report.png by default.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare runs: print the settings that differ and the final scores, and draw their curves by tokens."""
+    with quick_imports():
+        from flexbert.experiments.compare import curves_of, differing_settings, read_runs
+        from flexbert.experiments.plots import plot_curves
+
+    runs = read_runs(run_folders)
+    settings, scores = differing_settings(runs), {run.name: run.scores() for run in runs}
+    if not as_json:
+        # For one run, standard output is only the picture's path, which scripts take.
+        with redirect_stdout(sys.stdout if len(runs) > 1 else sys.stderr):
+            _print_comparison(settings, scores)
+    out = out or (run_folders[0] if len(run_folders) == 1 else Path()) / "report.png"
+    plot_curves(curves_of(runs), out)
+    print(json.dumps({"settings": settings, "scores": scores, "picture": str(out)}) if as_json else out)
+
+
+def _print_comparison(settings: dict[str, dict[str, Any]], scores: dict[str, dict[str, float]]) -> None:
+    def shown(key: str, score: float) -> str:
+        return f"{min(1, score):.0%}" if key == "done" else format(score, "," if isinstance(score, int) else ".4f")
+
+    rows = {
+        key: {name: value if isinstance(value, str) else json.dumps(value) for name, value in row.items()}
+        for key, row in settings.items()
+    }
+    for name, own in scores.items():
+        for key, score in own.items():
+            rows.setdefault(key.removeprefix("metrics/"), {})[name] = shown(key, score)
+    table = [["Run", *scores], *([key, *(row.get(name, "") for name in scores)] for key, row in rows.items())]
+    header, *body = table if len(scores) <= _RUNS_SIDE_BY_SIDE else zip(*table, strict=True)
+    print_table(header, body)
+
+
+def _print_plan(found: dict[str, Any], settings: "RunConfig") -> None:
+    print("{parameters:,} parameters; {steps:,} steps, {tokens:,} tokens, {samples:,} samples".format(**found))
+    if found["first_step"] > found["steps"]:
+        print("The run has finished.")
+    elif found["first_step"] > 1:
+        print("It goes on from step {first_step:,}, with {tokens_left:,} tokens left.".format(**found))
+    sources = found["sources"].items()
+    rows = [[name, f"{each['size']:,}", f"{each['tokens']:,}", f"{each['epochs']:,.2f}"] for name, each in sources]
+    print_table(["Source", "Its tokens", "To train on", "Epochs"], rows)
+    if found["schedule"]:
+        styles = {"step": ",", "tokens": ",", "lr": ".2e", "batch_size": ",", "mask_rate": ".1%"}
+        rows = [
+            ["" if row[key] is None else format(row[key], styles[key]) for key in styles] for row in found["schedule"]
+        ]
+        print_table(["Step", "Tokens", "Learning rate", "Batch size", "Masking"], rows)
+
+    memory, device = dict(found["memory"]), found["device"].upper()
+    total = format_bytes(memory.pop("total"))
+    print(f"Memory: about {total} on each {device}, with {found['microbatch_tokens']:,} tokens in a microbatch")
+    print("  " + ", ".join(f"{name} {format_bytes(size)}" for name, size in memory.items()))
+    if device == "CPU" and not settings.device:
+        print("  This machine has no GPU. To plan for one, add device=gpu.")
+    if device == "GPU" and settings.device_train_microbatch_size == "auto":
+        print("  That is the least: device_train_microbatch_size is auto, so the run fills the GPU.")
+    if disk := found["disk"]:
+        each, needed, free = (format_bytes(disk[key]) for key in ("checkpoint", "needed", "free"))
+        print(f"Disk: {needed} for checkpoints of {each}, with {free} free")
+    if found["hours"] is None:
+        print("Time: unknown. Pass --tokens-per-second, or --rate-from a short run on the same devices.")
+    else:
+        print(f"Time: {format_seconds(3600 * found['hours'])} at {found['tokens_per_second']:,.0f} tokens/s")
+    for warning in found["warnings"]:
+        print(f"warning: {warning}")

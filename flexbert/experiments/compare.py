@@ -1,0 +1,191 @@
+"""`flexbert report`: what runs' folders hold, how their settings differ, and which run follows which."""
+
+import json
+import logging
+import os
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, step_of, whole_checkpoints
+from flexbert.config.run import RunConfig
+from flexbert.config.section import parse
+from flexbert.data.order.phase import DataPhase
+from flexbert.errors import UserError
+from flexbert.experiments.plots import Curve, Event, is_drawn
+from flexbert.watch.metrics_file import NAME, read_backwards
+from flexbert.watch.spikes import SpikeLog
+
+log = logging.getLogger(__name__)
+
+_NAMES = ("run_name", "save_folder")  # they differ between any two runs, and say nothing
+
+
+class RunRecord:
+    """A run's metrics, and the settings of its newest checkpoint."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.last = next(read_backwards(folder), {})
+        if not self.last:
+            raise UserError(f"{folder / NAME} has no steps yet. Name the save_folder of a run that has trained.")
+        self._read_metrics()
+        checkpoint = next(whole_checkpoints(folder, verify=False), None)
+        stored = checkpoint.flexbert_state if checkpoint else {}
+        self.settings: dict[str, Any] = with_defaults(stored["config"]) if stored else {}
+        self.phases = [DataPhase.from_dict(phase) for phase in stored.get("eras", [])]
+
+    def _read_metrics(self) -> None:
+        """Into flat arrays, since a run may have millions of steps."""
+        columns: defaultdict[str, array] = defaultdict(lambda: array("d"))
+        wanted: dict[str, bool] = {}
+        for record in read_backwards(self.folder):
+            tokens = record.get("tokens", 0)
+            for key, value in record.items():
+                if key not in wanted:
+                    wanted[key] = key in ("step", "resumed") or is_drawn(key.removeprefix("initial/"))
+                if wanted[key] and isinstance(value, int | float):
+                    columns[key].extend((tokens, value))
+        series = {key: np.array(column).reshape(-1, 2)[::-1] for key, column in columns.items()}
+        self.tokens, self.steps = series.pop("step").T
+        self.restarts = series.pop("resumed", np.empty((0, 2)))[:, 0]
+        self.tokens_before = 0 if record["step"] == 1 else max(0, tokens - record.get("batch_tokens", 0))
+        for key in [key for key in series if key.startswith("initial/")]:
+            first, name = (self.tokens_before, series.pop(key)[0, 1]), key.removeprefix("initial/")
+            series[name] = np.vstack([first, *series.get(name, [])])
+        self.series = series
+
+    def tokens_at(self, step: float) -> float:
+        return float(np.interp(step, self.steps, self.tokens))
+
+    def scores(self) -> dict[str, float]:
+        """The last of each. A fine-tuning run also has those of its best checkpoint."""
+        scores = {key: self.last[key] for key in ("step", "tokens", "done") if key in self.last}
+        scored = [key for key in self.series if key == "loss" or key.startswith(("metrics/", "probe/"))]
+        scores |= {key: float(self.series[key][-1, 1]) for key in scored}
+        if (self.folder / SCORES_NAME).exists():
+            best = json.loads((self.folder / SCORES_NAME).read_bytes())
+            scores[f"best/{best['metric']}"] = best[best["metric"]]
+        return scores
+
+    def events(self) -> Iterator[Event]:
+        yield from (Event(tokens, "restart") for tokens in self.restarts if tokens > self.tokens[0])
+        decisions = SpikeLog.read(self.folder) or SpikeLog()
+        for spike in decisions.spikes:
+            yield Event(self.tokens_at(spike.first), "skipped spike" if spike.skipped else "spike", spike.loss)
+        yield from (Event(self.tokens_at(each.first - 1), "rollback") for each in decisions.rollbacks)
+        for step in self._steps_before_changes():
+            before, after = self._data_at(step), self._data_at(step + 1)
+            changes = ["new mixture"] * (before[0] != after[0]) + [f"masking {after[1]:.0%}"] * (before[1] != after[1])
+            if changes:
+                yield Event(self.tokens_at(step), ", ".join(changes))
+
+    def step_loaded_from(self, other: "RunRecord") -> float | None:
+        """The step of `other` that this run started from, if it did."""
+        named = self.settings.get("load_path") or self.settings.get("model", {}).get("pretrained_checkpoint")
+        if not named or other is self:
+            return None
+        source = Path(named).expanduser()
+        folder = source.parent if source.suffix == ".pt" else source
+        # Paths count from where that job ran, and both folders may have moved since.
+        as_written = os.path.relpath(folder, Path(self.settings["save_folder"]).expanduser())
+        if other.folder.resolve() not in (folder.resolve(), Path(os.path.normpath(self.folder.resolve() / as_written))):
+            return None
+        if self.steps[0] > 1:  # its clock went on
+            return self.steps[0] - 1
+        if source.name == BEST_NAME and (other.folder / SCORES_NAME).exists():
+            return json.loads((other.folder / SCORES_NAME).read_bytes())["step"]
+        return step_of(source.name) or other.steps[-1]
+
+    @property
+    def _corpus(self) -> dict[str, Any]:
+        return self.settings.get("train_loader", {}).get("dataset") or {}
+
+    def _steps_before_changes(self) -> list[int]:
+        steps, last = {phase.steps_before for phase in self.phases}, int(self.steps[-1])
+        for phase in self.phases if self._corpus else []:
+            positions = [start for start, _ in phase.shares] + [change["at"] for change in self._corpus["schedule"]]
+            steps |= {bisect_left(range(last), at, phase.steps_before, key=phase.position_after) for at in positions}
+        return sorted(step for step in steps if self._corpus and self.steps[0] <= step < last)
+
+    def _data_at(self, step: int) -> tuple[dict[str, float], float]:
+        """The sources' weights, and the masking rate."""
+        phase = next((phase for phase in reversed(self.phases) if phase.steps_before < step), self.phases[0])
+        position, rate = phase.position_after(step - 1), self._corpus["mlm_probability"]
+        for change in self._corpus["schedule"]:
+            if change["at"] <= position and change["mlm_probability"] is not None:
+                rate = change["mlm_probability"]
+        return next(weights for start, weights in reversed(phase.shares) if start <= position), rate
+
+
+def read_runs(paths: list[Path]) -> list[RunRecord]:
+    """A folder of runs, such as a sweep's, stands for them all. Each is named by what tells its path from the rest."""
+    folders = []
+    for path in paths:
+        inside = [] if (path / NAME).exists() else sorted(each.parent for each in path.glob(f"*/{NAME}"))
+        folders += [folder for folder in inside if next(read_backwards(folder), None)] or [path]
+    places = {Path(os.path.abspath(folder)): folder for folder in folders}
+    common = os.path.commonpath([place.parent for place in places])
+    runs = [RunRecord(folder, str(place.relative_to(common))) for place, folder in places.items()]
+    if unknown := [run.name for run in runs if not run.settings and len(runs) > 1]:
+        log.warning(f"The settings of {', '.join(unknown)} are not shown, because only a checkpoint holds them.")
+    return runs
+
+
+def differing_settings(runs: list[RunRecord]) -> dict[str, dict[str, Any]]:
+    """By key, then by run."""
+    flat = {run.name: flatten(run.settings) for run in runs if run.settings}
+    keys = dict.fromkeys(key for settings in flat.values() for key in settings if key not in _NAMES)
+    table = {key: {name: settings.get(key) for name, settings in flat.items()} for key in keys}
+    return {key: row for key, row in table.items() if len({json.dumps(value) for value in row.values()}) > 1}
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With the keys that an override would name."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+def curves_of(runs: list[RunRecord]) -> list[Curve]:
+    """A stage is drawn from where it left its parent. An only child that starts at its parent's end joins it."""
+    parents = {run: (other, step) for run in runs for other in runs if (step := run.step_loaded_from(other))}
+    curves: dict[RunRecord, Curve] = {}
+    offsets: dict[RunRecord, float] = {}
+
+    def place(run: RunRecord) -> None:
+        if run in offsets:
+            return
+        offsets[run] = 0
+        parent, step = parents.get(run, (run, 0))
+        place(parent)
+        if parent in curves:
+            offsets[run] = offsets[parent] + (parent.tokens_at(step) if run.steps[0] == 1 else 0)
+        series = {key: points + np.array([offsets[run], 0]) for key, points in run.series.items()}
+        events = [event._replace(tokens=event.tokens + offsets[run]) for event in run.events()]
+        is_only_child = sum(other is parent for other, _ in parents.values()) == 1
+        if parent in curves and is_only_child and step == parent.steps[-1]:
+            curve = curves[run] = curves[parent]
+            curve.name += f" → {run.name}"
+            curve.events += [Event(offsets[parent] + parent.tokens_at(step), "new stage"), *events]
+            curve.series |= {key: np.vstack([curve.series.get(key, new[:0]), new]) for key, new in series.items()}
+        else:
+            curves[run] = Curve(run.name, series, events)
+
+    for run in runs:
+        place(run)
+    return list({id(curves[run]): curves[run] for run in runs}.values())
+
+
+def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release stored fewer keys."""
+    try:
+        return parse(RunConfig, settings, "A checkpoint").to_dict()
+    except UserError:  # it names a plug-in, and a report imports none
+        return settings

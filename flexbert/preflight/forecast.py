@@ -1,0 +1,224 @@
+"""`flexbert plan`: what a run will train on and what it will cost, worked out without training."""
+
+import math
+import shutil
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from flexbert.checkpoint.format import list_checkpoints
+from flexbert.config.duration import Duration
+from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock
+from flexbert.optim.schedules import Schedule
+from flexbert.preflight.footprint import Footprint
+from flexbert.progress import format_bytes
+from flexbert.training.inputs import Inputs
+from flexbert.training.run_plan import RunPlan
+from flexbert.watch.spikes import SpikeLog
+
+MANY_EPOCHS = 4
+_SOURCES_NAMED = 5
+
+
+class Clocks:
+    """The run's clock after any step. It costs a seek, however far away the step is."""
+
+    def __init__(self, config: RunConfig, run_plan: RunPlan) -> None:
+        self.plan, self.counts_padding = run_plan.plan, config.count_padding_tokens
+        timeline, last = run_plan.timeline, run_plan.start.continued
+        self.start = Clock.from_timestamp(timeline, last.timestamp) if last else Clock(timeline)
+        decisions = SpikeLog.read(config.run_folder) if config.run_folder and run_plan.start.resumes_itself else None
+        rollbacks = [(each.first, each.last) for each in (decisions or SpikeLog()).rollbacks]
+        self.skipped = sorted([*config.skip_steps, *rollbacks])
+        self._sizes: dict[int, np.ndarray] = {}
+        self.end = self.start if run_plan.is_finished else self.after(self.step_reaching(timeline.end))
+
+    def after(self, step: int) -> Clock:
+        stretches, position = list(self._stretches(step)), self.plan.phase.position_after
+        if not stretches:
+            return self.start
+        tokens, samples = self.trained(step).sum(axis=0).tolist()
+        if self.counts_padding:
+            tokens = sum(position(last) - position(before) for before, last in stretches)
+        last = stretches[-1][1]
+        return self.start.after(last, samples, tokens, int(self.plan.epochs_after(last)))
+
+    def trained(self, step: int) -> np.ndarray:
+        """[sources, 2]: each one's tokens and samples, from the start up to this step."""
+        parts = (self._size_after(last) - self._size_after(before) for before, last in self._stretches(step))
+        return sum(parts, np.zeros((len(self.plan.lines), 2), np.int64))
+
+    def step_reaching(self, duration: Duration) -> int:
+        """The first after which this much has been trained."""
+        wanted, start = self.start.timeline.resolve(duration), self.start
+        origin, left = self.plan.phase.position_after(start.step), wanted.value - start.elapsed(wanted.unit)
+
+        def gain(step: int) -> int:
+            return self.after(step).elapsed(wanted.unit) - start.elapsed(wanted.unit)
+
+        # A clock runs nearly in step with the run position, so a few guesses land beside the answer.
+        guess = start.step + 1
+        for _ in range(3):
+            if gained := gain(guess):
+                guess = self.step_at(origin + (self.plan.phase.position_after(guess) - origin) * left / gained)
+        low, high, reach = guess - 1, guess, 1
+        while gain(high) < left:
+            low, high, reach = high, high + reach, 2 * reach
+        while low > start.step and gain(low) >= left:
+            low, high, reach = max(start.step, low - reach), low, 2 * reach
+        return bisect_left(range(high), left, low + 1, key=gain)
+
+    def step_at(self, position: float) -> int:
+        """The first that ends at or past a run position."""
+        return bisect_left(range(1 << 48), position, self.start.step + 1, key=self.plan.phase.position_after)
+
+    def _stretches(self, step: int) -> Iterator[tuple[int, int]]:
+        """Of steps that are not skipped: the one before each stretch, and its last."""
+        before = self.start.step
+        for low, high in [*self.skipped, (step + 1, step + 1)]:
+            if before < (last := min(low - 1, step)):
+                yield before, last
+            before = max(before, high)
+
+    def _size_after(self, step: int) -> np.ndarray:
+        if step not in self._sizes:
+            cursors = self.plan.cursors_after(step)
+            self._sizes[step] = np.array([line.size_before(cursors[line.source]) for line in self.plan.lines])
+        return self._sizes[step]
+
+
+class Forecast:
+    """Counts are exact. Memory, disk and hours are estimates."""
+
+    def __init__(
+        self, config: RunConfig, inputs: Inputs, run_plan: RunPlan, devices: int, tokens_per_second: float | None = None
+    ) -> None:
+        self.config, self.inputs, self.run_plan, self.plan = config, inputs, run_plan, run_plan.plan
+        self.devices, self.tokens_per_second = devices, tokens_per_second
+        self.clocks = clocks = Clocks(config, run_plan)
+        self.start, self.end = clocks.start, clocks.end
+        self.trained = clocks.trained(self.end.step)
+        self.tokens_left = int(self.trained[:, 0].sum())
+        self.hours = self.tokens_left / tokens_per_second / 3600 if tokens_per_second else None
+        lengths = self.plan.samples(max(self.end.step, self.start.step + 1))["length"]
+        self.footprint = Footprint(config, inputs, lengths, self.plan.phase.order.max_seq_len, devices)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "parameters": self.footprint.parameters,
+            "steps": self.end.step,
+            "tokens": self.end.tokens,
+            "samples": self.end.samples,
+            "first_step": self.start.step + 1,
+            "tokens_left": self.tokens_left,
+            "sources": self.sources,
+            "schedule": self.schedule(),
+            "devices": self.devices,
+            "device": self.footprint.device,
+            "microbatch_tokens": self.footprint.microbatch_tokens,
+            "memory": self.footprint.memory(),
+            "disk": self.disk,
+            "tokens_per_second": self.tokens_per_second,
+            "hours": self.hours,
+            "warnings": list(self.warnings()),
+        }
+
+    @cached_property
+    def sources(self) -> dict[str, dict[str, float]]:
+        """The tokens that each has yet to give, and the passes over it by the end."""
+        cursors = self.plan.cursors_after(self.end.step)
+        return {
+            line.source: {"size": line.tokens, "tokens": tokens, "epochs": cursors[line.source] / line.epoch_size}
+            for line, tokens in zip(self.plan.lines, self.trained[:, 0].tolist(), strict=True)
+        }
+
+    def schedule(self) -> list[dict[str, Any]]:
+        """At each tenth of the steps, and at the first step after a warmup or a change."""
+        clocks, phase, corpus = self.clocks, self.plan.phase, self.config.train_loader.corpus
+        positions = [until for until, _ in phase.warmup[-1:]] + [
+            each.at for each in (corpus.schedule if corpus else [])
+        ]
+        steps = {clocks.step_at(position) + 1 for position in positions}
+        steps |= {round(step) for step in np.linspace(self.start.step, self.end.step, 11)} | {self.start.step + 1}
+        if self._warmup and self.start.elapsed(self._warmup.unit) < self._warmup.value:
+            steps.add(clocks.step_reaching(self._warmup) + 1)
+        shown = {clock.step: clock for clock in (clocks.after(step) for step in sorted(steps) if step <= self.end.step)}
+        peak = self.config.optimizer.arguments().get("lr")
+        return [
+            {
+                "step": step,
+                "tokens": clock.tokens,
+                "lr": peak and peak * self.run_plan.schedule(clocks.after(step - 1)),
+                "batch_size": phase.batch_size_at(step),
+                "mask_rate": corpus and corpus.masking_rate(phase.position_after(step - 1)),
+            }
+            for step, clock in shown.items()
+            if step > self.start.step
+        ]
+
+    @cached_property
+    def disk(self) -> dict[str, int] | None:
+        """`needed` is beyond what the folder holds now. An old checkpoint goes only once the new one is whole."""
+        if not (folder := self.config.run_folder):
+            return None
+        saves, keep = self._times(self.config.save_interval), self.config.save_num_checkpoints_to_keep
+        most = saves if keep < 0 else min(saves, max(1, max(1, keep) + 1 - len(list_checkpoints(folder))))
+        if self.config.spike_guard and saves:  # it saves before the first step, and keeps one to go back to
+            most += 1
+        size, free = self.footprint.checkpoint_bytes, shutil.disk_usage(nearest_existing(folder)).free
+        return {"checkpoint": size, "saves": saves, "needed": most * size, "free": free}
+
+    def warnings(self) -> Iterator[str]:
+        """Each ends with its fix."""
+        epochs = {name: source["epochs"] for name, source in self.sources.items() if source["tokens"]}
+        repeated = sorted((name for name in epochs if round(epochs[name], 1) > MANY_EPOCHS), key=lambda x: -epochs[x])
+        if repeated and not self.config.task:
+            named = ", ".join(f"'{name}' {epochs[name]:,.1f} times" for name in repeated[:_SOURCES_NAMED])
+            others = len(repeated) - _SOURCES_NAMED
+            named += f", and {others:,} more over {MANY_EPOCHS} times" if others > 0 else ""
+            yield f"The run repeats the source {named}. Add data, or lower its share or max_duration."
+
+        position, corpus = self.plan.phase.position_after(self.end.step - 1), self.config.train_loader.corpus
+        if self._warmup and self.end.elapsed(self._warmup.unit) < self._warmup.value:
+            yield "The run ends before the learning rate has warmed up. Shorten scheduler.t_warmup."
+        if self.tokens_left and self.plan.phase.batch_size_at(self.end.step) < self.config.global_train_batch_size:
+            yield "The run ends before the batch has its full size. Lower train_loader.batch_size_warmup_tokens."
+        if unreached := [each.at for each in (corpus.schedule if corpus else []) if each.at > position]:
+            yield f"The run ends before the schedule's change at {unreached[0]:,} tokens. Move that, or train longer."
+
+        if self.disk and self.disk["needed"] > self.disk["free"]:
+            needed, free = (format_bytes(self.disk[key]) for key in ("needed", "free"))
+            yield f"Checkpoints need {needed}, and {free} are free. Make room, or lower save_num_checkpoints_to_keep."
+        if self.footprint.device == "gpu" and torch.cuda.is_available():
+            needed_bytes, card = self.footprint.memory()["total"], torch.cuda.get_device_properties(0)
+            if needed_bytes > card.total_memory:
+                yield (
+                    f"A device needs about {format_bytes(needed_bytes)}, and the {card.name} has "
+                    f"{format_bytes(card.total_memory)}. Lower device_train_microbatch_size, or set it to auto."
+                )
+
+    @property
+    def _warmup(self) -> Duration | None:
+        schedule = self.run_plan.schedule
+        return schedule.warmup if isinstance(schedule, Schedule) and schedule.config.name != "one_minus_sqrt" else None
+
+    def _times(self, interval: Duration) -> int:
+        """How often something happens at this interval, and at the end. Wall time needs a known rate."""
+        if not (steps := self.end.step - self.start.step):
+            return 0
+        if interval.unit == "sec" or not interval.value:
+            return max(1, math.ceil(3600 * (self.hours or 0) / (interval.value or math.inf)))
+        every = self.run_plan.timeline.resolve(interval)
+        clocks = self.start, self.clocks.after(self.end.step - 1)
+        first, last = (clock.elapsed(every.unit) // max(1, int(every.value)) for clock in clocks)
+        return min(steps, last - first + 1)
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())

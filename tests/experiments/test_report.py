@@ -1,0 +1,71 @@
+"""flexbert report."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import flexbert
+from flexbert.experiments.compare import curves_of, read_runs
+from flexbert.watch.spikes import Spike, SpikeLog
+from tests.experiments.test_plan import CHANGE, MIXTURE
+from tests.support.project import Project, command
+
+SETTINGS = [*MIXTURE, "train_loader.num_workers=0", "device_train_microbatch_size=8", "max_duration=12ba"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("runs"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(project.folder)
+        for name, own in {
+            "first": [CHANGE, "eval_first=true"],
+            "other": ["optimizer.lr=1e-3", "max_duration=4ba"],
+            "second": ["load_path=runs/first", "reset_time=true", "max_duration=3ba"],
+            "branch": [CHANGE, "load_path=runs/first/ep0-ba4-rank0.pt", "max_duration=6ba"],
+        }.items():
+            flexbert.train("config.yaml", *SETTINGS, *own, f"save_folder=runs/{name}")
+    return project
+
+
+def curves(project, *names):
+    return curves_of(read_runs([project.folder / "runs" / name for name in names]))
+
+
+def test_it_gives_the_settings_that_differ_and_the_final_scores(trained, monkeypatch):
+    monkeypatch.chdir(trained.folder)
+    found = json.loads(command("report", "runs/first", "runs/other", "--json", "--out", "both.svg"))
+    assert found["settings"].keys() == {"optimizer.lr", "max_duration", "eval_first", "train_loader.dataset.schedule"}
+    assert found["settings"]["optimizer.lr"] == {"first": 3e-3, "other": 1e-3}
+    for name in ("first", "other"):
+        last = trained.metrics(f"runs/{name}")[-1]
+        for key in ("step", "tokens", "loss", "metrics/eval/loss", "metrics/eval/masked_accuracy"):
+            assert found["scores"][name][key] == last[key]
+    picture = Path("both.svg").read_text()
+    assert all(text in picture for text in ("Gradient norm", "Epochs by source", "tiny", "new mixture, masking 15%"))
+
+
+def test_a_stage_joins_the_run_that_it_follows_and_a_branch_leaves_it(trained):
+    first, second, branch = (trained.column("tokens", f"runs/{name}") for name in ("first", "second", "branch"))
+    (joined,) = curves(trained, "second", "first")
+    assert joined.name == "first → second"
+    assert joined.series["loss"][:, 0].tolist() == [*first, *(first[-1] + tokens for tokens in second)]
+    assert joined.series["metrics/eval/loss"][0].tolist() == [
+        0,
+        trained.metrics("runs/first")[0]["initial/metrics/eval/loss"],
+    ]
+    assert (first[-1], "new stage", None) in joined.events
+    apart = {curve.name: curve.series["loss"][:, 0].tolist() for curve in curves(trained, "")}
+    assert apart.keys() == {"first", "second", "branch", "other"}
+    assert apart["branch"] == branch == first[4:6] and apart["second"][0] == first[-1] + second[0]
+
+
+def test_events_stand_at_their_steps(trained):
+    folder, tokens = trained.folder / "runs/first", trained.column("tokens", "runs/first")
+    SpikeLog(spikes=[Spike(first=3, last=3, loss=9.0, skipped=True)]).write(folder)
+    (curve,) = curves(trained, "first")
+    drawn = np.diff([0, *trained.column("data/tiny/tokens", "runs/first")])
+    last = np.flatnonzero(drawn < 0.8 * 8 * 32 - 1)[-1]  # the last step that starts under the old shares
+    assert curve.events == [(tokens[2], "skipped spike", 9.0), (tokens[last], "new mixture, masking 15%", None)]
