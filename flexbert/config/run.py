@@ -29,6 +29,7 @@ from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
 from flexbert.config.objective import ObjectiveConfig, TeacherConfig
 from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig, SchedulerConfig
 from flexbert.config.plugins import Pluggable
+from flexbert.config.probes import ProbeConfig
 from flexbert.config.section import Section, Switch
 from flexbert.config.spike_guard import SpikeGuardConfig
 from flexbert.config.task import Names, TaskConfig
@@ -140,6 +141,8 @@ class RunConfig(Section):
     """How often to evaluate, besides at the end; 0 for never."""
     eval_first: Switch = False
     """Evaluate before the first step too."""
+    probes: dict[str, ProbeConfig] = Field(default_factory=dict)
+    """Your own tasks by name, scored on the frozen model at each evaluation. See [experiments](experiments.md)."""
     global_eval_batch_size: PositiveInt | None = None
     """Rows in an evaluation batch; `global_train_batch_size` by default."""
     device_eval_microbatch_size: MicrobatchSize | None = None

@@ -1,6 +1,5 @@
 """`flexbert sweep`: a run for each combination of overrides, here or as a Slurm array."""
 
-import hashlib
 import json
 import logging
 import os
@@ -12,52 +11,35 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, Checkpoint, list_checkpoints, whole_checkpoints
 from flexbert.checkpoint.start import choose_start
+from flexbert.config.changes import listed_changes
 from flexbert.config.load import load_config
-from flexbert.config.run import RunConfig
 from flexbert.data.hashing import digest_of
-from flexbert.errors import ExitCode, UserError, check_format
-from flexbert.experiments.compare import flatten, with_defaults
-from flexbert.files import write_files, write_json
+from flexbert.errors import ExitCode, UserError
+from flexbert.files import is_writable, write_files
 from flexbert.finetune.gpus import free_gpus
 from flexbert.progress import phase
-from flexbert.training.inputs import Inputs, open_inputs
+from flexbert.training.inputs import open_inputs
+from flexbert.training.rerun import changes_since, check_rerun
 from flexbert.training.run_plan import plan_run
-from flexbert.watch import metrics_file
+from flexbert.watch.metrics_file import read_backwards
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-INPUTS_NAME = "inputs.json"
 JOB_NAME = "array.job"
 _LONGEST_VALUE = 32  # in a folder's name
-# What a run learns does not depend on these, so they may change between its starts.
-_INCIDENTAL = re.compile(
-    r"save_\w+|\w+_timeout|loggers.*|\w*console\w*|progress_bar|device_\w+_microbatch_size"
-    r"|\w+_loader\.(num_workers|prefetch_factor|timeout)"
-)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trial:
     """One point of the grid. `arguments` are those of its training command."""
 
     folder: Path
     arguments: list[str]
-    fingerprints: dict[str, str] = field(default_factory=dict)  # of its inputs
-
-    def begin(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_json(self.folder / INPUTS_NAME, {"format_version": FORMAT_VERSION, "fingerprints": self.fingerprints})
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.folder}: {error.strerror}. Choose another --out.") from None
 
 
 def trials_of(config: Path, overrides: list[str], out: Path) -> list[Trial]:
@@ -98,15 +80,27 @@ def unfinished(trials: list[Trial], out: Path) -> list[Trial]:
         if config.run_folder != trial.folder:
             raise UserError(f"A config reads {trial.folder} as {config.run_folder}. Choose a plainer, local --out.")
         inputs = open_inputs(config)
-        trial.fingerprints = _fingerprints(config, inputs)
-        _check_is_unchanged(trial, config)
         start = choose_start(config)  # the newest checkpoint that passes its checksums
-        if plan_run(config, inputs.train, start, 1).is_finished:
-            _check_is_whole(trial.folder, config, start.step)
-            log.info(f"{trial.folder} is done.")
-        else:
+        last = start.checkpoint if start.resumes_itself else None
+        # A run alone may go on under new settings, but then it could not be compared with the others.
+        if last and last.flexbert_state and (changes := changes_since(last, config, inputs, thorough=True)):
+            raise UserError(
+                f"Since {trial.folder} was trained, {listed_changes(list(changes.values()))}. "
+                "Undo that, or choose another --out."
+            )
+        if not plan_run(config, inputs.train, start, 1).is_finished:
             left.append(trial)
+        elif next(read_backwards(trial.folder), {}).get("step") != start.step:
+            raise UserError(f"{trial.folder} has finished, but has lost its last metrics. Delete it to train it again.")
+        else:
+            check_rerun(config, inputs, start)
+            log.info(f"{trial.folder} is done.")
     return left
+
+
+def _make_folders(trials: list[Trial]) -> None:
+    if refused := [trial.folder for trial in trials if not is_writable(trial.folder)]:
+        raise UserError(f"Cannot write to {refused[0]}. Choose another --out.")
 
 
 def run_here(trials: list[Trial], devices: int) -> list[str]:
@@ -117,8 +111,7 @@ def run_here(trials: list[Trial], devices: int) -> list[str]:
     slots: queue.Queue[list[str]] = queue.Queue()
     for first in range(0, max(1, len(gpus) - devices + 1), devices):
         slots.put(gpus[first : first + devices])
-    for trial in trials:
-        trial.begin()
+    _make_folders(trials)
     launcher = ["-m", "composer", "--nproc", str(devices)] if devices > 1 else []
 
     def train(trial: Trial) -> str | None:
@@ -164,8 +157,7 @@ def submit(trials: list[Trial], everything: list[Trial], script: Path, options: 
     tasks = ",".join(str(everything.index(trial)) for trial in trials)
     arguments = [f"--array={tasks}", f"--output={str(out).replace('%', '%%')}/slurm-%A_%a.out", *shlex.split(options)]
     _sbatch("--test-only", *arguments, script=text)  # so that a refusal leaves nothing behind
-    for trial in trials:
-        trial.begin()
+    _make_folders(trials)
     write_files(out, {"array.sbatch": text})
     job = _sbatch("--parsable", *arguments, str(out.absolute() / "array.sbatch")).strip().split(";")[0]
     write_files(out, {JOB_NAME: job})
@@ -211,55 +203,3 @@ def _as_name(value: str) -> str:
     """A value that a folder's name cannot hold keeps its end, and gets a hash to tell it from the others."""
     plain = re.sub(r"[^\w.+-]+", "_", value).strip("_")[-_LONGEST_VALUE:]
     return value if plain == value else f"{plain}-{digest_of(value)[:4]}"
-
-
-def _fingerprints(config: RunConfig, inputs: Inputs) -> dict[str, str]:
-    sets = {"train": inputs.train, "eval": inputs.evaluation}
-    found = {f"{kind} data {name}": each[name].index.meta.fingerprint for kind, each in sets.items() for name in each}
-    growth = config.init_from_checkpoint
-    files = [config.load_path, config.model.pretrained_source, growth and growth.source, *config.imports]
-    paths = [path for name in files if name and (path := Path(name).expanduser()).exists()]
-    return (
-        found
-        | {str(path): _digest_of_files(path) for path in paths}
-        | {"tokenizer": digest_of(inputs.tokenizer.get_vocab())}
-    )
-
-
-@cache
-def _digest_of_files(path: Path) -> str:
-    """Of a file, a run's newest checkpoint, or the files in a model's folder."""
-    newest = [each for _, each in list_checkpoints(path)[-1:]]
-    digest = hashlib.blake2b(digest_size=8)
-    for each in filter(Path.is_file, newest or (sorted(path.iterdir()) if path.is_dir() else [path])):
-        with each.open("rb") as file:
-            while chunk := file.read(1 << 24):
-                digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _check_is_unchanged(trial: Trial, config: RunConfig) -> None:
-    """A folder that holds training may only be taken up with the settings and inputs that it began with."""
-    folder = trial.folder
-    if not (checkpoint := next(whole_checkpoints(folder, verify=False), None)):
-        return
-    try:
-        record = json.loads((folder / INPUTS_NAME).read_bytes())
-    except (OSError, ValueError):
-        raise UserError(f"{folder} holds a run, but no whole {INPUTS_NAME} of a sweep. Choose another --out.") from None
-    check_format(str(folder / INPUTS_NAME), record["format_version"], FORMAT_VERSION)
-    before, now = flatten(with_defaults(checkpoint.flexbert_state["config"])), flatten(config.to_dict())
-    changed = [key for key in before | now if before.get(key) != now.get(key) and not _INCIDENTAL.fullmatch(key)]
-    changed += [name for name, value in trial.fingerprints.items() if record["fingerprints"].get(name) != value]
-    if changed:
-        raise UserError(f"{folder} was trained with another {', '.join(changed[:5])}. Undo that, or change --out.")
-
-
-def _check_is_whole(folder: Path, config: RunConfig, last_step: int) -> None:
-    lost = [name for name in (SCORES_NAME, BEST_NAME) if config.task and not (folder / name).exists()]
-    if next(metrics_file.read_backwards(folder), {}).get("step") != last_step:
-        lost.append(f"the end of {metrics_file.NAME}")
-    if lost:
-        raise UserError(f"{folder} has finished, but has lost {lost[0]}. Delete the folder to train it again.")
-    if config.task:
-        Checkpoint.open(folder / BEST_NAME, verify=True)

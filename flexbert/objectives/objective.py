@@ -86,3 +86,16 @@ class Learner(nn.Module):
         with torch.autocast(device.type, self.dtype) if self.dtype != torch.float32 else nullcontext():
             means = self.objective.loss(self.model, batch.to(device))
         return {"loss": means} if isinstance(means, Tensor) else means
+
+    def hidden_states(self, batch: Microbatch, device: torch.device) -> Tensor:
+        """The encoder's output, [tokens, hidden size]."""
+        model: Any = self.model
+        batch = batch.to(device)
+        tokens = batch.inputs["input_ids"]
+        with torch.autocast(device.type, self.dtype) if self.dtype != torch.float32 else nullcontext():
+            if not hasattr(model, "base_model"):
+                return model.bert(tokens, batch.packing)
+            # A model of transformers takes padded rows.
+            real = torch.arange(batch.packing.max_seqlen, device=device) < batch.packing.cu_seqlens.diff()[:, None]
+            rows = tokens.new_full(real.shape, model.config.pad_token_id or 0).masked_scatter(real, tokens)
+            return model.base_model(input_ids=rows.long(), attention_mask=real.long()).last_hidden_state[real]

@@ -23,6 +23,7 @@ from flexbert.training.run_plan import RunPlan
 from flexbert.watch.spikes import SpikeLog
 
 MANY_EPOCHS = 4
+COSTLY_PROBES = 0.05  # of the run
 _SOURCES_NAMED = 5
 
 
@@ -202,6 +203,10 @@ class Forecast:
                     f"A device needs about {format_bytes(needed_bytes)}, and the {card.name} has "
                     f"{format_bytes(card.total_memory)}. Lower device_train_microbatch_size, or set it to auto."
                 )
+        # A forward pass is a third of the work of training on the same tokens.
+        probed = sum(probe.tokens for probe in self.inputs.probes.values()) * self._times(self.config.eval_interval)
+        if (share := probed / 3 / max(1, self.tokens_left)) > COSTLY_PROBES:
+            yield f"The probes add about {share:.0%} to the run. Raise eval_interval, or lower their max_examples."
 
     @property
     def _warmup(self) -> Duration | None:

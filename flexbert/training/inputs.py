@@ -1,6 +1,6 @@
 """Opening what a run reads, and checking that it fits together. No other rank is needed for this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from flexbert.convert.stored import StoredModel
 from flexbert.data.sources import Sources, open_sources
 from flexbert.data.tokenizer import Tokenizer, portable_files
 from flexbert.finetune.examples import Begun, open_examples
+from flexbert.finetune.probes import Probe, open_probes
 from flexbert.progress import phase
 from flexbert.training.architecture import settle_architecture, settle_head
 from flexbert.training.hf_bert import load_hf_config
@@ -27,6 +28,7 @@ class Inputs:
     evaluation: Sources
     pretrained: StoredModel | None
     hf_config: Any = None
+    probes: dict[str, Probe] = field(default_factory=dict)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, str]:
@@ -43,6 +45,7 @@ def open_inputs(config: RunConfig) -> Inputs:
         else:
             train, *evaluation = (open_sources(loader, lambda: tokenizer) for loader in config.loaders_in_use)
             inputs = Inputs(tokenizer, train, evaluation[0] if evaluation else {}, pretrained)
+        inputs.probes = open_probes(config, tokenizer)
 
     if config.model.name == "hf_bert":
         inputs.hf_config = load_hf_config(config, len(tokenizer))

@@ -90,7 +90,7 @@ def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
 def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list[nn.Module]:
     """Each block is gathered as a unit. The rest stays in fp32, and so does the residual stream."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
     replicas, shards = mesh_shape(options)
     shape, names = ((replicas, shards), ("replicate", "shard")) if replicas > 1 else ((shards,), ("shard",))
@@ -105,6 +105,7 @@ def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
     fully_shard(learner, mesh=mesh)
+    register_fsdp_forward_method(learner, "hidden_states")
     log.info(f"The model is sharded over {shards} ranks.")
     return [*blocks, learner]
 

@@ -127,12 +127,12 @@ class Reporter:
         for callback in self.callbacks:
             callback.after_step(run)
 
-    def after_eval(self, scores: dict[str, dict[str, float]]) -> None:
-        for name, figures in scores.items():
-            label = "eval" if name == DEFAULT_SOURCE else f"eval/{name}"
-            self.run.metrics |= {f"metrics/{label}/{key}": value for key, value in figures.items()}
+    def after_eval(self, scores: dict[str, dict[str, float]], probed: dict[str, dict[str, float]]) -> None:
+        sets = {"metrics/eval" if name == DEFAULT_SOURCE else f"metrics/eval/{name}": scores[name] for name in scores}
+        for label, figures in (sets | {f"probe/{name}": probed[name] for name in probed}).items():
+            self.run.metrics |= {f"{label}/{key}": value for key, value in figures.items()}
             if rank() == 0:
-                self.console.evaluation(label, self.run.step, figures)
+                self.console.evaluation(label.removeprefix("metrics/"), self.run.step, figures)
         for callback in (*self.callbacks, *self.loggers):
             callback.after_eval(self.run)
         if self._step is None:  # `eval_first` has no step of its own, so its scores go on the first step's line

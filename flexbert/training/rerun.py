@@ -31,32 +31,15 @@ def input_digests(config: RunConfig, inputs: Inputs, start: Start) -> dict[str, 
         growth = config.init_from_checkpoint
         first = start.checkpoint or (read_model(growth.source) if growth else inputs.pretrained)
         weights = first and weights_digest(first.weights)
-    return {"weights": weights, "evaluation": _evaluation_digests(inputs), "teacher": _teacher_digest(config)}
+    return {"weights": weights, "evaluation": _evaluation_digests(inputs), "others": _other_digests(config, inputs)}
 
 
 def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
     """A run in progress is told of changes. A finished one refuses them, since they would have no effect."""
     if not (start.resumes_itself and (last := start.checkpoint) and (own := last.flexbert_state) and config.run_folder):
         return
-    earlier = own["config"]
-    with suppress(UserError):  # an earlier release had fewer keys
-        earlier = parse(RunConfig, earlier, last.path).to_dict()
-    changes = changes_between(earlier, config.to_dict())
-    is_over = own.get("finished") and (own.get("ended_early") or "max_duration" not in changes)
-    digests = own.get("inputs", {})
-
-    if digests.get("evaluation") not in (None, _evaluation_digests(inputs)):
-        changes["evaluation"] = "the evaluation data has changed"
-    if config.teacher and digests.get("teacher") not in (None, _teacher_digest(config)):
-        changes["teacher"] = f"the teacher, {config.teacher.path}, has other weights"
-    if is_over:
-        trained_on = own["eras"][-1]["fingerprints"]
-        for name, source in inputs.train.items():
-            if trained_on.get(name) != source.index.meta.fingerprint:
-                which = "" if name == DEFAULT_SOURCE else f" of the stream {name}"
-                changes[f"data {name}"] = f"the training data{which} has changed"
-    if (is_over or config.task) and (source := _changed_source(config, digests.get("weights"), asks_the_hub=is_over)):
-        changes["weights"] = f"{source} no longer holds the weights that the run started from"
+    is_over = own.get("finished") and (own.get("ended_early") or "max_duration" not in _new_settings(config, last))
+    changes, digests = changes_since(last, config, inputs, thorough=is_over), own.get("inputs", {})
 
     listed, folder = listed_changes(list(changes.values())), config.run_folder
     anew = "choose another save_folder" + (" (--out)" if config.task else "")
@@ -78,15 +61,45 @@ def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
         _check_best(folder, best)
 
 
+def changes_since(last: Checkpoint, config: RunConfig, inputs: Inputs, thorough: bool) -> dict[str, str]:
+    """Each in words. Only if `thorough` does it cover the training data, which a resume checks for itself."""
+    changes, digests = _new_settings(config, last), last.flexbert_state.get("inputs", {})
+    if digests.get("evaluation") not in (None, _evaluation_digests(inputs)):
+        changes["evaluation"] = "the evaluation data has changed"
+    for name, digest in _other_digests(config, inputs).items():
+        if digests.get("others", {}).get(name, digest) != digest:
+            changes[name] = f"{name} has changed"
+    if thorough:
+        trained_on = last.flexbert_state["eras"][-1]["fingerprints"]
+        for name, source in inputs.train.items():
+            if trained_on.get(name) != source.index.meta.fingerprint:
+                which = "" if name == DEFAULT_SOURCE else f" of the stream {name}"
+                changes[f"data {name}"] = f"the training data{which} has changed"
+    if (thorough or config.task) and (source := _changed_source(config, digests.get("weights"), asks_the_hub=thorough)):
+        changes["weights"] = f"{source} no longer holds the weights that the run started from"
+    return changes
+
+
+def _new_settings(config: RunConfig, last: Checkpoint) -> dict[str, str]:
+    earlier = last.flexbert_state["config"]
+    with suppress(UserError):  # an earlier release had fewer keys
+        earlier = parse(RunConfig, earlier, last.path).to_dict()
+    return changes_between(earlier, config.to_dict())
+
+
+def _other_digests(config: RunConfig, inputs: Inputs) -> dict[str, str]:
+    files = [Path(name).expanduser() for name in config.imports if name.endswith(".py")]
+    digests = {f"the plug-in {path.name}": digest_of(path.read_bytes().hex()) for path in files if path.is_file()}
+    if config.teacher:
+        digests["the teacher"] = weights_digest(read_model(config.teacher.path).weights)
+    return digests | {f"the data of the probe {name}": probe.fingerprint for name, probe in inputs.probes.items()}
+
+
 def _evaluation_digests(inputs: Inputs) -> dict[str, str]:
     return {
         name: digest_of((source.index.meta.fingerprint, getattr(source, "groups", None)))
         for name, source in inputs.evaluation.items()
     }
-
-
-def _teacher_digest(config: RunConfig) -> str | None:
-    return weights_digest(read_model(config.teacher.path).weights) if config.teacher else None
 
 
 def _changed_source(config: RunConfig, digest: str | None, asks_the_hub: bool) -> str | None:

@@ -30,6 +30,7 @@ from flexbert.training.inputs import Inputs
 from flexbert.training.kernels import settle_kernels
 from flexbert.training.modeling import cost_model, describe_model
 from flexbert.training.parallel import Parallel
+from flexbert.training.probing import Prober
 from flexbert.training.reporting import Reporter
 from flexbert.training.rerun import input_digests
 from flexbert.training.rollback import roll_back
@@ -75,6 +76,7 @@ class Trainer:
         batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size(), costs=cost_model(config))
         self.loader = Loader(batches, Steps(1, config.skip_steps), config.train_loader, device.type == "cuda")
         self.evaluator = Evaluator(config, inputs, self.parallel, microbatch_size)
+        self.prober = Prober(inputs.probes, self.parallel, microbatch_size * self.plan.phase.order.max_seq_len)
         self.best = BestScores(config, inputs) if config.task else None
         self.folder, self.saver = folder, Saver(folder) if folder else None
         self.slow_ranks = SlowRanks()
@@ -228,8 +230,10 @@ class Trainer:
 
         self.rope_schedule.follow(self.state.clock)
         with self.state.averaged():
-            if scores := self.evaluator(goes_on):
-                self.reporter.after_eval(scores)
+            scores = self.evaluator(goes_on)
+            probed = {} if self._is_interrupted else self.prober()
+            if scores or probed:
+                self.reporter.after_eval(scores, probed)
         return scores
 
     def save(self, best: bool = False) -> None:

@@ -23,7 +23,7 @@ MIXTURE = [
     "train_loader.dataset.split=null",
     "train_loader.dataset.streams={web: {local: data/train, share: 0.5}, tiny: {local: data/validation, share: 0.5}}",
 ]
-CHANGE = "train_loader.dataset.schedule=[{at: 900tok, mlm_probability: 0.15, shares: {web: 0.2, tiny: 0.8}}]"
+CHANGE = "train_loader.dataset.schedule=[{at: 320tok, mlm_probability: 0.15, shares: {web: 0.2, tiny: 0.8}}]"
 
 
 def plan(*arguments):

@@ -67,5 +67,5 @@ def test_events_stand_at_their_steps(trained):
     SpikeLog(spikes=[Spike(first=3, last=3, loss=9.0, skipped=True)]).write(folder)
     (curve,) = curves(trained, "first")
     drawn = np.diff([0, *trained.column("data/tiny/tokens", "runs/first")])
-    last = np.flatnonzero(drawn < 0.8 * 8 * 32 - 1)[-1]  # the last step that starts under the old shares
+    last = np.flatnonzero(drawn == drawn[0])[-1]  # of the steps under the old shares
     assert curve.events == [(tokens[2], "skipped spike", 9.0), (tokens[last], "new mixture, masking 15%", None)]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import flexbert
-from flexbert.experiments.sweep import trials_of, unfinished
+from flexbert.experiments.sweep import trials_of
 from tests.data.test_prepare import bytes_in
 from tests.support.corpus import make_documents, write_dataset
 from tests.support.project import command
@@ -16,9 +16,7 @@ SWEEP = ["sweep", "config.yaml", "max_duration=5ba", "train_loader.num_workers=0
 
 def finish_the_first_of(grid):
     """In this process, which spares a test the imports of another."""
-    first, *_ = unfinished(trials_of(Path("config.yaml"), [*SWEEP[2:], grid], Path("sweep")), Path("sweep"))
-    first.begin()
-    flexbert.train(*first.arguments)
+    flexbert.train(*trials_of(Path("config.yaml"), [*SWEEP[2:], grid], Path("sweep"))[0].arguments)
 
 
 @pytest.fixture
@@ -61,17 +59,21 @@ def test_only_what_is_not_done_or_not_whole_is_trained(project, started):
     assert all(tensor.equal(weights[name]) for name, tensor in project.weights("sweep/seed=2").items())
 
     Path("sweep/seed=1/metrics.jsonl").write_text("")
-    assert "seed=1 has finished, but has lost the end of metrics.jsonl" in command(*SWEEP, "seed=1,2", code=2)
+    assert "seed=1 has finished, but has lost its last metrics" in command(*SWEEP, "seed=1,2", code=2)
 
 
 def test_other_settings_or_inputs_are_refused_and_nothing_changes(project, started):
+    Path("mine.py").write_text("")
+    Path("config.yaml").write_text(Path("config.yaml").read_text() + "imports: [mine.py]")
     command(*SWEEP, "seed=1,2")
     before = bytes_in(Path("sweep"))
-    assert "another optimizer.lr" in command(*SWEEP, "seed=0,1", "optimizer.lr=1e-4", code=2)
+    assert "optimizer.lr was 0.003 and is now 0.0001" in command(*SWEEP, "seed=0,1", "optimizer.lr=1e-4", code=2)
     assert "seed: Input should be greater" in command(*SWEEP, "seed=0,-1", code=2)
     assert "Cannot read no.sbatch" in command(*SWEEP, "seed=0,1", "--slurm", "no.sbatch", code=2)
     write_dataset(project.folder / "data/validation", make_documents(11, seed=2))
-    assert "another eval data" in command(*SWEEP, "seed=0,1", code=2)
+    assert "the evaluation data has changed" in command(*SWEEP, "seed=0,1", code=2)
+    Path("mine.py").write_text("RATE = 2")
+    assert "the plug-in mine.py has changed" in command(*SWEEP, "seed=0,1", code=2)
     assert bytes_in(Path("sweep")) == before and not Path("sweep/seed=0").exists() and len(started) == 2
 
 

@@ -126,7 +126,7 @@ def test_a_teacher_that_does_not_fit_is_refused(project, override, message):
 
 def test_a_resume_says_that_the_teacher_has_changed(project, caplog):
     for steps in (1, 2):
-        assert "other weights" not in caplog.text
+        assert "has changed" not in caplog.text
         save(project, "teacher")
         flexbert.train("config.yaml", TEACHER, f"max_duration={steps}ba")
-    assert "the teacher, teacher, has other weights" in caplog.text
+    assert "the teacher has changed" in caplog.text
