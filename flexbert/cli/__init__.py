@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from flexbert.cli import bench, data, experiments, finetune, inspect, models, prepare, runs
+from flexbert.cli import bench, data, evaluate, experiments, finetune, inspect, models, prepare, runs
 from flexbert.errors import exit_on_error
 from flexbert.progress import log_to_stderr
 
@@ -21,7 +21,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Experiments": [experiments.plan, experiments.sweep, experiments.report],
     "Data": [prepare.prepare, prepare.tokenizer, data.index, data.batch],
     "Models": [inspect.inspect, models.export, models.average],
-    "Fine-tuning": [finetune.finetune, finetune.predict, finetune.evaluate],
+    "Fine-tuning": [finetune.finetune, finetune.predict, evaluate.evaluate],
 }
 for panel, commands in _COMMANDS.items():
     for command in commands:

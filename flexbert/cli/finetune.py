@@ -2,15 +2,14 @@
 
 import json
 import sys
-from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from flexbert.cli.options import Columns, Encoding, Model, Overrides, given, split_names
 from flexbert.cli.tables import print_table
-from flexbert.errors import FlexBertError, UserError
+from flexbert.errors import UserError
 
 Text = Annotated[str | None, Option(help="The text's column, or a template like '{title}: {body}'; text by default.")]
 TextPair = Annotated[str | None, Option(help="The same for a second text.")]
@@ -18,7 +17,9 @@ Choices = Annotated[str | None, Option(help="For multiple choice: a column of li
 Format = Annotated[
     str | None, Option(help="jsonl, csv, tsv, conll, parquet or arrow, if the files' names do not tell.")
 ]
-_LONGER = "Longer texts are cut, and words to tag are read in windows"
+Label = Annotated[str | None, Option(help="The label's column; label by default.")]
+_LONGER = "Longer texts are cut; words to tag and contexts are read in windows"
+AsTrained = Annotated[int | None, Option(min=1, help=f"{_LONGER}; by default, as in the model's training.")]
 
 
 def finetune(
@@ -29,15 +30,19 @@ def finetune(
     overrides: Overrides = None,
     kind: Annotated[
         str | None,
-        Option(help="classification, multi_label, regression, token_classification or multiple_choice; by the data."),
+        Option(
+            help="classification, multi_label, regression, token_classification, multiple_choice or "
+            "question_answering. By default, it follows from the data."
+        ),
     ] = None,
     text: Text = None,
     text_pair: TextPair = None,
     choices: Choices = None,
-    label: Annotated[str | None, Option(help="The label's column; label by default.")] = None,
+    label: Label = None,
     label_names: Annotated[
         str | None, Option(help="All labels in order: a,b,c. By default, those in the schema or the data.")
     ] = None,
+    class_weights: Annotated[str | None, Option(help="balanced, or a weight for some labels: spam=5,ham=1.")] = None,
     format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
@@ -69,6 +74,7 @@ def finetune(
         choices=split_names(choices),
         label=label,
         label_names=split_names(label_names),
+        class_weights=_weights_in(class_weights),
         format=format,
         columns=split_names(columns),
         encoding=encoding,
@@ -97,9 +103,10 @@ def predict(
     format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
-    max_seq_len: Annotated[
-        int | None, Option(min=1, help=f"{_LONGER}; by default, as in the model's training.")
-    ] = None,
+    max_seq_len: AsTrained = None,
+    unanswerable: Annotated[
+        bool, Option("--unanswerable", help="Let a question have no answer, for a model that others trained so.")
+    ] = False,
 ) -> None:
     """Label a file with a fine-tuned model. Each row keeps its columns, and gains `prediction`."""
     from flexbert.convert.read import read_model
@@ -110,6 +117,7 @@ def predict(
     if out and out.resolve() in (Path(name).resolve() for name in inputs):
         raise UserError(f"{out} is also an input. Choose another --out.")
     changes = given(text=text, text_pair=text_pair, choices=split_names(choices), max_seq_len=max_seq_len)
+    changes |= given(unanswerable=unanswerable)
     options = ReadOptions((), header=split_names(columns), encoding=encoding, format=format, keeps_others=True)
     rows = predict_rows(read_model(checkpoint), inputs, changes, options)
     if out:
@@ -119,33 +127,10 @@ def predict(
         write_json_lines(rows, sys.stdout)
 
 
-def evaluate(
-    checkpoint: Annotated[
-        str, Argument(help="A model, or a run's folder for all its checkpoints.", metavar="CHECKPOINT")
-    ],
-    out: Annotated[Path, Option(help="A folder for the runs and results.json. What it holds is not run again.")],
-    overrides: Overrides = None,
-    tasks: Annotated[str, Option(help="glue, superglue, all, or names: sst2,rte.")] = "glue",
-    seeds: Annotated[int, Option(min=1, help="Runs of each task.")] = 3,
-    data: Annotated[Path | None, Option(help="Read DATA/TASK/SPLIT.* instead of the hub.")] = None,
-) -> None:
-    """Score checkpoints on GLUE, SuperGLUE and other tasks, on the GPUs that are free."""
-    from flexbert.finetune.suite import Suite
-
-    suite = Suite(out, data, overrides or [])
-    rows = suite.run(checkpoint, split_names(tasks) or [], list(range(1, seeds + 1)))
-    _print_scores(rows)
-    if suite.failures:
-        headline = f"{len(suite.failures)} runs failed; the same command tries them again."
-        raise FlexBertError("\n".join([headline, *suite.failures[:5]]))
-
-
-def _print_scores(rows: list[dict[str, Any]]) -> None:
-    table = []
-    means = defaultdict[str, dict[str, float]](dict)  # a task counts once, by its first set
-    for row in rows:
-        spread = "" if row["std"] is None else f"± {100 * row['std']:.1f}"
-        table.append([row["checkpoint"], row["task"], row["set"], row["metric"], f"{100 * row['mean']:.1f}", spread])
-        means[row["checkpoint"]].setdefault(row["task"], row["mean"])
-    table += [[name, "mean", "", "", f"{100 * sum(each.values()) / len(each):.1f}", ""] for name, each in means.items()]
-    print_table(["Checkpoint", "Task", "Set", "Metric", "Mean", "Std"], table)
+def _weights_in(flag: str | None) -> str | dict[str, float] | None:
+    if flag in (None, "balanced"):
+        return flag
+    try:
+        return {name.strip(): float(weight) for name, weight in (each.rsplit("=", 1) for each in flag.split(","))}
+    except ValueError:
+        raise UserError(f"Cannot read --class-weights {flag}. Write balanced, or a list like spam=5,ham=1.") from None

@@ -13,6 +13,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from flexbert.config import upstream_finetuning
 from flexbert.config.limits import TEXT_LOADER, check_depth, check_expansion
 from flexbert.config.plugins import import_plug_ins
 from flexbert.config.run import RunConfig
@@ -37,7 +38,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     written, used_in_files = _with_parents(source if isinstance(source, Mapping) else None, path)
     keys_in_file = set(written)
     _apply_overrides(written, overrides)
-    values = resolve(written, path)
+    values = upstream_finetuning.translated(resolve(written, path), path)
 
     # A variable that a file refers to is no mistake, even if that reference has been overridden since.
     used = references_in(OmegaConf.to_container(written))
@@ -60,6 +61,15 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     if problem := config.train_loader.half_a_warmup:
         log.warning(problem)
     return config
+
+
+def load_benchmark_file(path: Path, overrides: Sequence[str]) -> upstream_finetuning.BenchmarkFile:
+    _apply_overrides(written := read_yaml(path), overrides)
+    if not upstream_finetuning.is_for_benchmarks(written):
+        raise UserError(f"{path} has no `tasks` and `default_seed`. If it is your own task, pass it to --tasks.")
+    variables = set(re.findall(r"\{(\w+)", str(written))) - upstream_finetuning.BenchmarkFile.model_fields.keys()
+    values = {key: value for key, value in resolve(written, path).items() if key not in variables}
+    return parse(upstream_finetuning.BenchmarkFile, values, path)
 
 
 def read_yaml(path: Path) -> DictConfig:

@@ -38,11 +38,11 @@ class ModelSection(Section):
     name: Literal["flex_bert", "mosaic_bert", "hf_bert", "flex_gpt", "flex_bert_to_gpt", "flex_gpt_to_bert"] = (
         "mosaic_bert"
     )
-    """`hf_bert` is any masked LM of transformers. The others share our encoder; those that end in `gpt` are causal."""
+    """`hf_bert` is any encoder of transformers. The others share ours; those that end in `gpt` are causal."""
     options: dict[str, Any] = Field(alias="model_config", default_factory=dict)
     """The architecture. For `hf_bert`, changes to the model's own config."""
     pretrained_checkpoint: str | None = None
-    """The weights, architecture and tokenizer to start from: a checkpoint, a folder or a ModernBERT's hub name."""
+    """The weights, architecture and tokenizer to start from: a checkpoint, a folder or a hub name."""
     pretrained_model_name: str | None = None
     """`hf_bert`'s model; for the others, the source of sizes that are not given. `bert-base-uncased` by default."""
     use_pretrained: Switch = False

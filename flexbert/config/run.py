@@ -227,7 +227,9 @@ class RunConfig(Section):
             "algorithms.rope_schedule and init_from_checkpoint do not work on hf_bert. Use flex_bert.": (
                 is_hf and (algorithms.rope_schedule or self.init_from_checkpoint)
             ),
-            "Fine-tuning needs model.name: flex_bert or mosaic_bert.": is_hf and self.task,
+            "algorithms.alibi and gated_linear_units are for pretraining. Remove them from a run with a `task`.": (
+                self.task and (algorithms.alibi or algorithms.gated_linear_units)
+            ),
             "A `task` and the objective `supervised` go together. Remove `objective`, or `task`.": (
                 (self.chosen_objective.name == "supervised") != bool(self.task)
             ),

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from flexbert.convert import huggingface, remote_code
+from flexbert.convert.baseline import position_limit
 from flexbert.convert.load import build_model, load_model
 from flexbert.convert.stored import StoredModel, save_weights
 from flexbert.data.tokenizer import Tokenizer, portable_files, tokenizer_from
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # of the largest logit
 _AUTO_CLASSES = "transformers", "AutoModel"
+_ANSWER_KEYS = ("max_answer_tokens", "unanswerable")
 _CARD = """---
 library_name: transformers
 tags: [{family}]
@@ -65,11 +67,14 @@ def save_pretrained(model: SavableModel, out: Path) -> None:
 def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer | None, out: Path) -> float:
     """A standard ModernBERT where that can express it. Returns how far transformers' logits are from ours."""
     task, ours = stored.present_task, build_model(stored)
+    picking = {key: stored.task_inputs[key] for key in _ANSWER_KEYS if stored.task_inputs.get(key) is not None}
+    own_keys = {huggingface.TASK_INPUTS: picking} if picking else {}
     with atomic_folder(out) as folder:
         if config := stored.hf_config:
+            ours.config.update(own_keys)  # type: ignore[operator, union-attr]
             ours.save_pretrained(folder)  # type: ignore[operator]
         else:
-            config = _write_model(stored, tokenizer, folder)
+            config = _write_model(stored, tokenizer, folder, own_keys)
         has_own_code, kind = config["model_type"] == remote_code.MODEL_TYPE, huggingface.CLASSES[task]
         card = _CARD.format(
             name=out.name,
@@ -80,14 +85,18 @@ def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer | None, ou
             version="4.54" if config["model_type"] == huggingface.DECODER else "4.48",
             trust=", trust_remote_code=True" if has_own_code else "",
         )
-        write_files(folder, {"README.md": card, **(_tokenizer_files(tokenizer, config) if tokenizer else {})})
+        longest = position_limit(ours.config) if stored.hf_config else config["max_position_embeddings"]
+        has_types = config.get("type_vocab_size", config.get("num_token_types", 0)) > 1
+        write_files(folder, {"README.md": card, **(portable_files(tokenizer, longest, has_types) if tokenizer else {})})
         # The modeling file's original, so that no copy is left in transformers' cache of modules.
         home, prefix = (f"{__package__}.{remote_code.MODULE}", "FlexBert") if has_own_code else _AUTO_CLASSES
         theirs = getattr(import_module(home), f"{prefix}For{kind}").from_pretrained(folder)
         return _check_logits(ours, theirs, stored)
 
 
-def _write_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> dict[str, Any]:
+def _write_model(
+    stored: StoredModel, tokenizer: Tokenizer | None, folder: Path, own_keys: dict[str, Any]
+) -> dict[str, Any]:
     """Returns its config.json."""
     architecture, task = stored.architecture, stored.present_task
     weights = huggingface.weights_for(stored.weights, architecture)
@@ -101,18 +110,9 @@ def _write_model(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path)
     else:
         config = huggingface.config_for(architecture, task, stored.labels, tokenizer)
         weights = huggingface.as_decoder(weights) if architecture.causal_mask else weights
-    write_files(folder, {"config.json": json.dumps(config, indent=1)})
+    write_files(folder, {"config.json": json.dumps(config | own_keys, indent=1)})
     save_weights(weights, folder)
     return config
-
-
-def _tokenizer_files(tokenizer: Tokenizer, config: dict[str, Any]) -> dict[str, str]:
-    texts = portable_files(tokenizer, config["max_position_embeddings"])
-    if config.get("num_token_types", 0) > 1:  # it was trained on pairs with their types
-        options = json.loads(texts["tokenizer_config.json"])
-        options["model_input_names"].append("token_type_ids")
-        texts["tokenizer_config.json"] = json.dumps(options, indent=1)
-    return texts
 
 
 def export_for_flexbert(stored: StoredModel, tokenizer: Tokenizer | None, out: Path) -> float:
@@ -131,7 +131,11 @@ def _check_logits(ours: nn.Module, written: nn.Module, stored: StoredModel) -> f
     mask = torch.arange(length) < torch.tensor([[length], [length // 3 + 1]])
     if stored.task == "multiple_choice":
         input_ids, mask = input_ids[None], mask[None]
-    expected, found = (model(input_ids=input_ids, attention_mask=mask.long()).logits for model in (ours, written))
+    outputs = [model(input_ids=input_ids, attention_mask=mask.long()) for model in (ours, written)]
+    if stored.task == "question_answering":
+        expected, found = (torch.stack([each.start_logits, each.end_logits], -1)[mask] for each in outputs)
+    else:
+        expected, found = (each.logits for each in outputs)
     error = (found - expected)[mask if expected.ndim == 3 else ...].abs().max().item()
     if not error <= _TOLERANCE * max(1, expected.abs().max().item()):
         raise FlexBertError(

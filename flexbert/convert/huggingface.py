@@ -64,8 +64,10 @@ CLASSES = {
     "sequence_classification": "SequenceClassification",
     "token_classification": "TokenClassification",
     "multiple_choice": "MultipleChoice",
+    "question_answering": "QuestionAnswering",
 }
 DECODER = "modernbert-decoder"
+TASK_INPUTS = "flexbert_task_inputs"  # in a config.json: how answers are picked, which transformers has no key for
 
 
 def config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:

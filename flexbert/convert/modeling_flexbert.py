@@ -310,6 +310,37 @@ class FlexBertForTokenClassification(FlexBertPreTrainedModel):
         return {"logits": self.classifier(self.head(hidden))}
 
 
+class FlexBertForQuestionAnswering(FlexBertForTokenClassification):
+    """Scores each token as an answer's start and as its end."""
+
+    output_class = modeling_outputs.QuestionAnsweringModelOutput
+    outputs = 2
+
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        start_positions: Tensor | None = None,
+        end_positions: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        inputs = input_ids, attention_mask, token_type_ids, inputs_embeds
+        fields = dict(super().forward(*inputs, output_hidden_states=output_hidden_states))
+        if start_positions is not None and end_positions is not None:
+            logits = torch.stack([fields["start_logits"], fields["end_logits"]]).float()
+            fields["loss"] = self.loss(logits, torch.stack([start_positions, end_positions]))
+        output = self.output_class(**fields)
+        return output.to_tuple() if return_dict is False else output
+
+    def predict(self, hidden: Tensor, real: Tensor) -> dict[str, Any]:
+        logits = super().predict(hidden, real)["logits"]
+        starts, ends = logits.masked_fill(~real[..., None], torch.finfo(logits.dtype).min).unbind(-1)
+        return {"start_logits": starts, "end_logits": ends}
+
+
 class FlexBertForSequenceClassification(FlexBertForTokenClassification):
     """Labels or scores each text."""
 

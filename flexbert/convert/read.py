@@ -16,12 +16,14 @@ from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
 from flexbert.config.section import parse
 from flexbert.convert import huggingface, remote_code
+from flexbert.convert.baseline import is_baseline
 from flexbert.convert.stored import FORMAT_VERSION, StoredModel
-from flexbert.data.tokenizer import TOKENIZER_FILES
+from flexbert.data.tokenizer import TOKENIZER_FILES, load_tokenizer, portable_files
 from flexbert.errors import UserError, check_format
 from flexbert.hub import from_the_hub
 from flexbert.remote import is_url
 
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
 _MOSAIC_KEYS = ("hidden_dropout_prob", "classifier_dropout", "type_vocab_size", "token_type_embeddings")
 
 
@@ -38,7 +40,9 @@ def read_model(path_or_hub_name: str | Path) -> StoredModel:
 
 def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     if own := checkpoint.flexbert_state:
-        return _described(str(checkpoint.path), own["model"], checkpoint.weights, own["tokenizer"])
+        stored = _described(str(checkpoint.path), own["model"], checkpoint.weights, own["tokenizer"])
+        stored.surgery = [name for name in ("alibi", "gated_linear_units") if own["config"]["algorithms"].get(name)]
+        return stored
     return _from_upstream(checkpoint)
 
 
@@ -96,18 +100,24 @@ def _from_folder(path: Path, origin: str) -> StoredModel:
     if "model_config" in config:
         check_format(origin, config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         return _described(origin, config, with_our_names(weights) if is_mosaic_bert(weights) else weights, files)
-    family = remote_code if config.get("model_type") == remote_code.MODEL_TYPE else huggingface
-    architecture = family.config_from(config, origin)
-    task, labels = huggingface.task_of(config)
-    weights = huggingface.weights_from(weights, architecture)
-    return StoredModel(origin, weights, architecture, task=task, labels=labels, tokenizer_files=files)
+    stored = StoredModel(origin, weights, tokenizer_files=files, task_inputs=config.get(huggingface.TASK_INPUTS, {}))
+    stored.task, stored.labels = huggingface.task_of(config)
+    if not is_baseline(config):
+        family = remote_code if config.get("model_type") == remote_code.MODEL_TYPE else huggingface
+        stored.config = family.config_from(config, origin)
+        stored.weights = huggingface.weights_from(weights, stored.config)
+        return stored
+    stored.hf_config = config
+    if files or any(any(path.glob(name)) for name in _VOCABULARIES):  # an older one's files need its config.json
+        stored.tokenizer_files = portable_files(load_tokenizer(str(path)))
+    return stored
 
 
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        files = ["config.json", *TOKENIZER_FILES, "model*.safetensors"]
+        files = ["config.json", *TOKENIZER_FILES, *_VOCABULARIES, "model*.safetensors"]
         return Path(from_the_hub("model", name, partial(snapshot_download, allow_patterns=files)))
     except (OSError, ValueError) as error:
         raise UserError(

@@ -24,17 +24,20 @@ FORMAT_VERSION = 1
 class StoredModel:
     origin: str
     weights: dict[str, Tensor]
-    config: FlexBertConfig | None = None  # None for bare weights, and for `hf_bert`
+    config: FlexBertConfig | None = None  # None for bare weights, and for a model that stays transformers' own
     hf_config: dict[str, Any] | None = None
     task: str = "masked_lm"
     labels: list[str] = field(default_factory=list)
     tokenizer_files: dict[str, str] = field(default_factory=dict)
     task_inputs: dict[str, Any] = field(default_factory=dict)
+    surgery: list[str] = field(default_factory=list)  # Composer's algorithms that changed an `hf_bert` model
 
     @property
     def architecture(self) -> FlexBertConfig:
         if self.config is None:
-            what = "is an hf_bert model" if self.hf_config else "does not record its architecture"
+            what = (
+                f"is a {self.hf_config['model_type']} model" if self.hf_config else "does not record its architecture"
+            )
             raise UserError(f"{self.origin} {what}. This needs a FlexBERT, MosaicBERT or ModernBERT.")
         return self.config
 

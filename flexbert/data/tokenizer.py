@@ -36,16 +36,18 @@ def tokenizer_from(files: dict[str, str]) -> Tokenizer:
         return load_tokenizer(folder)
 
 
-def portable_files(tokenizer: Tokenizer, max_length: int | None = None) -> dict[str, str]:
+def portable_files(tokenizer: Tokenizer, max_length: int | None = None, token_types: bool = False) -> dict[str, str]:
     """The text of each file, by name. Unlike `save_pretrained`'s, they load in both transformers 4 and 5."""
     roles = {role: token for role, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    return files_for(fast_backend(tokenizer), roles, max_length or tokenizer.model_max_length)
+    return files_for(fast_backend(tokenizer), roles, max_length or tokenizer.model_max_length, token_types)
 
 
-def files_for(backend: Any, special_tokens: dict[str, str], max_length: int) -> dict[str, str]:
+def files_for(
+    backend: Any, special_tokens: dict[str, str], max_length: int, token_types: bool = False
+) -> dict[str, str]:
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "attention_mask"],
+        "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
         "model_max_length": max_length,
         **special_tokens,
     }

@@ -72,6 +72,12 @@ OTHERS = {
                                        None, {"choices": "choices", "label": "answer", "max_seq_len": 384},
                                        ("test", "Reserve:test")),
 }
+# What upstream's own YAML files train with, where that is not the paper's.
+UPSTREAM_GLUE = {
+    "cola": Tuning(5e-5, 5e-6, 10), "mnli": Tuning(5e-5, 1e-6, 2), "mrpc": Tuning(8e-5, 8e-6, 10),
+    "qnli": Tuning(1e-5, 1e-6, 10), "qqp": Tuning(3e-5, 3e-6, 5), "rte": Tuning(1e-5, 1e-5, 3),
+    "sst2": Tuning(3e-5, 3e-6, 3), "stsb": Tuning(3e-5, 3e-6, 10),
+}
 # fmt: on
 BENCHMARKS = GLUE | SUPERGLUE | OTHERS
 SUITES = {"glue": GLUE, "superglue": SUPERGLUE, "all": BENCHMARKS}

@@ -13,6 +13,13 @@ _SUFFIXED = re.compile(r"(?P<type>.+)-(?P<role>[BIESLUM])")
 _AS_IOBES = {"L": "E", "U": "S", "M": "I"}
 _OUTSIDE = ("O", "")
 
+# Punctuation, in Latin, Arabic, Devanagari and East Asian forms; and then kana and Chinese characters.
+_ALONE = r""".,;:!?¡¿()\[\]{}"'«»\u2014-\u2026\u060c\u061f\u0964\u3001-\u30ff\u3400-\u9fff\uff01-\uff0f\uff1a-\uff1f"""
+_LETTERS = rf"[^\s{_ALONE}]+"
+_POSSESSIVE = r"['\u2019]s\b"
+_JOINT = rf"(?!{_POSSESSIVE})[.'\u2019]|(?<=\d)[,:](?=\d)"  # example.com, don't, 1,000
+_WORD = re.compile(rf"(?:[^\W\d{_ALONE}]\.){{2,}}|{_POSSESSIVE}|{_LETTERS}(?:(?:{_JOINT}){_LETTERS})*|\.+|\S")
+
 Entity = tuple[str, int, int]  # its type, and its first and last words
 
 
@@ -50,3 +57,8 @@ def _parts(name: str) -> tuple[str, str]:
     if match := _PREFIXED.fullmatch(name) or _SUFFIXED.fullmatch(name):
         return _AS_IOBES.get(match["role"], match["role"]), match["type"] or ""
     return _OUTSIDE
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """Raw text, split as tagged corpora are: punctuation and 's stand alone, and so does each Chinese character."""
+    return [word.span() for word in _WORD.finditer(text)]

@@ -7,6 +7,7 @@ from typing import Any
 from flexbert.config.task import Kind, TaskConfig
 from flexbert.data.records import Record
 from flexbert.errors import UserError
+from flexbert.finetune.answers import are_answers
 from flexbert.finetune.cells import as_list, as_number, looks_like_a_list
 from flexbert.finetune.entities import are_entity_tags
 from flexbert.finetune.labels import SEPARATORS
@@ -34,6 +35,8 @@ def _infer_kind(task: TaskConfig, records: list[Record]) -> Kind:
     if task.choices:
         return "multiple_choice"
     texts, labels = ([record.values.get(column) for record in records] for column in (task.text, task.label))
+    if task.text_pair and any(map(are_answers, labels)):
+        return "question_answering"
     are_lists = any(as_list(label) is not None or looks_like_a_list(label) for label in labels)
     if are_lists and (as_list(texts[0]) is not None or looks_like_a_list(texts[0])):
         return "token_classification"

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 NO_LABEL = -100  # transformers' mark. That of `datasets` is -1.
 SEPARATORS = "[,;|]"  # between the labels in one cell
+WITH_CLASSES = ("classification", "multi_label", "token_classification")
 _BITS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _MISSING = {"na", "n/a", "#n/a", "nan", "<na>", "null", "none", "-", "?"}
 
@@ -32,11 +33,12 @@ class Labels:
         schema = records[0].class_names.get(task.label)
         # A number stands for a name only in an order that the user or the file has stated.
         self.has_stated_order = bool(task.label_names or schema)
-        if task.kind not in ("regression", "multiple_choice"):
+        if task.kind in WITH_CLASSES:
             task.label_names = task.label_names or schema or self._find_names(records)
         self.numbers = {unicodedata.normalize("NFC", name): at for at, name in enumerate(task.label_names or [])}
         if len(self.numbers) < len(task.label_names or []):
             raise UserError(f"The labels {listing(task.label_names or [])} repeat a name. Correct --label-names.")
+        self.has_numbers_for_names = False
         self.are_words = not any(map(str.isdigit, self.numbers))
 
     def __call__(self, records: list[Record]) -> list[np.ndarray]:
@@ -130,6 +132,9 @@ class Labels:
         if name == str(NO_LABEL) or (name == "-1" and (self.has_stated_order or self.task.label in record.class_names)):
             return NO_LABEL
         if self.has_stated_order and self.are_words and name.isdecimal() and int(name) < len(self.numbers):
+            if not self.has_numbers_for_names:
+                log.info(f"{record.place}: A number stands for its place, from 0, in {listing(list(self.numbers))}.")
+                self.has_numbers_for_names = True
             return int(name)
         raise BadRecord(
             record.place,
@@ -190,6 +195,24 @@ def check_that_it_makes_sense(task: TaskConfig, origin: str, labels: list[np.nda
         )
     if by_word and is_training and not are_entity_tags(names := task.label_names or []) and names[0].isdigit():
         log.warning("The tags are numbers, so entities are not scored. Name them in order with --label-names.")
+
+
+def class_weights(task: TaskConfig, labels: list[np.ndarray]) -> dict[str, float]:
+    """One for each label, in order. For multi-label, it weighs the rows that have the label against the others."""
+    names = task.label_names or []
+    if task.kind not in WITH_CLASSES:
+        raise UserError(f"A task of {task.kind} has no classes. Remove --class-weights (task.class_weights).")
+    if isinstance(given := task.class_weights, dict):
+        if unknown := [name for name in given if name not in names]:
+            raise UserError(f"The class weights name {unknown[0]!r}, but the labels are {listing(names)}. Correct it.")
+        return {name: given.get(name, 1.0) for name in names}
+    if task.kind == "multi_label":
+        counts = np.sum(labels, axis=0)
+        shares = (len(labels) - counts).clip(min=1) / counts.clip(min=1)
+    else:
+        counts = np.bincount(np.concatenate(labels), minlength=len(names))
+        shares = counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)
+    return dict(zip(names, np.where(counts, shares, 1).tolist(), strict=True))
 
 
 def listing(names: list[str]) -> str:

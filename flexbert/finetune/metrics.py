@@ -3,7 +3,8 @@
 The tests hold each to scikit-learn's, scipy's or seqeval's. One that is undefined for a set is 0.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +15,16 @@ from flexbert.errors import UserError
 from flexbert.finetune.entities import TagScheme, are_entity_tags
 
 LOWER_IS_BETTER = ("loss", "mse")
-_USUAL = ("entity_f1", "spearman", "accuracy", "micro_f1")
+_USUAL = ("entity_f1", "spearman", "accuracy", "micro_f1", "f1")
 
 
 def score(
     task: TaskConfig, logits: list[np.ndarray], labels: list[np.ndarray], groups: list[str] | None
 ) -> dict[str, float]:
     """`logits` and `labels` have an entry for each row."""
+    if task.kind == "multiple_choice":
+        most = max(each.shape[1] for each in logits)
+        logits = [np.pad(each, [(0, 0), (0, most - each.shape[1])], constant_values=-np.inf) for each in logits]
     outputs, truth = np.concatenate(logits, dtype=np.float64), np.concatenate(labels)
     if task.kind == "regression":
         scores = _regression(outputs[:, 0], truth.astype(np.float64))
@@ -40,10 +44,42 @@ def score(
     return {name: float(value) for name, value in scores.items()}
 
 
-def deciding_metric(task: TaskConfig, some_labels: list[np.ndarray], groups: list[str] | None, outputs: int) -> str:
+def scores_by_class(
+    task: TaskConfig, logits: list[np.ndarray], labels: list[np.ndarray]
+) -> dict[str, dict[str, float]]:
+    """For each label, or each type of entity. `support` counts the true ones."""
+    if not (names := task.label_names):
+        return {}
+    if task.kind == "multi_label":
+        rows = ([each[0] > 0 for each in logits], labels)
+        found, real = ({(row, names[bit]) for row, bit in np.argwhere(bits).tolist()} for bits in rows)
+    elif task.kind == "token_classification" and are_entity_tags(names):
+        rows = ([each.argmax(1) for each in logits], labels)
+        found, real = ({(tuple(where), type) for type, *where in _entities(TagScheme(names), tags)} for tags in rows)
+        names = sorted({type for _, type in found | real})
+    else:
+        numbers = (np.concatenate(logits).argmax(1), np.concatenate(labels))
+        found, real = (set(enumerate(names[number] for number in each)) for each in numbers)
+    right, said, true = (Counter(name for _, name in each) for each in (found & real, found, real))
+    return {
+        name: {
+            "precision": right[name] / max(1, said[name]),
+            "recall": right[name] / max(1, true[name]),
+            "f1": 2 * right[name] / max(1, said[name] + true[name]),
+            "support": true[name],
+        }
+        for name in names
+    }
+
+
+def deciding_metric(task: TaskConfig, some_labels: list[np.ndarray], groups: list[str] | None) -> str:
     """The config's, checked now and not after an epoch; or the task's usual one."""
     rows = [1 if task.kind == "multi_label" else len(each) for each in some_labels]
-    known = score(task, [np.zeros((count, outputs)) for count in rows], some_labels, groups and [""] * len(rows))
+    if task.kind == "question_answering":
+        known = ["loss", "exact_match", "f1"]
+    else:
+        outputs = 1 + max(map(int, np.concatenate(some_labels))) if task.choices else len(task.label_names or [None])
+        known = [*score(task, [np.zeros((n, outputs)) for n in rows], some_labels, groups and [""] * len(rows))]
     if task.metric and task.metric not in known:
         raise UserError(f"task.metric is '{task.metric}', but this task has {', '.join(known)}. Choose one of them.")
     return task.metric or next(name for name in _USUAL if name in known)
@@ -89,16 +125,17 @@ def _regression(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 def _entity_scores(scheme: TagScheme, predicted: list[np.ndarray], truth: list[np.ndarray]) -> dict[str, float]:
     """An entity is right if its type and both its ends are."""
-    found, real = (
-        {(row, *entity) for row, tags in enumerate(rows) for entity in scheme.entities(tags.tolist())}
-        for rows in (predicted, truth)
-    )
+    found, real = _entities(scheme, predicted), _entities(scheme, truth)
     right = len(found & real)
     return {
         "entity_precision": right / max(1, len(found)),
         "entity_recall": right / max(1, len(real)),
         "entity_f1": 2 * right / max(1, len(found) + len(real)),
     }
+
+
+def _entities(scheme: TagScheme, rows: list[np.ndarray]) -> set[tuple[Any, ...]]:
+    return {(*entity, row) for row, tags in enumerate(rows) for entity in scheme.entities(tags.tolist())}
 
 
 def _f1(right: np.ndarray, said: np.ndarray, real: np.ndarray) -> np.ndarray:

@@ -86,8 +86,7 @@ class LinearProbe:
         self.tokens = self.train.index.meta.tokens + self.eval.index.meta.tokens
         self.fingerprint = self.train.fingerprint + self.eval.fingerprint
         self.choices = max(self.train.most_choices, self.eval.most_choices)
-        outputs = self.choices if task.kind == "multiple_choice" else len(task.label_names or [None])
-        self.metric = deciding_metric(task, self.eval.labels[:8], None, outputs)
+        self.metric = deciding_metric(task, self.eval.labels[:8], None)
 
     def __call__(self, embed: Embed) -> float:
         train, held_out = self._features(self.train, embed), self._features(self.eval, embed)

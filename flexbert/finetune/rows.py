@@ -7,7 +7,7 @@ from string import Formatter
 from typing import Any
 
 from flexbert.config.task import TaskInputs
-from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, conll, find_inputs, read_records
+from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, conll, find_inputs, read_records, squad
 from flexbert.data.records.lines import is_unicode
 from flexbert.errors import UserError
 from flexbert.finetune.cells import listed
@@ -22,9 +22,8 @@ def read_task_records(names: Sequence[str], inputs: TaskInputs, options: ReadOpt
     """`options` names the columns that are wanted besides the inputs."""
     named = [inputs.text, inputs.text_pair, *(inputs.choices or [])]
     wanted = [column for each in named if each for column in columns_in(each)]
-    options = replace(
-        options, wanted=tuple(dict.fromkeys([*wanted, *options.wanted])), optional=("text_pair", "choices")
-    )
+    optional = ("text_pair", "choices", "answer_start")
+    options = replace(options, wanted=tuple(dict.fromkeys([*wanted, *options.wanted])), optional=optional)
     count = 0
     for file in find_inputs(names, options.format):
         for record in read_records(_by_its_layout(file, inputs, options), options):
@@ -36,8 +35,30 @@ def read_task_records(names: Sequence[str], inputs: TaskInputs, options: ReadOpt
         raise UserError(f"{', '.join(names)} has no rows.")
 
 
+def settle_question_columns(names: Sequence[str], inputs: TaskInputs, options: ReadOptions) -> None:
+    """SQuAD's columns make a task question answering, and stand in for those that the user has not named."""
+    if inputs.kind not in (None, "question_answering"):
+        return
+    file, columns = find_inputs(names, options.format)[0], set[str]()
+    if file.format not in ("text", "conll"):
+        options = replace(options, wanted=(), keeps_others=True)
+        first = next(read_records(_by_its_layout(file, inputs, options), options), None)
+        columns = {name.strip().casefold() for name in first.values} if isinstance(first, Record) else columns
+    is_unnamed = (inputs.text, inputs.text_pair, inputs.label) == ("text", None, "label")
+    if is_unnamed and {"question", "context"} <= columns and not {"text", "label"} & columns:
+        inputs.kind = "question_answering"
+    if inputs.kind:
+        inputs.text = "question" if inputs.text == "text" and "text" not in columns else inputs.text
+        inputs.text_pair = inputs.text_pair or ("text_pair" if "text_pair" in columns else "context")
+        if inputs.label == "label" and "label" not in columns:
+            inputs.label = "answer" if "answer" in columns and "answers" not in columns else "answers"
+
+
 def _by_its_layout(file: InputFile, inputs: TaskInputs, options: ReadOptions) -> InputFile:
-    """CoNLL files are as often named .txt or .tsv."""
+    """CoNLL files are as often named .txt or .tsv, and SQuAD's .json is not JSON Lines."""
+    with file.explaining_errors():
+        if file.format == "jsonl" and squad.is_squad(file, options):
+            return replace(file, format="squad")
     if options.format or file.format not in ("text", "tsv") or inputs.kind not in (None, "token_classification"):
         return file
     with file.explaining_errors():

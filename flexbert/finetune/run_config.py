@@ -16,7 +16,7 @@ CONFIG_NAME = "config.yaml"
 
 def task_config(
     out: Path,
-    checkpoint: str,
+    checkpoint: str | None,
     task: dict[str, Any],
     optimizer: dict[str, Any],
     epochs: float,

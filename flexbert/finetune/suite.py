@@ -1,6 +1,5 @@
 """`flexbert evaluate`: a fine-tuning run for each checkpoint, task and seed, on the devices that are free."""
 
-import glob
 import json
 import logging
 import os
@@ -19,21 +18,20 @@ from flexbert.config.load import read_yaml
 from flexbert.convert.read import read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.records.record import free_name
-from flexbert.errors import FlexBertError, UserError
+from flexbert.errors import FlexBertError
 from flexbert.files import write_json
-from flexbert.finetune.benchmarks import BENCHMARKS, SUITES
+from flexbert.finetune.benchmarks import BENCHMARKS
 from flexbert.finetune.done import Done
 from flexbert.finetune.gpus import free_gpus
-from flexbert.finetune.run_config import CONFIG_NAME, save_config, task_config, with_checked_overrides
+from flexbert.finetune.run_config import CONFIG_NAME, save_config, with_checked_overrides
+from flexbert.finetune.task_plans import Start, TaskPlan
 from flexbert.progress import phase
 
 log = logging.getLogger(__name__)
 
-_LARGE_WIDTH = 1024
-
 
 class _Model(NamedTuple):
-    origin: str
+    origin: str | None  # None where the plans say how the model starts
     width: int
     digest: str
 
@@ -55,20 +53,23 @@ class Suite:
     """The runs that one folder holds."""
 
     out: Path
-    data: Path | None
+    plans: dict[str, TaskPlan]
     overrides: list[str]
 
-    def run(self, source: str, names: list[str], seeds: list[int]) -> list[dict[str, Any]]:
+    def run(self, source: str | None) -> list[dict[str, Any]]:
         """Returns and saves a row for each checkpoint, task and evaluation set."""
-        tasks, self._models = _tasks_in(names), _models_in(source, self.out)
+        plans, self._models = self.plans, _models_in(source, self.out) if source else {"model": _Model(None, 0, "")}
         self._devices: queue.Queue[str | None] = queue.Queue()
         devices: list[str | None] = [*free_gpus()]
         for device in devices or [None]:
             self._devices.put(device)
 
-        trials = [Trial(model, task, seed) for model in self._models for task in tasks for seed in seeds]
-        warm = {trial: BENCHMARKS[trial.task].warm_start for trial in trials}
-        starts = {trial: Trial(trial.model, first, seeds[0]) for trial, first in warm.items() if first}
+        trials = [Trial(model, task, seed) for model in self._models for task in plans for seed in plans[task].seeds]
+        starts = {
+            trial: Trial(trial.model, first, (plans[first].seeds or plans[trial.task].seeds)[0])
+            for trial in trials
+            if (first := plans[trial.task].warm_start)
+        }
         runs: dict[Trial, Future[None]] = {}
         # Warm starts are queued first, so nothing waits for a run that has no thread.
         order = list(dict.fromkeys([*starts.values(), *sorted(trials, key=starts.__contains__)]))
@@ -102,7 +103,7 @@ class Suite:
         finally:
             self._devices.put(device)
         done.write()
-        is_warm_start = any(each.warm_start == trial.task for each in BENCHMARKS.values())
+        is_warm_start = any(each.warm_start == trial.task for each in (*BENCHMARKS.values(), *self.plans.values()))
         for path in folder.glob("*.pt"):
             if not (is_warm_start and path.name == BEST_NAME):
                 path.unlink()
@@ -121,21 +122,10 @@ class Suite:
             raise FlexBertError(f"{path} ends: {path.read_text().rsplit('error: ', 1)[-1].strip()[-400:]}")
 
     def _config(self, trial: Trial, start: Trial | None) -> dict[str, Any]:
-        row, (checkpoint, width, _) = BENCHMARKS[trial.task], self._models[trial.model]
-        lr, weight_decay, epochs = row.large if row.large and width >= _LARGE_WIDTH else row.base
-        task = {"text": row.text, "text_pair": row.text_pair, "metric": row.metric, "max_seq_len": 256, **row.task}
-        task |= {"train": self._split(trial.task, "train"), "allow_empty": True}
-        task |= {"eval": {split.split(":")[0].lower(): self._split(trial.task, split) for split in row.eval_splits}}
-        optimizer = {"name": "decoupled_adamw", "lr": lr, "weight_decay": weight_decay}
-        checkpoint = str(start.folder(self.out) / BEST_NAME) if start else checkpoint
-        config = task_config(trial.folder(self.out), checkpoint, task, optimizer, epochs, row.batch_size, trial.seed)
-        return with_checked_overrides(trial.folder(self.out), config, self.overrides)
-
-    def _split(self, task: str, split: str) -> str:
-        if self.data:
-            return glob.escape(str(self.data / task / split.replace(":", "/"))) + "[.-]*"
-        dataset = BENCHMARKS[task].dataset
-        return f"dataset:{dataset.split(':')[0] if ':' in split else dataset}:{split}"
+        folder, model = trial.folder(self.out), self._models[trial.model]
+        checkpoint = str(start.folder(self.out) / BEST_NAME) if start else model.origin
+        config = self.plans[trial.task].config(Start(folder, checkpoint, model.width, trial.seed))
+        return with_checked_overrides(folder, config, self.overrides)
 
     def _save_results(self, rows: list[dict[str, Any]]) -> None:
         """Beside those of other checkpoints and tasks, from earlier commands."""
@@ -149,19 +139,14 @@ class Suite:
     def _summary(self, trials: list[Trial]) -> list[dict[str, Any]]:
         scores = defaultdict(list)
         for trial in trials:
-            for name, metrics in json.loads((trial.folder(self.out) / SCORES_NAME).read_text())["sets"].items():
-                scores[trial.model, trial.task, name].append(metrics[BENCHMARKS[trial.task].metric])
+            best = json.loads((trial.folder(self.out) / SCORES_NAME).read_text())
+            for name, metrics in best["sets"].items():
+                scores[trial.model, trial.task, name, best["metric"]].append(metrics[best["metric"]])
         return [
-            {"checkpoint": model, "task": task, "set": name, "metric": BENCHMARKS[task].metric, "scores": values}
+            {"checkpoint": model, "task": task, "set": name, "metric": metric, "scores": values}
             | {"mean": statistics.mean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
-            for (model, task, name), values in scores.items()
+            for (model, task, name, metric), values in scores.items()
         ]
-
-
-def _tasks_in(names: list[str]) -> list[str]:
-    if unknown := [name for name in names if name not in BENCHMARKS and name not in SUITES]:
-        raise UserError(f"There is no task '{unknown[0]}'. Choose from {', '.join([*SUITES, *BENCHMARKS])}.")
-    return list(dict.fromkeys(task for name in names for task in SUITES.get(name, [name])))
 
 
 def _models_in(source: str, out: Path) -> dict[str, _Model]:
@@ -172,10 +157,12 @@ def _models_in(source: str, out: Path) -> dict[str, _Model]:
         taken = {folder.name for folder in out.glob("*") if (theirs := _sources_in(folder)) and path not in theirs}
         name = Path(stored.origin).name.removesuffix(".pt") or path.name
         name = free_name(f"{path.parent.name}-{name}", taken) if name in taken else name
-        models[name] = _Model(stored.origin, stored.architecture.hidden_size, weights_digest(stored.weights))
+        width = stored.config.hidden_size if stored.config else (stored.hf_config or {}).get("hidden_size", 0)
+        models[name] = _Model(stored.origin, width, weights_digest(stored.weights))
     return models
 
 
 def _sources_in(folder: Path) -> set[Path]:
     """What the runs of one model's folder started from."""
-    return {Path(read_yaml(path).model.pretrained_checkpoint).resolve() for path in folder.glob(f"*/*/{CONFIG_NAME}")}
+    named = (read_yaml(path).model.get("pretrained_checkpoint") for path in folder.glob(f"*/*/{CONFIG_NAME}"))
+    return {Path(each).resolve() for each in named if each}

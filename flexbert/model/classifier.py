@@ -1,7 +1,8 @@
-"""FlexBERT with a head that labels documents, labels tokens, or chooses among documents."""
+"""FlexBERT with a head that labels documents, labels tokens, chooses among documents, or finds an answer."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,26 @@ def pool(encode: Encode, packing: Packing, kind: str) -> Tensor:
         return encode(rows=packing.cu_seqlens[1:] - 1)
     hidden = encode()
     return torch.segment_reduce(hidden.float(), kind, offsets=packing.cu_seqlens, unsafe=True).to(hidden.dtype)
+
+
+def pick(logits: Tensor, indices: Tensor) -> Tensor:
+    """From [n, outputs]. For rows of indices it gives [rows, outputs, places], with no chance where one is -1."""
+    picked = logits.index_select(0, indices.clamp(min=0).flatten()).view(*indices.shape, logits.shape[1])
+    return picked if indices.ndim == 1 else picked.masked_fill(indices[..., None] < 0, -torch.inf).transpose(1, 2)
+
+
+def label_loss(logits: Tensor, labels: Tensor, config: Any, class_weights: Tensor | None = None) -> Tensor:
+    """The mean over the labels, and zero if there are none. `config` is ours or transformers'."""
+    kind, logits = config.problem_type, logits.float()
+    if kind == "regression" or (kind is None and logits.shape[-1] == 1):
+        errors = (logits - labels.float().view_as(logits)) / config.target_std
+        return errors.square().sum() / max(1, logits.numel())
+    if kind == "multi_label_classification" or (kind is None and labels.is_floating_point()):
+        bits = labels.float().view_as(logits)
+        total = F.binary_cross_entropy_with_logits(logits, bits, reduction="sum", pos_weight=class_weights)
+        return total / max(1, logits.numel())
+    total = F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), class_weights, reduction="sum")
+    return total / (labels != -100).sum().clamp(min=1)
 
 
 class ClassifierHead(nn.Module):
@@ -80,7 +101,7 @@ class FlexBertForSequenceClassification(SavableModel):
         else:
             assert target_indices is not None
             logits = self._target_logits(partial(encode, input_ids, packing, token_type_ids), packing, target_indices)
-        loss = None if labels is None else self._loss(logits.float(), labels)
+        loss = None if labels is None else label_loss(logits, labels, self.config)
         return Output(logits, loss, hidden_states=shaped(states, rows))
 
     def _outputs(self) -> int:
@@ -97,18 +118,6 @@ class FlexBertForSequenceClassification(SavableModel):
     def _target_logits(self, encode: Encode, packing: Packing, documents: Tensor) -> Tensor:
         return self._classify(pool(encode, packing, self.config.pooling_type).index_select(0, documents))
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The mean over the labels, and zero if there are none."""
-        kind = self.config.problem_type
-        if kind == "regression" or (kind is None and logits.shape[-1] == 1):
-            errors = (logits - labels.float().view_as(logits)) / self.config.target_std
-            return errors.square().sum() / max(1, logits.numel())
-        if kind == "multi_label_classification" or (kind is None and labels.is_floating_point()):
-            total = F.binary_cross_entropy_with_logits(logits, labels.float().view_as(logits), reduction="sum")
-            return total / max(1, logits.numel())
-        total = F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), reduction="sum")
-        return total / (labels != -100).sum().clamp(min=1)
-
 
 class FlexBertForTokenClassification(FlexBertForSequenceClassification):
     """The encoder with a head that labels each token."""
@@ -121,7 +130,7 @@ class FlexBertForTokenClassification(FlexBertForSequenceClassification):
 
 
 class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
-    """Each choice is a document with one score. `num_labels` is the most choices that a question has."""
+    """Each choice is a document with one score."""
 
     def _outputs(self) -> int:
         return 1
@@ -130,6 +139,19 @@ class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
         return super()._padded_logits(encode, rows).view(rows.real.shape[:-1])
 
     def _target_logits(self, encode: Encode, packing: Packing, documents: Tensor) -> Tensor:
-        """`documents` has `num_labels` places for each question, with -1 where it has no more choices."""
-        scores = super()._target_logits(encode, packing, documents.clamp(min=0))[:, 0]
-        return scores.masked_fill(documents < 0, -torch.inf).view(-1, self.config.num_labels)
+        """`documents` has a row for each question, with -1 where it has no more choices."""
+        scores = super()._target_logits(encode, packing, documents.clamp(min=0).flatten())
+        return scores.view_as(documents).masked_fill(documents < 0, -torch.inf)
+
+
+class FlexBertForQuestionAnswering(FlexBertForSequenceClassification):
+    """It scores each token as an answer's start and as its end: [rows, 2, length]. `labels` are those two places."""
+
+    def _outputs(self) -> int:
+        return 2
+
+    def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
+        return rows.pad(self._classify(encode())).masked_fill(~rows.real[..., None], -torch.inf).transpose(1, 2)
+
+    def _target_logits(self, encode: Encode, packing: Packing, tokens: Tensor) -> Tensor:
+        return pick(self._classify(encode()), tokens)

@@ -19,6 +19,15 @@ class Output:
     target_losses: Tensor | None = None  # each target's cross-entropy, without the z-loss or a gradient
     hidden_states: tuple[Tensor, ...] | None = None  # the embeddings' output, then each block's, shaped as the input
 
+    @property
+    def start_logits(self) -> Tensor | None:
+        """In question answering, by transformers' name."""
+        return None if self.logits is None else self.logits[:, 0]
+
+    @property
+    def end_logits(self) -> Tensor | None:
+        return None if self.logits is None else self.logits[:, 1]
+
 
 class Unpadder:
     """Moves tensors between [rows, length, ...] and the flat stream of real tokens."""

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -18,6 +17,7 @@ from flexbert.data.collate import Collator, DocumentCollator, Documents
 from flexbert.data.masking import Masker
 from flexbert.data.order.plan import Plan
 from flexbert.data.tokenizer import masker_for
+from flexbert.model.baseline import padded_groups
 from flexbert.model.padded import Output
 from flexbert.objectives.causal import LanguageModelling, next_tokens
 from flexbert.registry import register
@@ -65,20 +65,16 @@ class MaskedLM(LanguageModelling):
 
 def _on_padded_rows(model: Any, batch: Microbatch) -> Output:
     """For a model of transformers."""
-    tokens = batch.inputs["input_ids"].long()
-    labels = batch.inputs["labels"].long()
-    lengths = batch.packing.host_cu_seqlens.diff().numpy()
+    tokens, labels = batch.inputs["input_ids"].long(), batch.inputs["labels"].long()
     is_target = torch.zeros_like(tokens, dtype=torch.bool)
     is_target[batch.inputs["target_indices"].long()] = True
-    # Documents come longest first. Those within a factor of two share a pass, so under half is padding.
-    groups = np.split(lengths, 1 + np.flatnonzero(np.diff(np.log2(lengths.max() / lengths).astype(int))))
-    sizes = [int(group.sum()) for group in groups]
-    parts = []
-    for group, ids, wanted in zip(groups, tokens.split(sizes), is_target.split(sizes), strict=True):
-        real = torch.from_numpy(np.arange(group.max()) < group[:, None]).to(tokens.device)
-        rows = tokens.new_full(real.shape, model.config.pad_token_id or 0).masked_scatter(real, ids)
-        logits = model(input_ids=rows, attention_mask=real.long()).logits
-        parts.append(logits[torch.zeros_like(real).masked_scatter(real, wanted)])
+
+    parts = []  # documents come longest first, so the groups are in the targets' order
+    for _, places in padded_groups(batch.packing):
+        on_device = torch.from_numpy(places).to(tokens.device)
+        real = on_device >= 0
+        rows = tokens[on_device].masked_fill(~real, model.config.pad_token_id or 0)
+        parts.append(model(input_ids=rows, attention_mask=real.long()).logits[is_target[on_device] & real])
     logits, count = torch.cat(parts).float(), max(1, len(labels))
     losses = F.cross_entropy(logits, labels, reduction="none")
     loss, accuracy = losses.sum() / count, (logits.argmax(1) == labels).sum() / count

@@ -14,6 +14,7 @@ from flexbert.data.batch import Arrays, Microbatch, StepBatch
 from flexbert.data.collate import Collator, DocumentCollator, Documents
 from flexbert.data.order.plan import Plan
 from flexbert.data.tokenizer import Tokenizer
+from flexbert.model.baseline import baseline_states
 from flexbert.ranks import sum_over_ranks
 
 Means = Mapping[str, Tensor]
@@ -93,9 +94,6 @@ class Learner(nn.Module):
         batch = batch.to(device)
         tokens = batch.inputs["input_ids"]
         with torch.autocast(device.type, self.dtype) if self.dtype != torch.float32 else nullcontext():
-            if not hasattr(model, "base_model"):
-                return model.bert(tokens, batch.packing)
-            # A model of transformers takes padded rows.
-            real = torch.arange(batch.packing.max_seqlen, device=device) < batch.packing.cu_seqlens.diff()[:, None]
-            rows = tokens.new_full(real.shape, model.config.pad_token_id or 0).masked_scatter(real, tokens)
-            return model.base_model(input_ids=rows.long(), attention_mask=real.long()).last_hidden_state[real]
+            if hasattr(model, "base_model"):
+                return baseline_states(model, tokens, batch.packing)
+            return model.bert(tokens, batch.packing)

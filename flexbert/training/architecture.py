@@ -6,7 +6,6 @@ from typing import Any
 
 from flexbert.config.model_section import DEFAULT_PRETRAINED
 from flexbert.config.run import RunConfig
-from flexbert.config.task import TaskConfig
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
@@ -53,9 +52,13 @@ def settle_architecture(config: RunConfig, tokenizer: Tokenizer, pretrained: Sto
         )
 
 
-def settle_head(config: RunConfig, task: TaskConfig, most_choices: int, pretrained: StoredModel | None) -> None:
-    model = config.model.architecture
-    if not pretrained or pretrained.task in LANGUAGE_MODELS:
+def settle_head(
+    config: RunConfig, hf_config: Any, pretrained: StoredModel | None, most_choices: int, scale: dict[str, float]
+) -> None:
+    """`scale` has the options that standardize the labels."""
+    task, options, model = config.task, config.model.options, hf_config or config.model.architecture
+    assert task is not None
+    if not hf_config and (not pretrained or pretrained.task in LANGUAGE_MODELS):
         # As ModernBERT has it, so that the head starts from the masked-LM head and the model can be exported.
         like_modernbert = {
             "head_class_act": model.head_pred_act,
@@ -63,11 +66,22 @@ def settle_head(config: RunConfig, task: TaskConfig, most_choices: int, pretrain
             "head_class_norm": model.head_pred_norm,
             "pooling_type": "last" if model.causal_mask else "mean",
         }
-        for key in like_modernbert.keys() - config.model.options.keys():
+        for key in like_modernbert.keys() - options.keys():
             setattr(model, key, like_modernbert[key])
-    if model.causal_mask and model.pooling_type == "cls" and task.kind != "token_classification":
+    pools = task.kind not in ("token_classification", "question_answering")
+    if not hf_config and pools and model.causal_mask and model.pooling_type == "cls":
         raise UserError("A decoder's first token sees no other. Set model.model_config.pooling_type to last or mean.")
-    model.num_labels = most_choices if task.kind == "multiple_choice" else len(task.label_names or [None])
+    outputs = {"multiple_choice": most_choices, "question_answering": 2}.get(
+        task.kind or "", len(task.label_names or [0])
+    )
+    if options.get("num_labels", outputs) != outputs:
+        log.warning(f"num_labels is {options['num_labels']}, but the task has {outputs}, which the model now has too.")
+    model.num_labels = outputs
+    if hf_config:
+        names = task.label_names or [f"LABEL_{number}" for number in range(outputs)]
+        model.id2label, model.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+    for key, value in scale.items():
+        setattr(model, key, options.get(key, value))
     model.problem_type = _PROBLEM_TYPES.get(task.kind, "single_label_classification")
 
 

@@ -76,7 +76,7 @@ class BestScores:
     def __init__(self, config: RunConfig, inputs: Inputs) -> None:
         assert config.task is not None
         first = cast(Examples, next(iter(inputs.evaluation.values())))
-        self.metric = deciding_metric(config.task, first.labels[:8], first.groups, config.model.architecture.num_labels)
+        self.metric = deciding_metric(config.task, first.labels[:8], first.groups)
         self.sign = -1 if self.metric in LOWER_IS_BETTER else 1
         self.patience = config.task.patience
         self.best: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""`hf_bert`: building any masked LM of transformers. Only its algorithms need Composer, and only this imports it."""
+"""`hf_bert`: building any encoder of transformers. Only its algorithms need Composer, and only this imports it."""
 
 import logging
 import signal
@@ -11,53 +11,72 @@ from torch import nn
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.run import RunConfig
 from flexbert.config.section import suggest
+from flexbert.convert.baseline import config_of, load_baseline, model_class, position_limit, scale_outputs
+from flexbert.convert.huggingface import CLASSES
+from flexbert.convert.stored import StoredModel
+from flexbert.data.tokenizer import Tokenizer, tokenizer_from
 from flexbert.errors import UserError
 from flexbert.hub import from_the_hub
 from flexbert.progress import phase
 from flexbert.training.pretrained import own_checkpoint
 
 
-def load_hf_config(config: RunConfig, vocabulary: int) -> Any:
+def load_hf_config(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredModel | None) -> Any:
     from transformers import AutoConfig
 
-    name = config.model.pretrained_name
-    try:
-        load = partial(AutoConfig.from_pretrained, return_unused_kwargs=True, **config.model.options)
-        hf_config, unused = from_the_hub("config", name, load, bool(own_checkpoint(config)))
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load model.pretrained_model_name, {name}: {str(error).splitlines()[0]}") from None
-    if unknown := sorted(unused.keys() & config.model.options.keys() - FlexBertConfig.no_effect):
+    name, options, vocabulary = config.model.pretrained_name, config.model.options, len(tokenizer)
+    if pretrained and pretrained.hf_config and (config.task or not config.model.pretrained_model_name):
+        name, hf_config = pretrained.origin, config_of(pretrained)
+        hf_config, unused = hf_config.from_dict(hf_config.to_dict(), return_unused_kwargs=True, **options)
+    else:
+        try:
+            load = partial(AutoConfig.from_pretrained, return_unused_kwargs=True, **options)
+            hf_config, unused = from_the_hub("config", name, load, bool(own_checkpoint(config)))
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot load model.pretrained_model_name, {name}: {str(error).splitlines()[0]}") from None
+    if unknown := sorted(unused.keys() & options.keys() - FlexBertConfig.no_effect - {"deterministic_fa2"}):
         key = unknown[0]
         raise UserError(f"model.model_config: {name} has no option '{key}'. {suggest(key, hf_config.to_dict())}")
+    if pretrained and pretrained.tokenizer_files and config.model.tokenizer_name:
+        theirs = tokenizer_from(pretrained.tokenizer_files).get_vocab()
+        if not theirs.items() <= tokenizer.get_vocab().items():
+            raise UserError(f"{pretrained.origin} was trained with another tokenizer. Remove model.tokenizer_name.")
     if vocabulary > hf_config.vocab_size:
         raise UserError(f"The tokenizer has {vocabulary} tokens. Raise model.model_config.vocab_size to that.")
     longest = config.longest_document
     alibi = config.algorithms.alibi
-    if longest > (limit := alibi.max_sequence_length if alibi else hf_config.max_position_embeddings):
+    if longest > (limit := alibi.max_sequence_length if alibi else position_limit(hf_config)):
         raise UserError(f"max_seq_len is {longest}, but {name} takes {limit} positions. Lower it.")
     return hf_config
 
 
-def new_hf_model(config: RunConfig, hf_config: Any, pretrained: bool) -> nn.Module:
-    from transformers import AutoModelForMaskedLM
+def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredModel | None, downloads: bool) -> Any:
+    """With the weights of `first`, with those of `pretrained_model_name` if it `downloads`, or with new ones."""
+    import transformers
 
     algorithms = config.algorithms
+    model_class(hf_config, task)
+    auto_class = getattr(transformers, f"AutoModelFor{CLASSES[task]}")
     options = {"attn_implementation": "eager"} if algorithms.alibi else {}
     try:
-        if pretrained:
-            load = partial(AutoModelForMaskedLM.from_pretrained, config=hf_config, **options)
+        if first:
+            model = load_baseline(first, hf_config, task, new_head={first.task, task} != {"masked_lm"}, **options)
+        elif downloads:
+            load = partial(auto_class.from_pretrained, config=hf_config, **options)
             model = from_the_hub("weights", config.model.pretrained_name, load)
         else:
-            model = AutoModelForMaskedLM.from_config(hf_config, **options)
+            model = auto_class.from_config(hf_config, **options)
         if algorithms.gated_linear_units:
             _composer(config).apply_gated_linear_units(model, optimizers=[], **algorithms.gated_linear_units.to_dict())
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise UserError(
-            f"Cannot build {config.model.pretrained_name} as a masked LM: {str(error).splitlines()[0]}"
+            f"Cannot build {config.model.pretrained_name} for {task}: {str(error).splitlines()[0]}"
         ) from None
     if algorithms.alibi:
         _composer(config).apply_alibi(model, algorithms.alibi.max_sequence_length)
         _move_alibi_to_the_mask(model)
+    if config.task:
+        scale_outputs(model)
     if config.recomputes_blocks:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return model.float()

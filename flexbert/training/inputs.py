@@ -48,14 +48,12 @@ def open_inputs(config: RunConfig) -> Inputs:
         inputs.probes = open_probes(config, tokenizer)
 
     if config.model.name == "hf_bert":
-        inputs.hf_config = load_hf_config(config, len(tokenizer))
+        inputs.hf_config = load_hf_config(config, tokenizer, pretrained)
     else:
         settle_architecture(config, tokenizer, pretrained)
     if config.task:
         choices = max(each.most_choices for each in (examples, *sets.values()))
-        settle_head(config, config.task, choices, pretrained)
-        for key, value in examples.target_scale().items():
-            setattr(config.model.architecture, key, config.model.options.get(key, value))
+        settle_head(config, inputs.hf_config, pretrained, choices, examples.target_scale())
         for each in (examples, *sets.values()):  # an example holds all its choices
             longest = config.task.max_seq_len * choices
             each.reading = ReadingOrder(max_seq_len=longest, shuffle=each is examples, shuffle_seed=config.seed)

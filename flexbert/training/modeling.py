@@ -21,8 +21,7 @@ from flexbert.convert.stored import StoredModel
 from flexbert.convert.weights import check_weights
 from flexbert.errors import UserError
 from flexbert.model.flops import document_costs
-from flexbert.model.savable import SavableModel
-from flexbert.model.tasks import MODELS, language_task, model_task
+from flexbert.model.tasks import MODELS, model_task
 from flexbert.objectives.objective import Learner, Objective
 from flexbert.optim.freezing import freeze_for_good
 from flexbert.training.hf_bert import new_hf_model
@@ -38,17 +37,18 @@ _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.
 def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch.device) -> Learner:
     """A checkpoint's weights are only checked here. They are loaded with the rest of its state."""
     torch.manual_seed(config.seed)
-    if config.task and start.checkpoint and (theirs := from_checkpoint(start.checkpoint).config):
-        ours = config.model.architecture  # a trained classifier keeps the scale that it has learnt on
-        ours.target_mean, ours.target_std = theirs.target_mean, theirs.target_std
-    model: Any = new_model(config, inputs, downloads_weights=config.model.use_pretrained and not start.checkpoint)
+    if config.task and start.checkpoint:  # a trained classifier keeps the scale that it has learnt on
+        stored, ours = from_checkpoint(start.checkpoint), inputs.hf_config or config.model.architecture
+        theirs = stored.config.to_dict() if stored.config else stored.hf_config or {}
+        ours.target_mean, ours.target_std = theirs.get("target_mean", 0.0), theirs.get("target_std", 1.0)
+    model: Any = new_model(config, inputs, is_first_start=not start.checkpoint)
     if start.checkpoint:
         check_weights(model, start.checkpoint.weights, start.path)
     elif growth := config.init_from_checkpoint:
         small = read_model(growth.source)
         model.load_state_dict(grow(small.weights, model.state_dict(), model.config, growth.mode))
         log.info(f"Grew the model from {small.origin} by {growth.mode}.")
-    elif pretrained := inputs.pretrained:
+    elif (pretrained := inputs.pretrained) and not _is_loaded_by_transformers(config, inputs):
         adopt_weights(model, pretrained, inputs.tokenizer)
     elif config.teacher and config.teacher.copy_layers:
         model.load_state_dict(take_layers(read_model(config.teacher.path), model, config.teacher.copy_layers))
@@ -65,17 +65,29 @@ def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch
     return Learner(model, new_objective(config, inputs, model), dtype_on(device, config))
 
 
-def new_model(config: RunConfig, inputs: Inputs, downloads_weights: bool = False) -> nn.Module:
-    if inputs.hf_config:
-        return new_hf_model(config, inputs.hf_config, downloads_weights)
-    architecture = config.model.architecture.model_copy(update={"compile_model": False})
-    model: Any = MODELS[model_task(config.task.kind) if config.task else language_task(architecture)](architecture)
-    model.bert.gradient_checkpointing = config.recomputes_blocks
-    model.origin = stored = StoredModel(config.run_name, {}, architecture, tokenizer_files=inputs.tokenizer_files)
-    if task := config.task:
+def new_model(config: RunConfig, inputs: Inputs, is_first_start: bool = False) -> nn.Module:
+    task = config.task
+    stored = StoredModel(config.run_name, {}, tokenizer_files=inputs.tokenizer_files)
+    if task:
         stored.task, stored.labels = model_task(task.kind), task.label_names or []
         stored.task_inputs = task.model_dump(include=set(TaskInputs.model_fields))
+    if inputs.hf_config:
+        first = inputs.pretrained if is_first_start and _is_loaded_by_transformers(config, inputs) else None
+        model = new_hf_model(
+            config, inputs.hf_config, stored.task, first, is_first_start and config.model.use_pretrained
+        )
+        stored.hf_config = json.loads(model.config.to_json_string(use_diff=False))
+    else:
+        stored.config = config.model.architecture.model_copy(update={"compile_model": False})
+        model = MODELS[stored.present_task](stored.config)
+        model.bert.gradient_checkpointing = config.recomputes_blocks
+    model.origin = stored
     return model
+
+
+def _is_loaded_by_transformers(config: RunConfig, inputs: Inputs) -> bool:
+    """Weights that have had surgery fit only once the model has had it too."""
+    return bool(inputs.hf_config and inputs.pretrained and (config.task or not inputs.pretrained.surgery))
 
 
 def new_objective(config: RunConfig, inputs: Inputs, model: nn.Module) -> Objective:
@@ -94,13 +106,6 @@ def dtype_on(device: torch.device, config: RunConfig) -> torch.dtype:
         return _DTYPES[config.precision]
     log.info(f"Training in fp32: {config.precision} needs a GPU.")
     return torch.float32
-
-
-def describe_model(model: Any) -> dict[str, Any]:
-    """What a checkpoint needs for the model to be built again."""
-    if not isinstance(model, SavableModel):
-        return {"model_name": "hf_bert", "model_config": json.loads(model.config.to_json_string(use_diff=False))}
-    return model.origin.description()
 
 
 def cost_model(config: RunConfig) -> Callable[[np.ndarray], np.ndarray] | None:

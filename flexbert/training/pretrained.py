@@ -26,9 +26,18 @@ def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> 
 
 
 def open_pretrained(config: RunConfig) -> StoredModel | None:
+    """In fine-tuning it also settles `model.name`, so that one config serves any encoder."""
+    section = config.model
+    if config.task and section.use_pretrained:
+        section.pretrained_checkpoint = section.pretrained_checkpoint or section.pretrained_name
+    stored = _read_pretrained(config, section.pretrained_source) if section.pretrained_source else None
+    if config.task and stored and (stored.hf_config or (stored.config and section.name == "hf_bert")):
+        section.name = "hf_bert" if stored.hf_config else "flex_bert"
+    return stored
+
+
+def _read_pretrained(config: RunConfig, source: str) -> StoredModel:
     """A run that resumes has all it needs in its own checkpoint, so the original may be gone by then."""
-    if not (source := config.model.pretrained_source):
-        return None
     if newest := own_checkpoint(config):
         stored = from_checkpoint(newest)
         if stored.config and config.algorithms.rope_schedule:  # the stored base is the scheduled one

@@ -28,7 +28,7 @@ from flexbert.training.dry_run import DryRun
 from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.inputs import Inputs
 from flexbert.training.kernels import settle_kernels
-from flexbert.training.modeling import cost_model, describe_model
+from flexbert.training.modeling import cost_model
 from flexbert.training.parallel import Parallel
 from flexbert.training.probing import Prober
 from flexbert.training.reporting import Reporter
@@ -242,7 +242,7 @@ class Trainer:
             name = BEST_NAME if best else checkpoint_name(self.state.clock.epoch, self.state.clock.step)
             with phase(f"Saving {self.saver.folder.path / name}", stage="save"):
                 self.finish_saving()
-                description = self.description | {"model": describe_model(self.run.model)}
+                description = self.description | {"model": self.run.model.origin.description()}
                 description["cursors"] = self.plan.cursors_after(self.state.clock.step)
                 copy = self.state.snapshot(description, best, self.saver.buffers)
                 self.saver.write(name, copy, first=self.reporter.flush)

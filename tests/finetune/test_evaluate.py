@@ -17,6 +17,7 @@ from flexbert.finetune import suite
 from flexbert.finetune.benchmarks import BENCHMARKS
 from flexbert.finetune.examples import open_examples
 from flexbert.finetune.metrics import deciding_metric
+from flexbert.finetune.task_plans import Start, plans_for
 from tests.support.project import command, contents_of
 
 
@@ -83,9 +84,7 @@ def in_the_fork_server(project, monkeypatch):
 
 
 def config_of(task, data, width=768):
-    runs = suite.Suite(Path("out"), data, [])
-    runs._models = {"model": ("published", width, "")}
-    return load_config(runs._config(suite.Trial("model", task, 1), None))
+    return load_config(plans_for([task], [1], data)[task].config(Start(Path("out"), "published", width, 1)))
 
 
 @pytest.mark.parametrize("task", BENCHMARKS)
@@ -93,8 +92,7 @@ def test_each_row_reads_its_dataset_and_has_its_metric(project, task):
     write_splits(project.folder / "sets", task)
     settings = config_of(task, Path("sets")).task
     train, sets = open_examples(settings, load_tokenizer("tokenizer"))
-    outputs = len(settings.label_names or []) or train.most_choices
-    assert deciding_metric(settings, train.labels, train.groups, outputs) == BENCHMARKS[task].metric
+    assert deciding_metric(settings, train.labels, train.groups) == BENCHMARKS[task].metric
     assert [len(each.examples) for each in sets.values()] == [10] * len(BENCHMARKS[task].eval_splits)
 
 

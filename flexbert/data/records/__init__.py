@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from flexbert.data.records import conll, delimited, lines, shards, tables
+from flexbert.data.records import conll, delimited, lines, shards, squad, tables
 from flexbert.data.records.inputs import InputFile, find_inputs
 from flexbert.data.records.record import BadRecord, ReadOptions, Record
 
@@ -14,6 +14,7 @@ _READERS: dict[str, Callable[[InputFile, ReadOptions], Iterator[Record | BadReco
     "csv": delimited.read_delimited,
     "tsv": delimited.read_delimited,
     "conll": conll.read_conll,
+    "squad": squad.read_squad,
     "parquet": tables.read_parquet,
     "arrow": tables.read_arrow,
     "mds": lambda file, options: shards.read_shard(file.url, file.shard, options),

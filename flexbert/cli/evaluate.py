@@ -1,0 +1,132 @@
+"""`flexbert evaluate`: an encoder on many tasks, or a finished model on a test set."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from flexbert.cli.finetune import AsTrained, Choices, Format, Label, Text, TextPair
+from flexbert.cli.options import Columns, Encoding, Json, Overrides, given, is_yaml, split_names
+from flexbert.cli.tables import print_table
+from flexbert.errors import FlexBertError, UserError
+
+
+def evaluate(
+    checkpoint: Annotated[
+        str,
+        Argument(
+            help="A model; a run's folder, for all its checkpoints; or upstream's GLUE YAML.", metavar="CHECKPOINT"
+        ),
+    ],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, Option(help="A folder for the runs and results.json. What it holds is not run again.")
+    ] = None,
+    tasks: Annotated[
+        str | None,
+        Option(help="glue (the default), superglue, all, names, or your own folders and YAML files: sst2,mine."),
+    ] = None,
+    seeds: Annotated[int | None, Option(min=1, help="Runs of each task; 3 by default.")] = None,
+    data: Annotated[Path | None, Option(help="Read DATA/TASK/SPLIT.* instead of the hub.")] = None,
+    test: Annotated[
+        list[str] | None, Option(help="Score a fine-tuned model on this file. The options below say how to read it.")
+    ] = None,
+    text: Text = None,
+    text_pair: TextPair = None,
+    choices: Choices = None,
+    label: Label = None,
+    label_names: Annotated[str | None, Option(help="The file's names for the model's labels, in order: a,b,c.")] = None,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    max_seq_len: AsTrained = None,
+    as_json: Json = False,
+) -> None:
+    """Fine-tune checkpoints on GLUE, SuperGLUE or your own tasks; or, with --test, score a finished model."""
+    reading = given(
+        text=text, text_pair=text_pair, label=label, format=format, encoding=encoding, max_seq_len=max_seq_len
+    )
+    reading |= given(choices=split_names(choices), label_names=split_names(label_names), columns=split_names(columns))
+    choosing = given(tasks=tasks, seeds=seeds)
+    if test and (overrides or choosing or data):
+        raise UserError("--test trains nothing, so it takes no --tasks, --seeds, --data or key=value. Remove them.")
+    if test:
+        return _score(checkpoint, test, reading, out, as_json)
+    if reading:
+        key = next(iter(reading))
+        raise UserError(f"--{key.replace('_', '-')} is for --test. To set it for every task, pass task.{key}=VALUE.")
+
+    from flexbert.finetune.suite import Suite
+    from flexbert.finetune.task_plans import plans_for
+
+    source: str | None = checkpoint
+    if not is_yaml(checkpoint):
+        plans = plans_for(split_names(tasks) or ["glue"], list(range(1, (seeds or 3) + 1)), data)
+    elif choosing:
+        raise UserError(f"{checkpoint} has its own tasks and seeds. Remove --{next(iter(choosing))}.")
+    else:
+        source, plans, folder = _from_upstream(Path(checkpoint), overrides or [], data)
+        out, overrides = out or folder, []
+    if not out:
+        raise UserError("Name a folder for the runs with --out. To score a fine-tuned model instead, pass --test FILE.")
+    suite = Suite(out, plans, overrides or [])
+    rows = suite.run(source)
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        _print_means(rows)
+    if suite.failures:
+        headline = f"{len(suite.failures)} runs failed; the same command tries them again."
+        raise FlexBertError("\n".join([headline, *suite.failures[:5]]))
+
+
+def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple[str | None, Any, Path | None]:
+    """The checkpoint, the tasks' plans, and the folder that the file names. The overrides are to the file."""
+    from flexbert.config.load import load_benchmark_file
+    from flexbert.finetune.task_plans import upstream_plans
+
+    file = load_benchmark_file(path, overrides)
+    folder = file.save_finetune_checkpoint_folder
+    if folder and "://" in folder:
+        folder = None
+    return file.checkpoint, upstream_plans(file, data), Path(folder) if folder else None
+
+
+def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path | None, as_json: bool) -> None:
+    from flexbert.convert.read import read_model
+    from flexbert.files import write_files
+    from flexbert.finetune.predict import score_model
+
+    scores = score_model(read_model(checkpoint), files, reading)
+    if out:
+        write_files(out, {"test.json": json.dumps({"checkpoint": checkpoint, "files": files, **scores}, indent=1)})
+    if as_json:
+        return print(json.dumps(scores))
+    classes, rows = scores.pop("classes"), scores.pop("rows")
+    print_table(["Metric", f"On {rows:,} rows"], [[name, f"{value:.4f}"] for name, value in scores.items()])
+    if classes:
+        shares = ("precision", "recall", "f1")
+        table = [
+            [name, *(f"{each[key]:.4f}" for key in shares), f"{each['support']:,}"] for name, each in classes.items()
+        ]
+        print_table(["Class", "Precision", "Recall", "F1", "Support"], table)
+
+
+def _print_means(rows: list[dict[str, Any]]) -> None:
+    """In percent. A loss keeps its own unit, and stays out of the mean over the tasks."""
+    from flexbert.finetune.metrics import LOWER_IS_BETTER
+
+    table = []
+    means = defaultdict[str, dict[str, float]](dict)  # a task counts once, by its first set
+    for row in rows:
+        scale, form = (1, ".4g") if row["metric"] in LOWER_IS_BETTER else (100, ".1f")
+        spread = "" if row["std"] is None else f"± {scale * row['std']:{form}}"
+        table.append(
+            [row["checkpoint"], row["task"], row["set"], row["metric"], f"{scale * row['mean']:{form}}", spread]
+        )
+        if row["metric"] not in LOWER_IS_BETTER:
+            means[row["checkpoint"]].setdefault(row["task"], row["mean"])
+    table += [[name, "mean", "", "", f"{100 * sum(each.values()) / len(each):.1f}", ""] for name, each in means.items()]
+    print_table(["Checkpoint", "Task", "Set", "Metric", "Mean", "Std"], table)
