@@ -63,7 +63,7 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
     from flexbert.ranks import connect, on_rank_zero, world_size
     from flexbert.training.inputs import open_inputs
     from flexbert.training.modeling import build_learner
-    from flexbert.training.rerun import check_rerun
+    from flexbert.training.rerun import check_start
     from flexbert.training.run import Run
     from flexbert.training.run_plan import plan_run
     from flexbert.training.trackers import check_trackers_are_installed
@@ -80,7 +80,7 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
                 leaving.callback(folder.unlock)
                 on_rank_zero(folder.lock)
             start = on_rank_zero(lambda: choose_start(config))
-            on_rank_zero(lambda: check_rerun(config, inputs, start))
+            on_rank_zero(lambda: check_start(config, inputs, start))
             run_plan = plan_run(config, inputs.train, start, world_size())
             if folder:
                 on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))

@@ -10,13 +10,20 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 
-from flexbert.checkpoint.mosaic_names import is_ettins_decoder, is_mosaic_bert, with_our_names
+from flexbert.checkpoint.names import (
+    from_transformers,
+    is_ettins_decoder,
+    is_from_transformers,
+    is_mosaic_bert,
+    with_our_names,
+)
 from flexbert.errors import FlexBertError, UserError, check_format
+from flexbert.progress import activity
 
 log = logging.getLogger(__name__)
 
@@ -39,26 +46,8 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, *, verify: bool = False) -> "Checkpoint":
-        """Tensors are mapped, not read. `verify` reads the whole file against its checksums first."""
-        try:
-            with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-                if verify and (entry := archive.testzip()):
-                    raise zipfile.BadZipFile(f"{entry} fails its checksum")
-            with torch.serialization.safe_globals(_plain_types()):
-                content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except FileNotFoundError:
-            raise UserError(f"There is no checkpoint at {path}. Check the path, on every node.") from None
-        except pickle.UnpicklingError as error:
-            needs = re.search(r"GLOBAL (\S+)", str(error))
-            raise UserError(
-                f"{path} holds Python objects{f' ({needs[1]})' if needs else ''}, which could run code when "
-                "loaded. If you trust it, load it yourself and save its plain values and tensors."
-            ) from None
-        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, UnicodeDecodeError) as error:
-            raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from None
-        except OSError as error:
-            raise FlexBertError(f"Cannot read {path}: {error.strerror}. Check its filesystem.") from None
-        checkpoint = cls(path, _state_in(content, path))
+        """Tensors are mapped, not read. `verify` checks them too, so whoever is to use them must ask for it."""
+        checkpoint = cls(path, _state_in(load_plain_values(path, verify), path))
         if checkpoint.flexbert_state:
             check_format(str(path), checkpoint.flexbert_state["format_version"], FORMAT_VERSION)
         return checkpoint
@@ -81,6 +70,40 @@ class Checkpoint:
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         return {name.removeprefix("model."): tensor for name, tensor in self.state["model"].items()}
+
+
+def load_plain_values(path: Path, verify: bool) -> Any:
+    """What `torch.save` wrote. All but the tensors is always checked against the file's checksums."""
+    try:
+        with path.open("rb") as file:
+            is_from_before_zip = path.suffix == ".bin" and file.read(1) == pickle.PROTO
+            if not is_from_before_zip:
+                _check_archive(file, verify)
+        with torch.serialization.safe_globals(_plain_types()):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=not is_from_before_zip)
+    except FileNotFoundError:
+        raise UserError(f"There is no checkpoint at {path}. Check the path, on every node.") from None
+    except pickle.UnpicklingError as error:
+        needs = re.search(r"GLOBAL (\S+)", str(error))
+        raise UserError(
+            f"{path} holds Python objects{f' ({needs[1]})' if needs else ''}, which could run code when "
+            "loaded. If you trust it, load it yourself and save its plain values and tensors."
+        ) from None
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, UnicodeDecodeError) as error:
+        raise DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({error}).") from None
+    except OSError as error:
+        raise FlexBertError(f"Cannot read {path}: {error.strerror}. Check its filesystem.") from None
+
+
+def _check_archive(file: IO[bytes], with_tensors: bool) -> None:
+    with zipfile.ZipFile(file) as archive:
+        if not any(entry.CRC for entry in archive.infolist()):  # torch can be told to compute none
+            return
+        for entry in archive.infolist():
+            if with_tensors or "/data/" not in entry.filename:
+                with archive.open(entry) as content:  # which raises at its end
+                    while content.read(1 << 24):
+                        activity.ticks += 1
 
 
 def checkpoint_name(epoch: int, step: int) -> str:
@@ -120,6 +143,8 @@ def _state_in(content: Any, path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or "model" not in content.get("state", {}):
         raise UserError(f"{path} is not a Composer checkpoint: it has no state.model.")
     state = content["state"]
+    if not state.keys() & {"optimizers", "integrations"} and is_from_transformers(state["model"]):
+        state["model"] = from_transformers(state["model"])
     if is_mosaic_bert(state["model"]) or is_ettins_decoder(state["model"]):
         state |= {key: with_our_names(state[key]) for key in ("model", "optimizers", "algorithms") if key in state}
     return state

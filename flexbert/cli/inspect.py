@@ -31,16 +31,24 @@ def inspect(
         _show_checkpoint(path, as_json)
         return
 
+    from flexbert.data.identity import Identity
     from flexbert.data.prepare.job import SUMMARY_NAME
+    from flexbert.data.provenance import stored_identity
     from flexbert.data.storage.dataset import NoStreamingDataset
+    from flexbert.data.storage.indexing import check_against_index
     from flexbert.data.storage.manifest import find_splits
+    from flexbert.data.storage.shards import ShardFiles
     from flexbert.data.storage.survey import describe_dataset, verify_dataset
-    from flexbert.data.tokenizer import load_tokenizer
+    from flexbert.data.tokenizer import fast_backend, load_tokenizer
 
     for folder in find_splits(path):
+        if verify:
+            check_against_index(ShardFiles(folder))
         dataset = NoStreamingDataset(folder, token_dtype=token_dtype)
         own = folder.parent / "tokenizer" if (folder.parent / SUMMARY_NAME).exists() else None
         decoder = load_tokenizer(tokenizer or str(own)) if tokenizer or own else None
+        if decoder and (identity := stored_identity(dataset.files)):
+            Identity.from_json(identity, folder).check(fast_backend(decoder), folder, "Name that one with --tokenizer.")
         found = describe_dataset(dataset, [max_seq_len] if max_seq_len else _USUAL_CUTS, samples, decoder)
         if verify:
             found["largest_token_id"] = verify_dataset(dataset, decoder and len(decoder))
@@ -71,5 +79,8 @@ def _print_dataset(found: dict[str, Any]) -> None:
     for number, start in found["samples"].items():
         print(f"Document {number} begins: {start!r}")
     if "largest_token_id" in found:
-        print(f"Every shard is sound. The largest token id is {found['largest_token_id']}.")
+        verdict = (
+            "is sound" if found["has_checksums"] else "is sound in form, but has no checksums to show a changed token"
+        )
+        print(f"Every shard {verdict}. The largest token id is {found['largest_token_id']}.")
     print()

@@ -28,6 +28,8 @@ def export(
 
     stored = read_model(checkpoint)
     named = load_tokenizer(tokenizer) if tokenizer else None
+    if named:
+        stored.check_tokenizer(named, "Name the one that it was trained with, or leave out --tokenizer.")
     if format == ExportFormat.flexbert:
         error = export_for_flexbert(stored, named, out)
     elif named or stored.tokenizer_files:

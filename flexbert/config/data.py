@@ -132,6 +132,8 @@ class DatasetConfig(Masking, ReadingOrder, Location):
     """The documents that `1ep` stands for; those of one pass by default."""
     streaming: bool = True
     """Either value reads the data in the same way and order. It says how upstream read it, for a rescue."""
+    check_tokenizer: bool = True
+    """`false` trains on the data even if it seems to be from another tokenizer."""
     cache_limit: Annotated[PositiveInt, BeforeValidator(_byte_count)] | None = None
     """The most fetched or unpacked data to keep for each stream, such as `500gb`."""
     mlm_probability: Probability = 0.0

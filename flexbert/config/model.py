@@ -1,5 +1,6 @@
 """The architecture, under upstream's option names."""
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -245,6 +246,13 @@ class FlexBertConfig(Section):
         """How a model ran where it was trained says nothing about where it is loaded."""
         plain = {"compile_model": False, "cuda_graphs": False, "attention_backend": "auto", "kernels": "auto"}
         return self.model_copy(update=plain)
+
+    def changes_to(self, other: "FlexBertConfig") -> list[str]:
+        """In words: the options by which the same weights would compute something else."""
+        keys = ["num_attention_heads", "hidden_act", "head_pred_act", "bert_layer", "attention_layer", "normalization"]
+        keys += [key for key in type(self).model_fields if re.search("rotary|sliding|global_attn|causal", key)]
+        values = {key: (getattr(self, key), getattr(other, key)) for key in keys}
+        return [f"{key} goes from {old} to {new}" for key, (old, new) in values.items() if old != new]
 
     def layer(self, index: int) -> LayerSpec:
         initial = index < self.num_initial_layers

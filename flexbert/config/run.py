@@ -164,6 +164,8 @@ class RunConfig(Section):
     """A checkpoint, or a run's folder, to start from. It may be a URL."""
     load_weights_only: Switch = False
     """Take only the weights from `load_path`."""
+    load_ignore_options: list[str] = Field(default_factory=list)
+    """A fork's options in the checkpoint's stored model config that this config has made up for."""
     restart_override: Switch = False
     """Use this config's optimizer settings and batch-size warmup, instead of the checkpoint's."""
     reset_time: Switch = False

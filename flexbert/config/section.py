@@ -12,6 +12,7 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Switch = Annotated[bool, BeforeValidator(lambda value: False if value is None else value)]
 SectionT = TypeVar("SectionT", bound="Section")
 
+NO_SUGGESTION = "Remove it, or look up its name in docs/config.md."
 _FROM_TRANSFORMERS = {  # its ModernBERT's options that are not spelt like ours
     "global_rope_theta": "rotary_emb_base",
     "local_rope_theta": "local_attn_rotary_emb_base",
@@ -86,7 +87,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     translated = [name for name in [_FROM_TRANSFORMERS.get(word, "")] if name.split(".")[0] in known]
     if close := translated or with_the_same_words(word, known) or get_close_matches(word, known, n=1, cutoff=0.7):
         return f"Did you mean '{close[0]}'?"
-    return "Remove it, or look up its name in docs/config.md."
+    return NO_SUGGESTION
 
 
 def with_the_same_words(key: str, known: Iterable[str], at_least: int = 2) -> list[str]:

@@ -42,6 +42,8 @@ def _head_shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
 def _old_rows(stored: StoredModel, tokenizer: Tokenizer, old_size: int, size: int) -> list[list[int]] | None:
     """For each new token, the old ones that it is made from. None if the vocabulary is unchanged."""
     rows = [[row] if row < old_size else [] for row in range(size)]
+    if not stored.tokenizer_files:
+        log.warning(f"{stored.origin} holds no tokenizer, so nothing shows whether it was trained with this one.")
     old = tokenizer_from(stored.tokenizer_files) if stored.tokenizer_files else tokenizer
     old_ids, new_ids = old.get_vocab(), tokenizer.get_vocab()
     if old_ids == new_ids:

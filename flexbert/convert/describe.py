@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from flexbert.checkpoint.format import open_checkpoint
+from flexbert.checkpoint.format import Checkpoint, open_checkpoint
 from flexbert.convert.read import from_checkpoint
 from flexbert.data.order.phase import DataPhase
+from flexbert.errors import UserError
 
 
 def describe_checkpoint(path: Path) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def describe_checkpoint(path: Path) -> dict[str, Any]:
         "world_size": checkpoint.state.get("metadata", {}).get("world_size"),
     }
     if not own:
-        return description | {"data_position": None, "config": {"model": from_checkpoint(checkpoint).description()}}
+        return description | {"data_position": None, "config": {"model": _model_of(checkpoint)}}
     phase = DataPhase.from_dict(own["eras"][-1]).moved_to(checkpoint.step)
     sources = {
         name: {"cursor": cursor, "fingerprint": phase.fingerprints[name]} for name, cursor in phase.cursors.items()
@@ -35,3 +36,11 @@ def describe_checkpoint(path: Path) -> dict[str, Any]:
         "sources": sources,
     }
     return description | {"data_position": position, "config": own["config"]}
+
+
+def _model_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A checkpoint that cannot be used as it is can still be looked at."""
+    try:
+        return from_checkpoint(checkpoint).description()
+    except UserError as error:
+        return {"problem": str(error)}

@@ -71,8 +71,8 @@ def export_for_transformers(stored: StoredModel, tokenizer: Tokenizer | None, ou
     own_keys = {huggingface.TASK_INPUTS: picking} if picking else {}
     with atomic_folder(out) as folder:
         if config := stored.hf_config:
-            ours.config.update(own_keys)  # type: ignore[operator, union-attr]
-            ours.save_pretrained(folder)  # type: ignore[operator]
+            ours.config.update(own_keys)
+            ours.save_pretrained(folder)
         else:
             config = _write_model(stored, tokenizer, folder, own_keys)
         has_own_code, kind = config["model_type"] == remote_code.MODEL_TYPE, huggingface.CLASSES[task]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flexbert.checkpoint.names import from_transformers, qkv_names
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.section import parse
 from flexbert.data.tokenizer import Tokenizer
@@ -85,7 +86,7 @@ def config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
         options |= dict.fromkeys(our_names, ACTIVATIONS.get(value, value))
 
     ropes = stored.get("rope_parameters") or {}
-    if any(rope.get("rope_type", "default") != "default" for rope in ropes.values()):
+    if stored.get("rope_scaling") or any(rope.get("rope_type", "default") != "default" for rope in ropes.values()):
         raise UserError(f"{origin} scales its RoPE, which FlexBERT cannot do.")
     global_base = ropes.get("full_attention", {}).get("rope_theta") or stored.get("global_rope_theta", 160000.0)
     local_base = ropes.get("sliding_attention", {}).get("rope_theta") or stored.get("local_rope_theta", 10000.0)
@@ -211,30 +212,15 @@ def as_decoder(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     """The decoder has Q, K and V apart, and another name for the head."""
     weights = {re.sub(r"^head\.", "lm_head.", name): tensor for name, tensor in theirs.items()}
     for name in [name for name in weights if ".Wqkv." in name]:
-        weights |= zip(_qkv_names(name), weights.pop(name).chunk(3), strict=True)
+        weights |= zip(qkv_names(name), weights.pop(name).chunk(3), strict=True)
     return weights
-
-
-def _qkv_names(fused: str) -> list[str]:
-    return [fused.replace(".Wqkv.", f".{part}_proj.") for part in "qkv"]
 
 
 def weights_from(theirs: dict[str, Tensor], config: FlexBertConfig) -> dict[str, Tensor]:
-    weights = {_our_name(name): tensor for name, tensor in theirs.items()}
-    for fused in [name.replace(".q_proj.", ".Wqkv.") for name in weights if ".q_proj." in name]:
-        weights[fused] = torch.cat([weights.pop(name) for name in _qkv_names(fused) if name in weights])
+    weights = from_transformers(theirs, config.tie_word_embeddings)
     if config.causal_mask and "classifier.weight" in weights:  # the decoder's may have no bias
         weights.setdefault("classifier.bias", torch.zeros_like(weights["classifier.weight"][:, 0]))
-    if config.tie_word_embeddings and "head.dense.weight" in weights and "classifier.weight" not in weights:
-        # safetensors keeps one of two tied tensors.
-        tied = ("bert.embeddings.tok_embeddings.weight", "decoder.weight")
-        weights |= dict.fromkeys(tied, next(weights[name] for name in tied if name in weights))
     return weights
-
-
-def _our_name(name: str) -> str:
-    name = re.sub(r"^(model\.)?(?=embeddings|layers|final_norm)", "bert.", name.replace("lm_head.", "head."))
-    return name.replace("bert.layers.", "bert.encoder.layers.")
 
 
 def _global_period(stored: dict[str, Any], origin: object) -> int:

@@ -18,7 +18,7 @@ def load_model(path_or_hub_name: str | Path) -> nn.Module:
     return build_model(read_model(path_or_hub_name))
 
 
-def build_model(stored: StoredModel) -> nn.Module:
+def build_model(stored: StoredModel) -> Any:
     model: Any
     if stored.hf_config:
         fold_scale(model := load_baseline(stored, config_of(stored), stored.task))

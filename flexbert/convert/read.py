@@ -1,23 +1,30 @@
 """Reading a model, whoever stored it: flexbert, upstream or transformers."""
 
 import json
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from flexbert.checkpoint.fetch import local_copy
-from flexbert.checkpoint.format import BEST_NAME, Checkpoint, open_checkpoint
-from flexbert.checkpoint.mosaic_names import is_mosaic_bert, with_our_names
+from flexbert.checkpoint.format import (
+    BEST_NAME,
+    Checkpoint,
+    DamagedCheckpoint,
+    list_checkpoints,
+    load_plain_values,
+    open_checkpoint,
+)
+from flexbert.checkpoint.names import is_mosaic_bert, with_our_names
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
-from flexbert.config.section import parse
+from flexbert.config.section import NO_SUGGESTION, parse, suggest
 from flexbert.convert import huggingface, remote_code
 from flexbert.convert.baseline import is_baseline
-from flexbert.convert.stored import FORMAT_VERSION, StoredModel
+from flexbert.convert.stored import FORMAT_VERSION, StoredModel, load_saved_weights
 from flexbert.data.tokenizer import TOKENIZER_FILES, load_tokenizer, portable_files
 from flexbert.errors import UserError, check_format
 from flexbert.hub import from_the_hub
@@ -25,6 +32,16 @@ from flexbert.remote import is_url
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
 _MOSAIC_KEYS = ("hidden_dropout_prob", "classifier_dropout", "type_vocab_size", "token_type_embeddings")
+_TRANSFORMERS_KEYS = (  # which it stores in any config, and upstream's `alibi_starting_size`
+    "_attn_implementation_autoset", "_commit_hash", "_name_or_path", "alibi_starting_size", "architectures", "auto_map",
+    "directionality", "dtype", "finetuning_task", "id2label", "label2id", "model_type", "output_attentions",
+    "output_hidden_states", "output_past", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers",
+    "pooler_size_per_head", "pooler_type", "return_dict", "tokenizer_class", "torch_dtype", "transformers_version",
+)  # fmt: skip
+_MODERNBERT_KEYS = (
+    "deterministic_flash_attn", "global_rope_theta", "local_rope_theta", "norm_bias", "norm_eps", "reference_compile",
+    "repad_logits_with_grad", "sparse_pred_ignore_index",
+)  # fmt: skip
 
 
 def read_model(path_or_hub_name: str | Path) -> StoredModel:
@@ -35,18 +52,25 @@ def read_model(path_or_hub_name: str | Path) -> StoredModel:
         path = _download(origin)
     if (path / BEST_NAME).is_file():
         path /= BEST_NAME
-    return _from_folder(path, origin) if (path / "config.json").is_file() else from_checkpoint(open_checkpoint(path))
+    if (path / "config.json").is_file():
+        return _from_folder(path, origin)
+    saved = list_checkpoints(path) if path.is_dir() else []
+    try:
+        return from_checkpoint(open_checkpoint(saved[-1][1] if saved else path, verify=True))
+    except DamagedCheckpoint as error:
+        earlier = f", or name an earlier one, such as {saved[-2][1]}" if len(saved) > 1 else ""
+        raise DamagedCheckpoint(f"{error} Copy it again{earlier}.") from None
 
 
-def from_checkpoint(checkpoint: Checkpoint) -> StoredModel:
+def from_checkpoint(checkpoint: Checkpoint, ignored_options: Collection[str] = ()) -> StoredModel:
     if own := checkpoint.flexbert_state:
         stored = _described(str(checkpoint.path), own["model"], checkpoint.weights, own["tokenizer"])
         stored.surgery = [name for name in ("alibi", "gated_linear_units") if own["config"]["algorithms"].get(name)]
         return stored
-    return _from_upstream(checkpoint)
+    return _from_upstream(checkpoint, ignored_options)
 
 
-def _from_upstream(checkpoint: Checkpoint) -> StoredModel:
+def _from_upstream(checkpoint: Checkpoint, ignored_options: Collection[str]) -> StoredModel:
     origin = str(checkpoint.path)
     integration = checkpoint.state.get("integrations", {}).get("huggingface")
     if not integration:
@@ -58,11 +82,14 @@ def _from_upstream(checkpoint: Checkpoint) -> StoredModel:
     kind = integration["model"]["config"]["class"]
     if kind.startswith("transformers."):
         return StoredModel(origin, checkpoint.weights, hf_config=config, tokenizer_files=files)
+    config = {key: value for key, value in config.items() if key not in ignored_options}
+    _refuse_unknown_options(config, origin)
     options = {key: value for key, value in config.items() if key in (*FlexBertConfig.model_fields, *_MOSAIC_KEYS)}
-    if bool(options.get("causal_mask")) != ("CausalLM" in kind):
+    if "causal_mask" not in ignored_options and bool(options.get("causal_mask")) != ("CausalLM" in kind):
         raise UserError(
             f"{origin} is a {kind} with causal_mask: {options.get('causal_mask')}, which contradict each other. "
-            "To go on from it, give the right options in a config, with load_path."
+            "To go on from it, give the right options in a config, with load_path and "
+            "load_ignore_options: [causal_mask]."
         )
     if options.get("embedding_layer") != "absolute_pos":
         options["max_position_embeddings"] = max(8192, options["max_position_embeddings"])  # it never set this
@@ -71,6 +98,19 @@ def _from_upstream(checkpoint: Checkpoint) -> StoredModel:
         description["task"] = "multiple_choice" if "MultipleChoice" in kind else "sequence_classification"
         options["num_labels"] = len(checkpoint.weights["classifier.weight"])
     return _described(origin, description, checkpoint.weights, files)
+
+
+def _refuse_unknown_options(config: dict[str, Any], origin: str) -> None:
+    """A fork may have acted on one, and the model would then compute something else here."""
+    known = {*FlexBertConfig.model_fields, *FlexBertConfig.no_effect, *_MOSAIC_KEYS, *_TRANSFORMERS_KEYS}
+    if "ModernBert" in str(config.get("architectures")):  # upstream began from its config.json, and read none of it
+        known |= {*huggingface.OPTIONS, *_MODERNBERT_KEYS}
+    if unknown := sorted(config.keys() - known):
+        raise UserError(
+            f"{origin} was trained with the option {unknown[0]}: {config[unknown[0]]}, which flexbert does not know. "
+            f"{suggest(unknown[0], FlexBertConfig.model_fields).removeprefix(NO_SUGGESTION)} To go on from it, give "
+            f"the right options in a config, with load_path and load_ignore_options: [{', '.join(unknown)}]."
+        )
 
 
 def _described(
@@ -91,12 +131,12 @@ def _described(
 def _from_folder(path: Path, origin: str) -> StoredModel:
     try:
         config = json.loads((path / "config.json").read_bytes())
-        weights = {name: tensor for file in path.glob("model*.safetensors") for name, tensor in load_file(file).items()}
+        weights = _weights_in(path)
         files = {name: (path / name).read_text("utf-8") for name in TOKENIZER_FILES if (path / name).exists()}
     except (json.JSONDecodeError, UnicodeDecodeError, SafetensorError) as error:
         raise UserError(f"The model in {origin} is damaged ({error}). Copy or download it again.") from None
     if not weights:
-        raise UserError(f"{origin} has no model.safetensors. Save it again with a recent transformers.")
+        raise UserError(f"{origin} has neither model.safetensors nor pytorch_model.bin. Name a whole model.")
     if "model_config" in config:
         check_format(origin, config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         return _described(origin, config, with_our_names(weights) if is_mosaic_bert(weights) else weights, files)
@@ -113,12 +153,22 @@ def _from_folder(path: Path, origin: str) -> StoredModel:
     return stored
 
 
+def _weights_in(folder: Path) -> dict[str, Tensor]:
+    parts = list(map(load_saved_weights, folder.glob("model*.safetensors")))
+    parts = parts or [load_plain_values(file, verify=True) for file in folder.glob("pytorch_model*.bin")]
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        files = ["config.json", *TOKENIZER_FILES, *_VOCABULARIES, "model*.safetensors"]
-        return Path(from_the_hub("model", name, partial(snapshot_download, allow_patterns=files)))
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            files = ["config.json", *TOKENIZER_FILES, *_VOCABULARIES, weights]
+            folder = Path(from_the_hub(weights, name, partial(snapshot_download, allow_patterns=files)))
+            if any(folder.glob(weights)):
+                break
+        return folder
     except (OSError, ValueError) as error:
         raise UserError(
             f"{name} is neither a path here nor a model that the hub serves ({str(error).splitlines()[0]})"

@@ -9,15 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
+from flexbert.convert.weights import weights_digest
+from flexbert.data.identity import check_same_tokenizer
+from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.files import write_files
 from flexbert.model.tasks import LANGUAGE_MODELS, language_task
 
 FORMAT_VERSION = 1
+_DIGEST_KEY = "flexbert_digest"  # safetensors has no checksums of its own
 
 
 @dataclass
@@ -46,6 +51,13 @@ class StoredModel:
         """A language model may change its kind during a run."""
         return language_task(self.config) if self.config and self.task in LANGUAGE_MODELS else self.task
 
+    def check_tokenizer(self, tokenizer: Tokenizer, fix: str) -> None:
+        """Before the weights are used as they are, with its ids."""
+        check_same_tokenizer(self.tokenizer_files, fast_backend(tokenizer), self.origin, fix)
+        rows = self.hf_config["vocab_size"] if self.hf_config else self.config and self.config.vocab_size
+        if rows and len(tokenizer) > rows:
+            raise UserError(f"The tokenizer has {len(tokenizer):,} tokens, but {self.origin} knows {rows:,}. {fix}")
+
     def description(self) -> dict[str, Any]:
         return {
             "model_name": "hf_bert" if self.hf_config else "flex_bert",
@@ -63,5 +75,14 @@ class StoredModel:
 
 def save_weights(weights: dict[str, Tensor], folder: Path) -> None:
     separate = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
-    save_file(separate, folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(separate, folder / "model.safetensors", metadata={"format": "pt", _DIGEST_KEY: weights_digest(separate)})
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
+
+
+def load_saved_weights(path: Path) -> dict[str, Tensor]:
+    weights = load_file(path)
+    with safe_open(path, "pt") as file:
+        digest = (file.metadata() or {}).get(_DIGEST_KEY)
+    if digest and digest != weights_digest(weights):
+        raise UserError(f"{path} is damaged: its weights fail their checksum. Copy or export it again.")
+    return weights

@@ -95,6 +95,8 @@ class Loader(Iterator[StepBatch]):
         activity.mark(WAITING)
         if batch is None:
             raise StopIteration
+        if isinstance(batch, FlexBertError):
+            raise batch
         return batch
 
     def seek(self, steps: Iterable[int]) -> None:
@@ -123,7 +125,7 @@ class Loader(Iterator[StepBatch]):
                     self.batches,
                     batch_size=None,
                     sampler=self.steps,
-                    collate_fn=lambda batch: batch,
+                    collate_fn=_in_shared_memory if workers else lambda batch: batch,
                     num_workers=workers,
                     prefetch_factor=ahead if workers else None,
                     timeout=self.config.timeout if workers else 0,
@@ -133,6 +135,18 @@ class Loader(Iterator[StepBatch]):
                     generator=torch.Generator(),  # or it would draw from the one that dropout uses
                 )
             )
+
+
+def _in_shared_memory(batch: StepBatch) -> StepBatch | FlexBertError:
+    """Left to torch, this happens in a thread that swallows its error, and the batch never comes."""
+    try:
+        batch.buffer.share_memory_()
+    except RuntimeError as error:
+        return FlexBertError(
+            f"A loader worker cannot get {batch.buffer.nbytes:,} bytes of shared memory ({error!s:.200}). "
+            "Enlarge /dev/shm, lift any `ulimit -f`, or set train_loader.num_workers=0 and eval_loader.num_workers=0."
+        )
+    return batch
 
 
 def _start_worker(parent: int, worker_id: int) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from flexbert.data.masking import Masker, Words
 from flexbert.errors import UserError
 from flexbert.files import write_files
 from flexbert.hub import from_the_hub
+
+log = logging.getLogger(__name__)
 
 Tokenizer = Any  # transformers' tokenizer classes differ between its versions
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
@@ -62,6 +65,22 @@ def fast_backend(tokenizer: Tokenizer) -> Any:
     backend.no_padding()
     backend.no_truncation()
     return backend
+
+
+def special_ends(backend: Any) -> tuple[list[int], list[int]]:
+    """The ids that it puts before a text, and after it."""
+    wrapped = backend.encode("a")
+    inside = [place for place, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+    return wrapped.ids[: inside[0]], wrapped.ids[inside[-1] + 1 :]
+
+
+def warn_of_unused_special_tokens(tokenizer: Tokenizer, what: str) -> None:
+    declared = [token for token in (tokenizer.cls_token, tokenizer.sep_token) if token]
+    if declared and not tokenizer.num_special_tokens_to_add():
+        log.warning(
+            f"The tokenizer declares the special tokens {' and '.join(declared)} but never adds them, so {what} will "
+            "have none. Give it a post-processor, as `flexbert tokenizer` does."
+        )
 
 
 def masker_for(tokenizer: Tokenizer, options: Masking | None = None) -> Masker:

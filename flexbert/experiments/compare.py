@@ -65,7 +65,7 @@ class RunRecord:
 
     def scores(self) -> dict[str, float]:
         """The last of each. A fine-tuning run also has those of its best checkpoint."""
-        scores = {key: self.last[key] for key in ("step", "tokens", "done") if key in self.last}
+        scores: dict[str, float] = {key: self.last[key] for key in ("step", "tokens", "done") if key in self.last}
         scored = [key for key in self.series if key == "loss" or key.startswith(("metrics/", "probe/"))]
         scores |= {key: float(self.series[key][-1, 1]) for key in scored}
         if (self.folder / SCORES_NAME).exists():

@@ -59,8 +59,8 @@ def trials_of(config: Path, overrides: list[str], out: Path) -> list[Trial]:
     endings = Counter(key.split(".")[-1] for key in varied)
     short = {key: ending if endings[ending := key.split(".")[-1]] == 1 else key for key in varied}
     trials = []
-    for values in product(*axes.values()):
-        chosen = dict(zip(axes, values, strict=True))
+    for point in product(*axes.values()):
+        chosen = dict(zip(axes, point, strict=True))
         name = ",".join(f"{_as_name(short[key])}={_as_name(chosen[key])}" for key in sorted(varied))
         chosen |= {
             "run_name": name,

@@ -13,7 +13,7 @@ from flexbert.config.data import ReadingOrder
 from flexbert.config.task import Kind, TaskConfig
 from flexbert.data.records import ReadOptions, Record
 from flexbert.data.storage.index import IndexInMemory
-from flexbert.data.tokenizer import Tokenizer
+from flexbert.data.tokenizer import Tokenizer, warn_of_unused_special_tokens
 from flexbert.errors import UserError
 from flexbert.finetune.answers import USUAL_ANSWER_TOKENS, answers_in, best_answer, squad_scores, token_span
 from flexbert.finetune.encoding import Example, ExampleEncoder
@@ -181,6 +181,7 @@ def open_examples(
     task: TaskConfig, tokenizer: Tokenizer, begun: Begun | None = None
 ) -> tuple[Examples, dict[str, Examples]]:
     """The training and evaluation sets. What `task` leaves to the data is filled in."""
+    warn_of_unused_special_tokens(tokenizer, "the examples")
     settle_question_columns(task.train, task, _read_options(task))
     records = _read(task.train, task)
     train = (begun and _as_begun(task, records, tokenizer, begun)) or _training_set(task, records, tokenizer)

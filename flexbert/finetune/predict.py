@@ -103,6 +103,7 @@ class Predictor:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model: Any = build_model(stored).to(self.device)
         self.tokenizer, config = tokenizer_from(stored.tokenizer_files), self.model.config
+        stored.check_tokenizer(self.tokenizer, "Put its own tokenizer back.")
         self.labels = stored.labels or [str(number) for number in range(config.num_labels)]
         limit = position_limit(config) if stored.hf_config else np.inf
         usual = {"kind": _kind_of(stored.task, config), "max_seq_len": min(limit, TaskInputs().max_seq_len)}

@@ -103,7 +103,9 @@ class Suite:
         finally:
             self._devices.put(device)
         done.write()
-        is_warm_start = any(each.warm_start == trial.task for each in (*BENCHMARKS.values(), *self.plans.values()))
+        is_warm_start = any(
+            each.warm_start == trial.task for plans in (BENCHMARKS, self.plans) for each in plans.values()
+        )
         for path in folder.glob("*.pt"):
             if not (is_warm_start and path.name == BEST_NAME):
                 path.unlink()

@@ -17,7 +17,7 @@ class FlexBertForCausalLM(FlexBertForMaskedLM):
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__(config if config.causal_mask else config.model_copy(update={"causal_mask": True}))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,

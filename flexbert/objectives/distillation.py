@@ -41,7 +41,8 @@ class Teacher:
         with torch.no_grad():
             states = _before_the_decoder(self.model, batch)
         decoder, bias = self.model.decoder.weight, self.model.decoder.bias
-        decoder, bias = (each if each is None else each[: self.tokens].to(states.dtype) for each in (decoder, bias))
+        decoder = decoder[: self.tokens].to(states.dtype)
+        bias = None if bias is None else bias[: self.tokens].to(states.dtype)
         temperature, cross_entropy = self.options.temperature, student.bert.kernels().cross_entropy_chunk
         their_scale = self.model.config.loss_kwargs.logit_scale / temperature
         divergences = []

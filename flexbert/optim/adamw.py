@@ -94,10 +94,11 @@ class StableAdamW(torch.optim.Optimizer):
     def decay(self, group: dict[str, Any]) -> float:
         return group["weight_decay"] / (group["max_lr"] if group["decouple_lr"] else 1)
 
-    def _row(self, parameter: Tensor, eps: float) -> tuple[Tensor, ...]:
+    def _row(self, parameter: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if not (state := self.state[parameter]):
             state |= _new_moments(parameter) | {"eps_sq": torch.tensor(eps**2), "kahan_comp": None}
-        return tuple(map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])))
+        assert parameter.grad is not None
+        return local(parameter), local(parameter.grad), local(state["exp_avg"]), local(state["exp_avg_sq"])
 
 
 class AdamW(torch.optim.Optimizer):

@@ -26,6 +26,7 @@ from flexbert.ranks import connect, gather, local_world_size, peer_to_peer_hint,
 from flexbert.training.inputs import Inputs, open_inputs
 from flexbert.training.modeling import dtype_on, new_model, new_objective
 from flexbert.training.parallel import mesh_shape
+from flexbert.training.rerun import check_start
 from flexbert.training.run_plan import plan_run
 from flexbert.training.trackers import check_trackers_are_installed
 from flexbert.watch.metrics_file import recent_speed
@@ -123,6 +124,7 @@ class Doctor:
             self.forecast = Forecast(config, self.inputs, run_plan, world_size(), speed)
             if start.checkpoint:
                 check_weights(self.model, start.checkpoint.weights, start.path)
+                check_start(config, self.inputs, start)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []
         later = any(step > start.step for step, _ in saved)
         yield finding(

@@ -79,7 +79,7 @@ def settle_head(
     model.num_labels = outputs
     if hf_config:
         names = task.label_names or [f"LABEL_{number}" for number in range(outputs)]
-        model.id2label, model.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
+        hf_config.id2label, hf_config.label2id = dict(enumerate(names)), {name: at for at, name in enumerate(names)}
     for key, value in scale.items():
         setattr(model, key, options.get(key, value))
     model.problem_type = _PROBLEM_TYPES.get(task.kind, "single_label_classification")

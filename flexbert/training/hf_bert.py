@@ -3,6 +3,7 @@
 import logging
 import signal
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,8 @@ from flexbert.config.section import suggest
 from flexbert.convert.baseline import config_of, load_baseline, model_class, position_limit, scale_outputs
 from flexbert.convert.huggingface import CLASSES
 from flexbert.convert.stored import StoredModel
-from flexbert.data.tokenizer import Tokenizer, tokenizer_from
+from flexbert.data.identity import check_same_tokenizer
+from flexbert.data.tokenizer import Tokenizer, fast_backend, load_tokenizer, portable_files
 from flexbert.errors import UserError
 from flexbert.hub import from_the_hub
 from flexbert.progress import phase
@@ -37,10 +39,12 @@ def load_hf_config(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredMo
     if unknown := sorted(unused.keys() & options.keys() - FlexBertConfig.no_effect - {"deterministic_fa2"}):
         key = unknown[0]
         raise UserError(f"model.model_config: {name} has no option '{key}'. {suggest(key, hf_config.to_dict())}")
-    if pretrained and pretrained.tokenizer_files and config.model.tokenizer_name:
-        theirs = tokenizer_from(pretrained.tokenizer_files).get_vocab()
-        if not theirs.items() <= tokenizer.get_vocab().items():
-            raise UserError(f"{pretrained.origin} was trained with another tokenizer. Remove model.tokenizer_name.")
+    if config.model.tokenizer_name and not own_checkpoint(config):  # its embeddings are taken as they are
+        fix, backend = "Remove model.tokenizer_name.", fast_backend(tokenizer)
+        if pretrained:
+            check_same_tokenizer(pretrained.tokenizer_files, backend, pretrained.origin, fix)
+        elif config.model.use_pretrained:
+            check_same_tokenizer(_tokenizer_files_of(name), backend, name, fix)
     if vocabulary > hf_config.vocab_size:
         raise UserError(f"The tokenizer has {vocabulary} tokens. Raise model.model_config.vocab_size to that.")
     longest = config.longest_document
@@ -48,6 +52,13 @@ def load_hf_config(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredMo
     if longest > (limit := alibi.max_sequence_length if alibi else position_limit(hf_config)):
         raise UserError(f"max_seq_len is {longest}, but {name} takes {limit} positions. Lower it.")
     return hf_config
+
+
+def _tokenizer_files_of(name: str) -> dict[str, str]:
+    is_bare = Path(name).is_dir() and not any(
+        path.name.startswith(("tokenizer", "vocab")) for path in Path(name).iterdir()
+    )
+    return {} if is_bare else portable_files(load_tokenizer(name))
 
 
 def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredModel | None, downloads: bool) -> Any:

@@ -1,18 +1,21 @@
 """Opening what a run reads, and checking that it fits together. No other rank is needed for this."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 from flexbert.checkpoint.format import whole_checkpoints
 from flexbert.checkpoint.start import should_resume
 from flexbert.config.data import DEFAULT_SOURCE, ReadingOrder
 from flexbert.config.run import RunConfig
 from flexbert.convert.stored import StoredModel
+from flexbert.data.identity import check_same_tokenizer
+from flexbert.data.provenance import check_sources
 from flexbert.data.sources import Sources, open_sources
-from flexbert.data.tokenizer import Tokenizer, portable_files
+from flexbert.data.tokenizer import Tokenizer, fast_backend, portable_files
 from flexbert.finetune.examples import Begun, open_examples
 from flexbert.finetune.probes import Probe, open_probes
+from flexbert.node import once_per_node
 from flexbert.progress import phase
 from flexbert.training.architecture import settle_architecture, settle_head
 from flexbert.training.hf_bert import load_hf_config
@@ -34,6 +37,10 @@ class Inputs:
     def tokenizer_files(self) -> dict[str, str]:
         return portable_files(self.tokenizer) if self.tokenizer.is_fast else {}
 
+    def check_tokenizer_of(self, stored: StoredModel, fix: str) -> None:
+        if self.tokenizer.is_fast:
+            check_same_tokenizer(stored.tokenizer_files, fast_backend(self.tokenizer), stored.origin, fix)
+
 
 def open_inputs(config: RunConfig) -> Inputs:
     pretrained = open_pretrained(config)
@@ -45,6 +52,7 @@ def open_inputs(config: RunConfig) -> Inputs:
         else:
             train, *evaluation = (open_sources(loader, lambda: tokenizer) for loader in config.loaders_in_use)
             inputs = Inputs(tokenizer, train, evaluation[0] if evaluation else {}, pretrained)
+            _check_tokenizer_of_data(config, inputs)
         inputs.probes = open_probes(config, tokenizer)
 
     if config.model.name == "hf_bert":
@@ -58,6 +66,13 @@ def open_inputs(config: RunConfig) -> Inputs:
             longest = config.task.max_seq_len * choices
             each.reading = ReadingOrder(max_seq_len=longest, shuffle=each is examples, shuffle_seed=config.seed)
     return inputs
+
+
+def _check_tokenizer_of_data(config: RunConfig, inputs: Inputs) -> None:
+    for loader, sources in zip(config.loaders_in_use, (inputs.train, inputs.evaluation), strict=False):
+        if loader.dataset.check_tokenizer and inputs.tokenizer.is_fast:
+            check = partial(check_sources, cast(Any, sources), inputs.tokenizer, loader.dataset)
+            once_per_node(["tokenizer of", loader.dataset.to_dict()], check)
 
 
 def _as_begun(config: RunConfig) -> Begun | None:

@@ -38,7 +38,10 @@ def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch
     """A checkpoint's weights are only checked here. They are loaded with the rest of its state."""
     torch.manual_seed(config.seed)
     if config.task and start.checkpoint:  # a trained classifier keeps the scale that it has learnt on
-        stored, ours = from_checkpoint(start.checkpoint), inputs.hf_config or config.model.architecture
+        stored, ours = (
+            from_checkpoint(start.checkpoint, config.load_ignore_options),
+            inputs.hf_config or config.model.architecture,
+        )
         theirs = stored.config.to_dict() if stored.config else stored.hf_config or {}
         ours.target_mean, ours.target_std = theirs.get("target_mean", 0.0), theirs.get("target_std", 1.0)
     model: Any = new_model(config, inputs, is_first_start=not start.checkpoint)
@@ -46,6 +49,7 @@ def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch
         check_weights(model, start.checkpoint.weights, start.path)
     elif growth := config.init_from_checkpoint:
         small = read_model(growth.source)
+        inputs.check_tokenizer_of(small, "Set model.tokenizer_name to that one.")
         model.load_state_dict(grow(small.weights, model.state_dict(), model.config, growth.mode))
         log.info(f"Grew the model from {small.origin} by {growth.mode}.")
     elif (pretrained := inputs.pretrained) and not _is_loaded_by_transformers(config, inputs):
@@ -71,6 +75,7 @@ def new_model(config: RunConfig, inputs: Inputs, is_first_start: bool = False) -
     if task:
         stored.task, stored.labels = model_task(task.kind), task.label_names or []
         stored.task_inputs = task.model_dump(include=set(TaskInputs.model_fields))
+    model: Any
     if inputs.hf_config:
         first = inputs.pretrained if is_first_start and _is_loaded_by_transformers(config, inputs) else None
         model = new_hf_model(

@@ -12,7 +12,7 @@ from flexbert.config.changes import changes_between, listed_changes
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
 from flexbert.config.section import parse
-from flexbert.convert.read import read_model
+from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
@@ -34,11 +34,26 @@ def input_digests(config: RunConfig, inputs: Inputs, start: Start) -> dict[str, 
     return {"weights": weights, "evaluation": _evaluation_digests(inputs), "others": _other_digests(config, inputs)}
 
 
+def check_start(config: RunConfig, inputs: Inputs, start: Start) -> None:
+    """A checkpoint's weights are taken as they are, so they must mean to this run what they meant to that one."""
+    if not start.checkpoint:
+        return
+    stored = from_checkpoint(start.checkpoint, config.load_ignore_options)
+    mapping = "to map its embeddings, start a new run from it by model.pretrained_checkpoint"
+    inputs.check_tokenizer_of(stored, f"Set model.tokenizer_name to that one; or, {mapping}.")
+    if start.resumes_itself:
+        check_rerun(config, inputs, start)
+    elif stored.config and not inputs.hf_config and (changes := stored.config.changes_to(config.model.architecture)):
+        log.warning(f"From {stored.origin} to this run, {listed_changes(changes)}.")
+
+
 def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
     """A run in progress is told of changes. A finished one refuses them, since they would have no effect."""
     if not (start.resumes_itself and (last := start.checkpoint) and (own := last.flexbert_state) and config.run_folder):
         return
-    is_over = own.get("finished") and (own.get("ended_early") or "max_duration" not in _new_settings(config, last))
+    is_over = bool(
+        own.get("finished") and (own.get("ended_early") or "max_duration" not in _new_settings(config, last))
+    )
     changes, digests = changes_since(last, config, inputs, thorough=is_over), own.get("inputs", {})
 
     listed, folder = listed_changes(list(changes.values())), config.run_folder
@@ -75,8 +90,8 @@ def changes_since(last: Checkpoint, config: RunConfig, inputs: Inputs, thorough:
             if trained_on.get(name) != source.index.meta.fingerprint:
                 which = "" if name == DEFAULT_SOURCE else f" of the stream {name}"
                 changes[f"data {name}"] = f"the training data{which} has changed"
-    if (thorough or config.task) and (source := _changed_source(config, digests.get("weights"), asks_the_hub=thorough)):
-        changes["weights"] = f"{source} no longer holds the weights that the run started from"
+    if (thorough or config.task) and (model := _changed_source(config, digests.get("weights"), asks_the_hub=thorough)):
+        changes["weights"] = f"{model} no longer holds the weights that the run started from"
     return changes
 
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from flexbert.config.run import RunConfig
 
 
@@ -14,7 +12,7 @@ class Run:
     """A run, as of the last step that has been reported."""
 
     config: RunConfig = field(repr=False)
-    model: nn.Module = field(repr=False)
+    model: Any = field(repr=False)  # a torch module
     folder: Path | None
     step: int
     tokens: int

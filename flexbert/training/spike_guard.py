@@ -76,6 +76,7 @@ class SpikeGuard:
         self.log = SpikeLog()
         self.trouble: Trouble | None = None
         self._stage: Any = None
+        self._streak: list[tuple[float, float]]  # the loss and norm of each spike in a row, up to now
         self._forget()
 
     def enter(self, stage: Any) -> None:
@@ -139,14 +140,14 @@ class SpikeGuard:
 
     def first_suspect(self, step: int) -> int:
         """Where the spikes and rollbacks that lead up to `step` began."""
-        for each in sorted([*self.log.spikes, *self.log.rollbacks], key=lambda each: -each.last):
+        for each in sorted(self._events, key=lambda each: -each.last):
             if each.last + self.options.window >= step:
                 step = min(step, each.first)
         return step
 
     def spared_steps(self, clock: Clock) -> list[int]:
         """Rotation keeps the last checkpoint up to each. A spike may come of the update before it."""
-        steps = {each.first - back for each in (*self.log.spikes, *self.log.rollbacks) for back in (1, 2)}
+        steps = {each.first - back for each in self._events for back in (1, 2)}
         if self.rolls_back and clock.done < 1:
             steps.update(range(self._began(clock.step + 1) - self.options.look_back - 1, clock.step))
         return sorted(steps)
@@ -162,6 +163,10 @@ class SpikeGuard:
         if state := deepcopy(state):
             self.log, self._streak, self._stage = SpikeLog.from_dict(state), state["streak"], state["stage"]
             self._loss, self._norm = Trend(**state["loss"]), Trend(**state["norm"])
+
+    @property
+    def _events(self) -> list[Spike | Rollback]:
+        return [*self.log.spikes, *self.log.rollbacks]
 
     def _limits(self) -> tuple[float, float]:
         loss, norm = self._loss, self._norm
@@ -210,4 +215,4 @@ class SpikeGuard:
 
     def _forget(self) -> None:
         self._loss, self._norm = Trend(), Trend()
-        self._streak: list[tuple[float, float]] = []  # the loss and norm of each spike in a row, up to now
+        self._streak = []

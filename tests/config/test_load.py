@@ -158,7 +158,7 @@ def test_null_removes_an_inherited_stream(project):
     assert list(load_config("fewer.yaml", ["train_loader.dataset.streams.de=null"]).train_loader.dataset.streams) == [
         "fr"
     ]
-    with pytest.raises(UserError, match="no 'eng' to remove. Did you mean 'en'"):
+    with pytest.raises(UserError, match=r"no 'eng' to remove\. Did you mean 'en'"):
         load_config("both.yaml", ["train_loader.dataset.streams.eng=null"])
 
 

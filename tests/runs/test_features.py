@@ -11,7 +11,7 @@ import transformers
 
 import flexbert
 from flexbert.checkpoint.format import open_checkpoint
-from flexbert.checkpoint.mosaic_names import with_our_names
+from flexbert.checkpoint.names import with_our_names
 from tests.data.test_batches import batches_of
 from tests.support import faults
 from tests.support.corpus import write_dataset

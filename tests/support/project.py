@@ -120,8 +120,8 @@ class Project:
         torch.testing.assert_close(self.weights(run), self.weights(other), rtol=0, atol=0)
 
 
-def command(*arguments, code=0):
-    """Run `flexbert ...` in this process. Returns what it printed, or its error if `code` is not 0."""
+def command(*arguments, code=0, both=False):
+    """Run `flexbert ...` in this process. Returns what it printed, or its error if `code` is not 0, or `both`."""
     out, err = io.StringIO(), io.StringIO()
     found = 0
     with (
@@ -136,7 +136,7 @@ def command(*arguments, code=0):
         except SystemExit as stop:
             found = stop.code or 0
     assert found == code, out.getvalue() + err.getvalue()
-    return err.getvalue() if code else out.getvalue()
+    return out.getvalue() + err.getvalue() if both else err.getvalue() if code else out.getvalue()
 
 
 def contents_of(folder):

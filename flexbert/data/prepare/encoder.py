@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from flexbert.config.recipe import Recipe
+from flexbert.data.prepare.long_texts import PIECE, encode_in_pieces
 from flexbert.data.prepare.texts import Dropped, Text
 from flexbert.data.storage.mds_writer import encode_sample, narrowest_dtype
-from flexbert.data.tokenizer import Tokenizer, fast_backend
+from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends, warn_of_unused_special_tokens
 from flexbert.errors import UserError
 
 SPLITS = ("validation", "train")
@@ -26,10 +27,8 @@ class Encoder:
         self.recipe = recipe
         self.backend = fast_backend(tokenizer)
         self.dtype = narrowest_dtype(len(tokenizer))
-        wrapped = self.backend.encode("a")
-        inside = [place for place, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
-        self.prefix = wrapped.ids[: inside[0]]
-        self.suffix = wrapped.ids[inside[-1] + 1 :]
+        self.prefix, self.suffix = (np.array(ids, self.dtype) for ids in special_ends(self.backend))
+        warn_of_unused_special_tokens(tokenizer, "the documents")
         self.room = recipe.max_seq_len and recipe.max_seq_len - len(self.prefix) - len(self.suffix)
         if self.room is not None and self.room < 1:
             raise UserError(f"max_seq_len is {recipe.max_seq_len}, which the special tokens alone fill. Raise it.")
@@ -39,16 +38,23 @@ class Encoder:
         result = Encoded({split: [] for split in SPLITS}, Counter(records=len(texts)))
         result.counts.update(text.reason for text in texts if isinstance(text, Dropped))
         usable = [text for text in texts if isinstance(text, str)]
-        encodings = self.backend.encode_batch_fast(usable, add_special_tokens=False)
+        encodings = self.backend.encode_batch_fast(
+            [text * (len(text) <= PIECE) for text in usable], add_special_tokens=False
+        )
         for text, encoding in zip(usable, encodings, strict=True):
-            if len(ids := encoding.ids) < (self.recipe.min_tokens or 1):
-                result.counts["short" if ids else "empty"] += 1
+            ids = (
+                np.array(encoding.ids, self.dtype)
+                if len(text) <= PIECE
+                else encode_in_pieces(self.backend, text, self.dtype)
+            )
+            if len(ids) < (self.recipe.min_tokens or 1):
+                result.counts["short" if len(ids) else "empty"] += 1
                 continue
             split = self._split_of(text)
             room = self.room or len(ids)
             kept = ids[:room] if self.recipe.long_documents == "cut" else ids
             for start in range(0, len(kept), room):
-                piece = np.array(self.prefix + kept[start : start + room] + self.suffix, self.dtype)
+                piece = np.concatenate([self.prefix, kept[start : start + room], self.suffix])
                 result.samples[split].append(encode_sample(piece))
                 result.counts[f"{split}_tokens"] += len(piece)
             result.counts["texts"] += 1

@@ -16,13 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from flexbert.config.recipe import Recipe
+from flexbert.data import identity
 from flexbert.data.hashing import digest_of
+from flexbert.data.identity import Identity, backend_of, encode_alike
 from flexbert.data.prepare.conditions import Condition
 from flexbert.data.prepare.duplicates import Duplicates
 from flexbert.data.prepare.encoder import SPLITS, Encoder
 from flexbert.data.prepare.texts import Filter, Text, in_batches, read_texts
 from flexbert.data.records import InputFile, find_inputs
-from flexbert.data.storage.checksums import write_checksums
+from flexbert.data.records.inputs import content_digest
+from flexbert.data.storage.checksums import PageChecksums, checksums_name, write_checksums
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.mds_writer import ShardWriter, write_index
@@ -70,6 +73,7 @@ class Job:
             self.out.mkdir(parents=True, exist_ok=True)
             with locked(self.out / ".lock"):
                 if counts := self._finished_counts():
+                    self._check_finished(workers, reads_everything=task == 0)
                     log.info(f"{self.out} is already prepared.")
                     return counts
                 self._begin()
@@ -100,26 +104,63 @@ class Job:
         if not (self.out / SUMMARY_NAME).exists():
             return None
         summary = json.loads((self.out / SUMMARY_NAME).read_bytes())
-        self._check_same(summary["settings"])
+        self._check_same(summary["settings"], self.out / "tokenizer")
         shutil.rmtree(self.progress, ignore_errors=True)
         return summary["counts"]
 
     def _begin(self) -> None:
         if any(self.progress.glob("part*.json")) or any(self.progress.glob("hashes*.json")):
-            self._check_same(json.loads((self.progress / "settings.json").read_bytes()))
+            self._check_same(json.loads((self.progress / "settings.json").read_bytes()), self.progress)
         elif taken := [split for split in SPLITS if (self.out / split / INDEX_NAME).exists()]:
             raise UserError(f"{self.out / taken[0]} already holds a dataset. Choose another --out.")
         self.progress.mkdir(exist_ok=True)
+        write_files(self.progress, {"tokenizer.json": self.tokenizer_files["tokenizer.json"]})
         write_json(self.progress / "settings.json", self.settings)
 
-    def _check_same(self, stored: dict[str, Any]) -> None:
+    def _check_same(self, stored: dict[str, Any], tokenizer: Path) -> None:
         check_format(str(self.out), stored["format_version"], FORMAT_VERSION)
+        if stored["tokenizer"] != self.settings["tokenizer"] and (path := tokenizer / "tokenizer.json").exists():
+            earlier = backend_of({path.name: path.read_text("utf-8", "replace")}, self.out)
+            stored |= {"tokenizer": self.settings["tokenizer"]} if encode_alike(earlier, self.encoder.backend) else {}
         if changed := [
             key for key in dict.fromkeys([*stored, *_FILTER_KEYS]) if self.settings.get(key) != stored.get(key)
         ]:
             raise UserError(
                 f"{self.out} holds data prepared with other {', '.join(changed)}. Choose another --out, or delete it."
             )
+
+    def _check_finished(self, workers: int, reads_everything: bool) -> None:
+        """Of an array's tasks, one reads the shards, and the others see that they are all there."""
+        summary = json.loads((self.out / SUMMARY_NAME).read_bytes())
+        if "contents" not in summary:
+            log.warning(f"An earlier release prepared {self.out}, so only its inputs' names and sizes are compared.")
+        for part, contents in enumerate(summary.get("contents", [])):
+            self._check_contents(part, contents)
+        try:
+            for split in (split for split in SPLITS if summary["counts"].get(f"{split}_documents")):
+                dataset = NoStreamingDataset(self.out / split, workers)
+                if len(dataset) != summary["counts"][f"{split}_documents"]:
+                    raise UserError(f"{self.out / split} does not hold the documents that were written there.")
+                if reads_everything:
+                    PageChecksums(dataset.files, dataset.index.folder / checksums_name(dataset.index)).check_all(
+                        workers
+                    )
+        except UserError as error:
+            raise UserError(
+                f"{self.out} was prepared, but is no longer whole. Delete it, and run this again.\n{error}"
+            ) from None
+        if missing := {
+            name: text for name, text in self.tokenizer_files.items() if not (self.out / "tokenizer" / name).exists()
+        }:
+            write_files(self.out / "tokenizer", missing)
+
+    def _check_contents(self, part: int, contents: list[list[str]] | None) -> None:
+        """An input is read again only if it has been written to since."""
+        for file, (version, digest) in zip(self.parts[part], contents or [], strict=False):
+            if file.version() != version and content_digest([file]) != digest:
+                raise UserError(
+                    f"{file.url} has changed since it went into {self.out}. Choose another --out, or delete it."
+                )
 
     def _find_duplicates(self, duplicates: Duplicates, own: range, workers: int) -> None:
         """A task goes on to hash the parts of the others, so it never waits for one that is still in the queue."""
@@ -137,8 +178,13 @@ class Job:
     def _do_part(self, part: int, workers: int) -> None:
         with locked(self.progress / f"part{part}.lock"):
             state = self._state(part)
+            self._check_contents(part, state.get("contents"))
             if state["done"]:
                 return
+            with phase(f"Reading part {part + 1} of {len(self.parts)}"):
+                contents = state.get("contents") or [
+                    [file.version(), content_digest([file])] for file in self.parts[part]
+                ]
             counts = Counter(state["counts"])
             writers = {
                 split: ShardWriter(self.out / split, self.encoder.dtype, self.shard_bytes, f"shard.{part:05d}")
@@ -151,7 +197,10 @@ class Job:
                 for writer in writers.values():
                     writer.flush()
                 shards = {split: writer.entries for split, writer in writers.items()}
-                write_json(self.progress / f"part{part}.json", {"done": done, "counts": counts, "shards": shards})
+                write_json(
+                    self.progress / f"part{part}.json",
+                    {"done": done, "counts": counts, "shards": shards, "contents": contents},
+                )
 
             texts = self.duplicates.without_repeats(part, self._texts(part)) if self.duplicates else self._texts(part)
             texts = islice(texts, counts["records"], None)
@@ -183,10 +232,12 @@ class Job:
         for split in SPLITS:  # train comes last, as it is what makes the dataset usable
             if entries := [entry for state in states for entry in state["shards"][split]]:
                 remove_partial_files(self.out / split)
+                write_files(self.out / split, {identity.FILE_NAME: Identity.of(self.encoder.backend).to_json()})
                 write_index(self.out / split, entries)
                 dataset = NoStreamingDataset(self.out / split, workers)
                 write_checksums(dataset.files, dataset.index, workers)
-        write_json(self.out / SUMMARY_NAME, {"settings": self.settings, "counts": counts})
+        contents = [state.get("contents") for state in states]
+        write_json(self.out / SUMMARY_NAME, {"settings": self.settings, "counts": counts, "contents": contents})
         shutil.rmtree(self.progress)
         remove_partial_files(self.out)
         return counts

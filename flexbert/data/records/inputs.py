@@ -18,6 +18,7 @@ from flexbert.data.records.shards import open_shards
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.errors import FlexBertError, UserError, import_extra
+from flexbert.progress import activity
 from flexbert.remote import filesystem_of
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,15 @@ class InputFile:
     format: str
     size: int | None = None
     shard: int = 0  # of an MDS or Hugging Face dataset
+
+    def version(self) -> str:
+        """It changes when the file is written again."""
+        if self.format in ("mds", "dataset"):
+            return ""
+        filesystem, path = filesystem_of(self.url)
+        with self.explaining_errors():
+            details = filesystem.info(path)
+        return digest_of([str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")])
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
@@ -91,6 +101,7 @@ def content_digest(files: Sequence[InputFile]) -> str:
             with file.explaining_errors(), filesystem.open(path, "rb") as stored:
                 while chunk := stored.read(1 << 22):
                     checksum = zlib.crc32(chunk, checksum)
+                    activity.ticks += 1
         sums.append((file.size, checksum))
     return digest_of(sums)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from flexbert.data.order.line import WINDOW_BLOCKS
 from flexbert.data.storage import mds
+from flexbert.data.storage.checksums import find_document_checksums
 from flexbert.data.storage.index import Cut, LengthIndex, Meta, Size
 from flexbert.data.storage.indexing import open_index
 from flexbert.data.storage.remote_index import open_remote_index
@@ -37,7 +38,9 @@ class NoStreamingDataset:
             self.index = open_index(files, index_workers)
         if not self.index.meta.tokens:
             raise UserError(f"The dataset in {files.origin} is empty: no document has a token. Check its conversion.")
-        if not (files.is_plain or files.by_pages):
+        if files.is_plain:
+            files.checksums_path = find_document_checksums(files, self.index)
+        elif not files.by_pages:
             _state_the_cost(files)
 
     def findings(self, cut: Cut) -> dict[str, Any]:
@@ -45,6 +48,7 @@ class NoStreamingDataset:
         return {
             "folder": str(self.files.folder),
             "index": str(self.index.folder),
+            "checksums": self.files.checksums_path and str(self.files.checksums_path),
             "meta": asdict(self.index.meta),
             "size": self.index.size(cut),
         }
@@ -57,6 +61,7 @@ class NoStreamingDataset:
         dataset.index.sizes[cut] = Size(*findings["size"])
         dataset.files = ShardFiles(Path(findings["folder"]))
         dataset.files.raw_dtype = dataset.index.meta.raw_dtype
+        dataset.files.checksums_path = findings["checksums"] and Path(findings["checksums"])
         dataset.origin = dataset.files.origin
         dataset.is_plain = dataset.files.is_plain = True
         return dataset

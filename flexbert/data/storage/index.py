@@ -5,6 +5,7 @@ It lives in `flexbert-index/` beside the shards, or in the cache folder where th
     meta.json                         the format version, counts and the data's fingerprint; written last
     FINGERPRINT.lengths               a little-endian uint32 for each document
     FINGERPRINT.crc32                 optional: a little-endian CRC-32 for each 256 kB of each shard
+    FINGERPRINT.documents             optional: the same for each document's bytes
     FINGERPRINT.cut1024.npy           tokens and samples of each block, for one `max_seq_len`
 """
 

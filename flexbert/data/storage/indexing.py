@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from flexbert.data.hashing import digest_of
+from flexbert.data.storage.checksums import PageChecksums, checksums_name, first_pages
 from flexbert.data.storage.index import FOLDER_NAME, FORMAT_VERSION, LengthIndex, Meta, writing_in
+from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.shards import IO_THREADS, ShardFiles
-from flexbert.errors import check_format
+from flexbert.errors import UserError, check_format
 from flexbert.files import atomic_write, cache_folder, remove_partial_files, write_json
 from flexbert.parallel import ordered_map, usable_cores
 from flexbert.progress import phase
@@ -32,11 +34,36 @@ def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
     with writing_in(homes) as home:
         if (index := _load(home)) and _fits(index, files, stamp):
             return index
-        if index:
+        workers = workers or usable_cores()
+        checksums = _checksums_that_still_apply(files, homes)
+        if checksums:  # or damage would pass for new data
+            PageChecksums(files, checksums).check_all(workers)
+        elif index:
             log.warning(f"The shards in {files.origin} have changed since they were indexed.")
-        index = _build(files, home, workers or usable_cores())
+        index = _build(files, home, workers, checksums)
         _remember_fit(index, stamp)
         return index
+
+
+def check_against_index(files: ShardFiles) -> None:
+    """Raises where `open_index` would take other bytes of the same sizes for new data, and index them."""
+    index = _load(files.folder / FOLDER_NAME)
+    if files.is_plain and index and index.meta.listing == files.listing and _probe(files) != index.meta.probe:
+        PageChecksums(files, index.folder / checksums_name(index)).check_all(usable_cores())
+        raise UserError(
+            f"A shard in {files.origin} has changed since it was indexed, although {INDEX_NAME} has not. Copy the "
+            f"shards again. If you have changed them on purpose, delete {index.folder}."
+        )
+
+
+def _checksums_that_still_apply(files: ShardFiles, homes: list[Path]) -> Path | None:
+    """Unless index.json has changed, these are still the shards that were summed."""
+    for home in homes:
+        index = _load(home)
+        for path in home.glob("*.crc32") if not index or index.meta.listing == files.listing else ():
+            if path.stat().st_size == 4 * first_pages(files)[-1]:
+                return path
+    return None
 
 
 def _load(home: Path) -> LengthIndex | None:
@@ -56,6 +83,12 @@ def _fits(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
         return index.meta.listing == files.listing
     if _fit_marker(index, stamp).exists():
         return True
+    if fits := _probe(files) == index.meta.probe:
+        _remember_fit(index, stamp)
+    return fits
+
+
+def _probe(files: ShardFiles) -> str:
     digest = hashlib.blake2b(digest_size=16)
     with (
         phase(f"Checking {files.origin} against its index", len(files.shards), "shards") as checking,
@@ -64,10 +97,7 @@ def _fits(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
         for shard_probe in pool.map(files.probe, range(len(files.shards))):
             digest.update(shard_probe)
             checking.advance()
-    fits = digest.hexdigest() == index.meta.probe
-    if fits:
-        _remember_fit(index, stamp)
-    return fits
+    return digest.hexdigest()
 
 
 def _fit_marker(index: LengthIndex, stamp: str) -> Path:
@@ -81,7 +111,7 @@ def _remember_fit(index: LengthIndex, stamp: str) -> None:
         _fit_marker(index, stamp).touch()
 
 
-def _build(files: ShardFiles, home: Path, workers: int) -> LengthIndex:
+def _build(files: ShardFiles, home: Path, workers: int, checksums: Path | None) -> LengthIndex:
     probes, fingerprint = hashlib.blake2b(digest_size=16), hashlib.sha256()
     documents, tokens = int(files.first_documents[-1]), 0
     workers = min(workers, 1 + documents // 1_000_000 + len(files.shards) // (1000 if files.is_plain else 16))
@@ -97,8 +127,12 @@ def _build(files: ShardFiles, home: Path, workers: int) -> LengthIndex:
         fingerprint.update(probes.digest())
         name = fingerprint.hexdigest()[:16]
         index = LengthIndex(home, Meta(documents, tokens, probes.hexdigest(), name, files.listing, files.raw_dtype))
-        for outdated in [*home.glob("*.npy"), *home.glob("*.crc32"), *home.glob("?" * 16 + ".lengths")]:
-            outdated.unlink()
+        if checksums:
+            with atomic_write(home / checksums_name(index)) as file:
+                file.write(checksums.read_bytes())
+        for outdated in home.glob("?" * 16 + ".*"):
+            if not (checksums and outdated.name == checksums_name(index)):
+                outdated.unlink()
         (home / "new.lengths").replace(index.path)
         write_json(home / "meta.json", asdict(index.meta))
     return index

@@ -14,8 +14,7 @@ import numpy as np
 _DTYPE_CODES = {
     8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 32: "uint32", 33: "int32", 64: "uint64", 65: "int64",
 }  # fmt: skip
-_UINT32 = struct.Struct("<I")
-_TOKEN_COLUMNS = ("input_ids", "tokens")
+_UINT32, _BOUNDS = struct.Struct("<I"), struct.Struct("<II")
 
 Buffer = bytes | memoryview
 Columns = tuple[tuple[str, str, int | None], ...]  # each one's name, encoding, and size if that is fixed
@@ -63,11 +62,16 @@ class Layout:
 
     @cached_property
     def token_column(self) -> str | None:
-        return next((name for name in _TOKEN_COLUMNS if name in self.names), None)
+        """One that only has such a name, as a count of tokens or the words of a `text` may, is not it."""
+        kinds = {name: encoding.split(":")[0] for name, encoding, _ in self.columns}
+        if "input_ids" in kinds:
+            return "input_ids"
+        is_ids = kinds.get("tokens") in ("bytes", "ndarray") or (kinds.get("tokens") == "str" and "text" not in kinds)
+        return "tokens" if is_ids else None
 
     @cached_property
     def input_ids(self) -> Column:
-        return self.column(self.token_column or _TOKEN_COLUMNS[0], self.raw_dtype)
+        return self.column(self.token_column or "input_ids", self.raw_dtype)
 
     @cached_property
     def attention_mask(self) -> Column | None:
@@ -118,8 +122,8 @@ class Layout:
 layout_of = cache(Layout)
 
 
-def sample_start(shard: Buffer, row: int) -> int:
-    return _UINT32.unpack_from(shard, 4 + 4 * row)[0]
+def sample_bounds(shard: Buffer, row: int) -> tuple[int, int]:
+    return _BOUNDS.unpack_from(shard, 4 + 4 * row)
 
 
 def offset_table(shard: Buffer, samples: int) -> np.ndarray:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from flexbert.data.storage.checksums import PAGE_BYTES, first_pages
+from flexbert.data import identity
+from flexbert.data.storage.checksums import PAGE_BYTES, first_pages, page_checksums
 from flexbert.data.storage.index import FOLDER_NAME
 from flexbert.data.storage.manifest import INDEX_NAME, Blob, parse_manifest
 from flexbert.data.storage.shards import IO_THREADS, ShardFiles
@@ -26,15 +27,15 @@ _META_NAME = f"{FOLDER_NAME}/meta.json"
 class RemoteShardFiles(ShardFiles):
     def __init__(self, remote: Remote, folder: Path, cache_limit: int | None, whole_shards: bool) -> None:
         self.remote = remote
-        listing, texts = once_per_node(["dataset", remote.url], partial(_describe, remote))
+        listing, self.texts = once_per_node(["dataset", remote.url], partial(_describe, remote))
         self.entries = {name: Entry(*entry) for name, entry in listing.items()}
-        self.index_meta = json.loads(texts.get(_META_NAME, "{}"))
+        self.index_meta = json.loads(self.texts.get(_META_NAME, "{}"))
         if INDEX_NAME not in self.entries:
             raise UserError(f"There is no dataset at {remote.url}: it has no {INDEX_NAME}. Check `remote` and `split`.")
         if not is_writable(folder):
             raise UserError(f"Cannot keep fetched data in {folder}. Set the dataset's `local` to a writable folder.")
         super().__init__(folder, cache_limit)
-        self.shards = parse_manifest(texts[INDEX_NAME].encode(), remote.url)
+        self.shards = parse_manifest(self.texts[INDEX_NAME].encode(), remote.url)
         self.is_plain = False
         self.by_pages = not whole_shards and all(shard.raw.name in self.entries for shard in self.shards)
         self.checksums: np.ndarray | None = None
@@ -57,6 +58,13 @@ class RemoteShardFiles(ShardFiles):
                 return list(pool.map(self._read_from_pages, numbers, rows))
             list(pool.map(read_shard, set(numbers)))
         return [tokens[place] for place in range(len(documents))]
+
+    def load(self, number: int) -> bytes:
+        content, (start, end) = super().load(number), self._first_pages[number : number + 2]
+        with self.reading(number):
+            if self.checksums is not None and (page_checksums(content) != self.checksums[start:end]).any():
+                raise ValueError("it fails its checksums")
+        return content
 
     @cached_property
     def _first_pages(self) -> np.ndarray:
@@ -108,9 +116,9 @@ class RemoteShardFiles(ShardFiles):
 
 
 def _describe(remote: Remote) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The dataset's files, and the text of the two that describe it."""
+    """The dataset's files, and the text of those that describe it."""
     entries = remote.listing()
-    names = entries.keys() & {INDEX_NAME, _META_NAME}
+    names = entries.keys() & {INDEX_NAME, _META_NAME, identity.FILE_NAME}
     return entries, {name: remote.read(name).decode(errors="replace") for name in names}
 
 

@@ -37,6 +37,7 @@ class ShardFiles:
         self.folder = folder
         self.cache_limit = cache_limit
         self.raw_dtype = "uint8"
+        self.checksums_path: Path | None = None  # of each document
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -103,9 +104,14 @@ class ShardFiles:
         opened = lru_cache(None)(_map) if self.cache_limit and not self.is_plain else _kept_map
         tokens = []
         try:
-            for number, row in zip(numbers, rows, strict=True):
+            for number in set(numbers) if self.is_plain else ():  # past a file's end, a map would kill the process
+                self.shards[number].raw.check_size(os.stat(self._paths[number]).st_size)
+            for document, number, row in zip(documents.tolist(), numbers, rows, strict=True):
                 layout, content = opened(self, number)
-                tokens.append(layout.tokens(content, mds.sample_start(content, row)))
+                start, end = mds.sample_bounds(content, row)
+                if self.checksums_path and zlib.crc32(content[start:end]) != self._checksums[document]:
+                    raise ValueError(f"its sample {row} fails its checksum")
+                tokens.append(layout.tokens(content, start))
         except _READ_ERRORS as error:
             raise self._explain(error, number) from None
         return tokens
@@ -147,6 +153,15 @@ class ShardFiles:
             yield
         except _READ_ERRORS as error:
             raise self._explain(error, number) from None
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return [f"{self.folder}/{shard.raw.name}" for shard in self.shards]
+
+    @cached_property
+    def _checksums(self) -> memoryview:
+        assert self.checksums_path
+        return map_file(self.checksums_path).cast("I")
 
     def _lies_here(self, blob: Blob) -> bool:
         return (self.folder / blob.name).exists()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from flexbert.data.storage import mds
-from flexbert.data.storage.checksums import checksums_name, first_pages, page_checksums
+from flexbert.data.storage.checksums import PageChecksums, checksums_name
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.index import BLOCK
 from flexbert.data.tokenizer import Tokenizer
@@ -36,6 +36,8 @@ def describe_dataset(
         "tokens": meta.tokens,
         "longest": longest,
         "shards": len(dataset.files.shards),
+        "has_checksums": bool(dataset.files.shards[0].raw.hashes)
+        or (dataset.index.folder / checksums_name(dataset.index)).exists(),
         "fingerprint": meta.fingerprint,
         "documents_up_to_length": {int(edges[bin]): int(counts[bin]) for bin in range(first, last + 1)},
         "share_lost_at_max_seq_len": {cut: 1 - total / meta.tokens for cut, total in kept.items()},
@@ -45,17 +47,13 @@ def describe_dataset(
 
 def verify_dataset(dataset: NoStreamingDataset, vocabulary: int | None) -> int:
     """Read every byte, and check it against all that is known of it. Returns the largest token id."""
-    files, pages = dataset.files, first_pages(dataset.files)
-    path = dataset.index.folder / checksums_name(dataset.index)
-    checksums = np.fromfile(path, "<u4") if path.exists() else None
+    files = dataset.files
+    pages = PageChecksums(files, dataset.index.folder / checksums_name(dataset.index))
 
     def verify(number: int) -> int:
-        content = files.load(number)
+        content = pages.load(number)
         start, end = files.first_documents[number : number + 2]
         with files.reading(number):
-            stored = None if checksums is None else checksums[pages[number] : pages[number + 1]]
-            if stored is not None and (page_checksums(content) != stored).any():
-                raise ValueError("it fails its checksums")
             offsets = mds.offset_table(content, files.shards[number].samples)
             documents = [files.layout(number).tokens(content, offset) for offset in offsets[:-1].tolist()]
             indexed = dataset.index.read_blocks(np.arange(start // BLOCK, (end - 1) // BLOCK + 1))[start % BLOCK :]

@@ -1,0 +1,68 @@
+"""Others' names for our parameters: upstream's for MosaicBERT, Ettin's for a decoder, transformers' for ModernBERT."""
+
+import re
+from typing import Any
+
+import torch
+
+_RENAMES = {
+    "embeddings.word_embeddings": "embeddings.tok_embeddings",
+    "embeddings.LayerNorm": "embeddings.norm",
+    "encoder.layer.": "encoder.layers.",
+    "attention.self.Wqkv": "attn.Wqkv",
+    "attention.output.dense": "attn.Wo",
+    "attention.output.LayerNorm": "attn_norm",
+    "mlp.gated_layers": "mlp.Wi",
+    "mlp.wo": "mlp.Wo",
+    "mlp.layernorm": "mlp_norm",
+    "cls.predictions.transform.dense": "head.dense",
+    "cls.predictions.transform.LayerNorm": "head.norm",
+    "cls.predictions.decoder": "decoder",
+    "bert.pooler.dense": "head.dense",
+    "lm_head.": "head.",
+}
+
+
+def is_mosaic_bert(weights: dict[str, Any]) -> bool:
+    return any("attention.self.Wqkv" in name for name in weights)
+
+
+def is_ettins_decoder(weights: dict[str, Any]) -> bool:
+    return any("bert.embeddings.tok_embeddings" in name for name in weights) and any("lm_head." in n for n in weights)
+
+
+def is_from_transformers(weights: dict[str, Any]) -> bool:
+    return any(re.fullmatch(r"(model\.)*embeddings\.tok_embeddings\.weight", name) for name in weights)
+
+
+def from_transformers(theirs: dict[str, Any], is_tied: bool = True) -> dict[str, Any]:
+    """A ModernBERT's weights, or its decoder's."""
+    weights = {_our_name(name): tensor for name, tensor in theirs.items()}
+    for fused in [name.replace(".q_proj.", ".Wqkv.") for name in weights if ".q_proj." in name]:
+        weights[fused] = torch.cat([weights.pop(name) for name in qkv_names(fused) if name in weights])
+    tied = ("bert.embeddings.tok_embeddings.weight", "decoder.weight")
+    if is_tied and "head.dense.weight" in weights and "classifier.weight" not in weights:
+        kept = next((weights[name] for name in tied if name in weights), None)  # safetensors keeps one of the two
+        weights = (dict.fromkeys(tied, kept) if kept is not None else {}) | weights
+    return weights
+
+
+def qkv_names(fused: str) -> list[str]:
+    return [fused.replace(".Wqkv.", f".{part}_proj.") for part in "qkv"]
+
+
+def _our_name(name: str) -> str:
+    name = re.sub(r"^(model\.)*", "", name).replace("lm_head.", "head.")
+    return re.sub(r"^(?=embeddings|layers|final_norm)", "bert.", name).replace("bert.layers.", "bert.encoder.layers.")
+
+
+def with_our_names(value: Any) -> Any:
+    """Renames parameters wherever they are named: in weights, an optimizer's state and groups, or an average."""
+    if isinstance(value, dict):
+        return {with_our_names(key): with_our_names(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(with_our_names, value))
+    if isinstance(value, str):
+        for theirs, ours in _RENAMES.items():
+            value = value.replace(theirs, ours)
+    return value

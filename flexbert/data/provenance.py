@@ -1,0 +1,119 @@
+"""Checking that a dataset's ids are those of a run's tokenizer: by the identity that it holds, or else by a sample."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flexbert.config.data import DatasetConfig
+from flexbert.data.identity import FILE_NAME, Identity, backend_of
+from flexbert.data.prepare.job import SUMMARY_NAME
+from flexbert.data.storage.dataset import NoStreamingDataset
+from flexbert.data.storage.remote_shards import RemoteShardFiles
+from flexbert.data.storage.shards import ShardFiles
+from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends
+from flexbert.errors import UserError
+from flexbert.progress import activity
+
+log = logging.getLogger(__name__)
+
+_DOCUMENTS_SAMPLED, _FEWEST_TO_JUDGE = 32, 8
+_NEARLY_ALL = 0.9
+_SOURCES_SHOWN, _TOKENS_SHOWN = 3, 40
+_SOURCES_FETCHED = 20  # a sample of a remote or compressed source may cost a whole shard
+
+
+def check_sources(sources: Mapping[str, NoStreamingDataset], tokenizer: Tokenizer, config: DatasetConfig) -> None:
+    backend, checked, unknown, told = fast_backend(tokenizer), set[str | None](), [], set[str]()
+    for source in sources.values():
+        if (identity := stored_identity(source.files)) is None:
+            unknown.append(source)
+        elif identity not in checked:
+            checked.add(identity)
+            own = source.files.folder.parent / "tokenizer"
+            fix = f"Set model.tokenizer_name to {own if own.is_dir() else 'that one'}, or prepare the data again."
+            Identity.from_json(identity, f"{source.origin}/{FILE_NAME}").check(backend, source.origin, fix)
+
+    for place, source in enumerate(unknown):
+        if not (source.is_plain or place < _SOURCES_FETCHED):
+            continue
+        activity.ticks += 1
+        in_first_shard = source.files.shards[0].samples
+        numbers = np.linspace(0, min(in_first_shard, 4 * _DOCUMENTS_SAMPLED) - 1, _DOCUMENTS_SAMPLED, dtype=int)
+        if not (documents := list(filter(len, source.files.read(np.unique(numbers))))):
+            continue
+        doubt = _judge(documents, tokenizer, backend, config, source.origin)
+        if doubt and doubt not in told:
+            told.add(doubt)
+            log.warning(f"The documents of {source.origin} {doubt}. {_sample(documents, backend)}")
+        elif place < _SOURCES_SHOWN:
+            log.info(f"{source.origin} does not name its tokenizer. {_sample(documents, backend)}")
+
+
+def stored_identity(files: ShardFiles) -> str | None:
+    """As JSON. Version 0.1.0 stored none, but left the tokenizer itself beside the splits."""
+    if isinstance(files, RemoteShardFiles):
+        return files.texts.get(FILE_NAME)
+    with suppress(FileNotFoundError):
+        return (files.folder / FILE_NAME).read_text("utf-8", "replace")
+    with suppress(FileNotFoundError):
+        if (files.folder.parent / SUMMARY_NAME).exists() and files.folder.name in ("train", "validation"):
+            return _identity_in(files.folder.parent / "tokenizer" / "tokenizer.json")
+    return None
+
+
+_identities: dict[int, str] = {}  # by the hash of a tokenizer's text, which a mixture's sources mostly share
+
+
+def _identity_in(path: Path) -> str:
+    text = path.read_text("utf-8", "replace")
+    if hash(text) not in _identities:
+        _identities[hash(text)] = Identity.of(backend_of({"tokenizer.json": text}, path.parents[1])).to_json()
+    return _identities[hash(text)]
+
+
+def _judge(
+    documents: list[np.ndarray], tokenizer: Tokenizer, backend: Any, config: DatasetConfig, origin: str
+) -> str | None:
+    """Raises if the documents are framed by another tokenizer's special tokens. Returns any lesser doubt."""
+    prefix, suffix = special_ends(backend)
+    first, last = _marker(documents, 0), _marker(documents, -1)
+    inside = Counter(np.concatenate([document[1:-1] for document in documents]).tolist())
+    misfits = {tokenizer.pad_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id}
+    framing = {*prefix, *suffix, config.bos_token_id, config.eos_token_id}
+    framing |= {getattr(tokenizer, f"{role}_token_id") for role in ("cls", "sep", "bos", "eos")}
+    framing |= backend.get_added_tokens_decoder().keys() - misfits  # such as a language's tag
+
+    if first is not None and len(documents) >= _FEWEST_TO_JUDGE:
+        # Where texts were joined, a start follows an end. Text that is cut to a length may have lost its end.
+        stands_apart = inside[first] <= (0 if last is None else inside[last])
+        is_foreign = first not in framing and (first in misfits or last not in framing - {None})
+        is_swapped = [last, first] == prefix + suffix and first != last
+        is_a_word = first not in misfits and last is None and first < backend.get_vocab_size()
+        if stands_apart and ((is_foreign and not is_a_word) or is_swapped):
+            ours = f"begins a text with the id {prefix[0]}" if prefix else "has no such special token"
+            raise UserError(
+                f"{origin} seems to be made with another tokenizer: its documents begin with the id {first}, and "
+                f"this one {ours}. {_sample(documents, backend)} Set model.tokenizer_name to the tokenizer that "
+                "made the data. If it is the right one, set the dataset's check_tokenizer: false."
+            )
+    if inside[tokenizer.mask_token_id] > len(documents):
+        return "hold the tokenizer's mask token, so they may be masked already, or from another tokenizer"
+    if prefix and first != prefix[0] and config.eos_token_id is None and config.bos_token_id is None:
+        return f"do not begin with {backend.id_to_token(prefix[0])}, so they may be from another tokenizer"
+    return None
+
+
+def _marker(documents: list[np.ndarray], place: int) -> int | None:
+    """The id that nearly all documents have there."""
+    ((token, count),) = Counter(int(document[place]) for document in documents).most_common(1)
+    return token if count >= _NEARLY_ALL * len(documents) else None
+
+
+def _sample(documents: list[np.ndarray], backend: Any) -> str:
+    ids = documents[0][:_TOKENS_SHOWN].astype(np.int64).clip(0, 2**31).tolist()
+    return f"With this one, the first reads: {backend.decode(ids, skip_special_tokens=False)!r}"
