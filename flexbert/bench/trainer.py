@@ -93,7 +93,6 @@ def time_trainer(
         _write_data(folder / "data", documents, config.vocab_size)
         dataset = {"local": str(folder / "data"), "split": None, "max_seq_len": max_seq_len, "shuffle": True}
         settings = {
-            "max_seq_len": max_seq_len,
             "model": {
                 "name": "flex_bert",
                 "tokenizer_name": str(folder / "tokenizer"),

@@ -50,10 +50,10 @@ def aliased_keys(source: bytes) -> set[str]:
 
 
 def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> None:
-    if close := get_close_matches(key.lower(), [*KNOWN_KEYS, "extends"], n=1, cutoff=0.8):
-        raise UserError(f"{origin}: Unknown key '{key}'. Did you mean '{close[0]}'?")
     if key.split(".")[0] in KNOWN_KEYS:
         raise UserError(f"{origin}: Nothing reads '{key}'. In a file, nest each of its parts under the one before.")
+    if close := get_close_matches(key.lower(), [*KNOWN_KEYS, "extends"], n=1, cutoff=0.8):
+        raise UserError(f"{origin}: Unknown key '{key}'. Did you mean '{close[0]}'?")
     if home := _home_of(key, _MODEL_AND_DATA if in_file else _MODEL_AND_DATA | _OPTIMIZATION):
         raise UserError(f"Nothing in {origin} uses '{key}'. Did you mean '{home}'? Set that, and remove '{key}'.")
     if any(isinstance(each, dict) for each in (value if isinstance(value, list) else [value])):

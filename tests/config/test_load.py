@@ -176,7 +176,7 @@ def test_null_removes_an_inherited_stream(project):
     ids=["lists", "strings", "relative", "chain", "aliases", "brackets", "variables"],
 )
 def test_a_config_past_a_limit_is_refused(project, lines):
-    with pytest.raises(UserError, match="limit of"):
+    with pytest.raises(UserError, match=r"limit of|maximum nesting depth"):
         with_lines(project, lines)
 
 

@@ -92,6 +92,16 @@ def test_any_architecture_gives_our_logits_and_loss(task, seed):
     )
 
     inputs, real = random_inputs(task)
+    if task == "question_answering":
+        places = torch.tensor([[0, 0], [0, 0], [20, 20], [20, 20]])
+        del inputs["labels"]
+        found, expected = (
+            theirs(**inputs, start_positions=places[:, 0], end_positions=places[:, 1]),
+            ours(**inputs, labels=places),
+        )
+        for ends, logits in zip(expected.logits.unbind(1), (found.start_logits, found.end_logits), strict=True):
+            torch.testing.assert_close(logits[real], ends[real], atol=2e-4, rtol=1e-4)
+        return torch.testing.assert_close(found.loss, expected.loss, atol=1e-4, rtol=1e-4)
     found, expected = theirs(**inputs), ours(**{name: inputs[name] for name in list(inputs)[:3]})
     torch.testing.assert_close(found.logits[real], expected.logits[real], atol=2e-4, rtol=1e-4)
     torch.testing.assert_close(found.loss, ours(**inputs).loss, atol=1e-4, rtol=1e-4)

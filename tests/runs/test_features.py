@@ -76,10 +76,11 @@ def test_hf_bert_has_our_batches_and_transformers_loss_and_exports(project):
 
 
 def test_composers_alibi_biases_attention(project):
-    from flexbert.training.hf_bert import load_hf_config, new_hf_model
+    from flexbert.training.inputs import open_inputs
+    from flexbert.training.modeling import new_model
 
     config = flexbert.config.load.load_config("plain.yaml", VARIANTS["hf_bert with surgery"])
-    model = new_hf_model(config, load_hf_config(config, 96), pretrained=False).eval()
+    model = new_model(config, open_inputs(config)).eval()
     weights = model(torch.full((1, 9), 7), output_attentions=True).attentions[0][0, 0, 0]
     torch.testing.assert_close(weights, (-torch.arange(9) / 16).softmax(0))
 

@@ -181,7 +181,7 @@ def test_a_scheduler_and_a_logger_have_state_and_a_users_name_wins(project):
         (["callbacks.qeue={}"], "Did you mean 'queue'"),
         (["callbacks.queue.size=1"], "Unknown key 'size'"),
         (["callbacks.queue={}"], "cannot hold state.callback queue.seen, which is a deque"),
-        (["optimizer.momentum=1"], "Unknown key 'momentum'"),
+        (["optimizer.nesterov=true"], "Unknown key 'nesterov'"),
         (["imports=[no_such_module]"], "Cannot import no_such_module"),
         (["imports=nothing.py"], "There is no file nothing.py"),
         (["objective.name=supervised"], "go together"),

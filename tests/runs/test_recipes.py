@@ -105,7 +105,7 @@ def test_continued_pretraining_of_modernbert_base_starts_at_transformers_loss(pr
     plan = Plan(sources := open_sources(loader), first_phase(loader, sources, 1))
     batch = masking_collator(plan, loader.dataset, masker_for(tokenizer))(plan.samples(1), 1)
     labels = torch.full((1, 160), -100)
-    labels[0, batch["target_indices"]] = torch.from_numpy(batch["labels"])
+    labels[0, batch["target_indices"]] = torch.from_numpy(batch["labels"]).long()
     with torch.no_grad():
         theirs = transformers.AutoModelForMaskedLM.from_pretrained(modernbert_base)
         loss = theirs(torch.from_numpy(batch["input_ids"])[None].long(), labels=labels).loss

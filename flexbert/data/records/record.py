@@ -65,7 +65,8 @@ def missing_column(present: Iterable[str], options: ReadOptions) -> str | None:
 def _missing_from(found: dict[str, str], present: Iterable[str], options: ReadOptions) -> str | None:
     if missing := [name for name in options.wanted if name not in found]:
         names = ", ".join(repr(name[:30]) for name in list(present)[:12])
-        return f"There is no column '{missing[0]}', only {names}. Name the right one."
+        flag = f", with --{missing[0]}" if missing[0] in ("text", "label") else ""
+        return f"There is no column '{missing[0]}', only {names}. Name the right one{flag}."
     return None
 
 
