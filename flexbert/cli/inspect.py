@@ -20,7 +20,9 @@ def inspect(
     ] = None,
     tokenizer: Annotated[str | None, Option(help="Dataset: decodes the samples. Prepared data has its own.")] = None,
     samples: Annotated[int, Option(min=0, help="Dataset: how many documents to show.")] = 3,
-    verify: Annotated[bool, Option("--verify", help="Dataset: read and check every byte.")] = False,
+    verify: Annotated[
+        bool, Option("--verify", help="Check every byte of a dataset, or of all a run's checkpoints.")
+    ] = False,
     token_dtype: TokenDtype = None,
     as_json: Json = False,
 ) -> None:
@@ -28,7 +30,7 @@ def inspect(
     if not path.exists():
         raise UserError(f"There is nothing at {path}. Name a checkpoint, a run's folder or a dataset.")
     if path.is_file() or any(path.glob("*.pt")):
-        _show_checkpoint(path, as_json)
+        _show_checkpoint(path, as_json, verify)
         return
 
     from flexbert.data.identity import Identity
@@ -58,11 +60,14 @@ def inspect(
             _print_dataset(found)
 
 
-def _show_checkpoint(path: Path, as_json: bool) -> None:
+def _show_checkpoint(path: Path, as_json: bool, verify: bool) -> None:
     import yaml
 
+    from flexbert.checkpoint.format import open_checkpoint
     from flexbert.convert.describe import describe_checkpoint
 
+    for each in sorted(path.glob("*.pt")) if verify else ():
+        open_checkpoint(each, verify=True)
     found = describe_checkpoint(path)
     print(json.dumps(found) if as_json else yaml.safe_dump(found, sort_keys=False, allow_unicode=True).rstrip())
 

@@ -80,17 +80,18 @@ class DocumentCollator:
 
     def _read(self, samples: np.ndarray) -> np.ndarray:
         pieces = [np.empty(0, np.int64)] * len(samples)
-        starts = (samples["piece"].astype(np.int64) * self.plan.phase.order.max_seq_len).tolist()
+        longest = self.plan.phase.order.max_seq_len
+        starts = (samples["piece"].astype(np.int64) * longest).tolist()
         lengths = samples["length"].tolist()
         for number in np.unique(samples["source"]):
             places = np.flatnonzero(samples["source"] == number)
             files = self.files[number]
             for place, document in zip(places.tolist(), files.read(samples["index"][places]), strict=True):
-                pieces[place] = document[starts[place] : starts[place] + lengths[place]]
-                if len(pieces[place]) < lengths[place]:
+                pieces[place] = document[starts[place] : starts[place] + longest]
+                if (found := len(pieces[place])) != lengths[place]:
                     raise UserError(
-                        f"{self._locate(samples[place])} is shorter than the index says. The shard is "
-                        "damaged or has changed: restore it, or delete the flexbert-index folder beside it."
+                        f"{self._locate(samples[place])} is {'shorter' if found < lengths[place] else 'longer'} than "
+                        "the index says. Restore the shard if it is damaged, or else delete the flexbert-index folder."
                     )
         return np.concatenate(pieces, dtype=np.int64, casting="unsafe")
 

@@ -24,10 +24,12 @@ log = logging.getLogger(__name__)
 _DOCUMENTS_SAMPLED, _FEWEST_TO_JUDGE = 32, 8
 _NEARLY_ALL = 0.9
 _SOURCES_SHOWN, _TOKENS_SHOWN = 3, 40
-_SOURCES_FETCHED = 20  # a sample of a remote or compressed source may cost a whole shard
+_SOURCES_ALWAYS_SAMPLED = 20  # more would slow a resume, or cost a remote or compressed source a whole shard each
 
 
-def check_sources(sources: Mapping[str, NoStreamingDataset], tokenizer: Tokenizer, config: DatasetConfig) -> None:
+def check_sources(
+    sources: Mapping[str, NoStreamingDataset], tokenizer: Tokenizer, config: DatasetConfig, is_a_restart: bool
+) -> None:
     backend, checked, unknown, told = fast_backend(tokenizer), set[str | None](), [], set[str]()
     for source in sources.values():
         if (identity := stored_identity(source.files)) is None:
@@ -39,7 +41,7 @@ def check_sources(sources: Mapping[str, NoStreamingDataset], tokenizer: Tokenize
             Identity.from_json(identity, f"{source.origin}/{FILE_NAME}").check(backend, source.origin, fix)
 
     for place, source in enumerate(unknown):
-        if not (source.is_plain or place < _SOURCES_FETCHED):
+        if place >= _SOURCES_ALWAYS_SAMPLED and (is_a_restart or not source.is_plain):
             continue
         activity.ticks += 1
         in_first_shard = source.files.shards[0].samples
@@ -103,6 +105,9 @@ def _judge(
             )
     if inside[tokenizer.mask_token_id] > len(documents):
         return "hold the tokenizer's mask token, so they may be masked already, or from another tokenizer"
+    is_padding = tokenizer.pad_token_id not in framing
+    if is_padding and inside[tokenizer.pad_token_id] > len(documents):
+        return "are padded, and no attention_mask column says so: the padding will be trained on and counted"
     if prefix and first != prefix[0] and config.eos_token_id is None and config.bos_token_id is None:
         return f"do not begin with {backend.id_to_token(prefix[0])}, so they may be from another tokenizer"
     return None

@@ -128,6 +128,10 @@ class Predictor:
             chosen, kind = [examples[number] for number in part], self.inputs.kind
             batch = StepBatch.single(model_inputs(chosen, kind)).to(self.device)
             logits = task_logits(self.model, batch.inputs, batch.packing)
+            if logits.isnan().any():
+                raise UserError(
+                    f"{self.model.origin.origin} gives logits that are NaN. Name a checkpoint from before it diverged."
+                )
             found |= zip(part.tolist(), logits_by_example(logits, chosen, kind), strict=True)
         return [found[number] for number in range(len(examples))]
 

@@ -16,7 +16,7 @@ class SavableModel(nn.Module):
     origin: Any = None  # a StoredModel without its weights
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
-        """As a standard ModernBERT if it is one, and otherwise in flexbert's format. `load_model` opens either."""
+        """For transformers and `load_model`: as a standard ModernBERT if it is one, and else with its own code."""
         from flexbert.convert.export import save_pretrained
 
         save_pretrained(self, Path(folder))

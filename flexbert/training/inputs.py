@@ -1,10 +1,11 @@
 """Opening what a run reads, and checking that it fits together. No other rank is needed for this."""
 
+import logging
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, cast
 
-from flexbert.checkpoint.format import whole_checkpoints
+from flexbert.checkpoint.format import list_checkpoints, whole_checkpoints
 from flexbert.checkpoint.start import should_resume
 from flexbert.config.data import DEFAULT_SOURCE, ReadingOrder
 from flexbert.config.run import RunConfig
@@ -20,6 +21,8 @@ from flexbert.progress import phase
 from flexbert.training.architecture import settle_architecture, settle_head
 from flexbert.training.hf_bert import load_hf_config
 from flexbert.training.pretrained import find_tokenizer, open_pretrained
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -52,7 +55,7 @@ def open_inputs(config: RunConfig) -> Inputs:
         else:
             train, *evaluation = (open_sources(loader, lambda: tokenizer) for loader in config.loaders_in_use)
             inputs = Inputs(tokenizer, train, evaluation[0] if evaluation else {}, pretrained)
-            _check_tokenizer_of_data(config, inputs)
+            _check_corpora(config, inputs)
         inputs.probes = open_probes(config, tokenizer)
 
     if config.model.name == "hf_bert":
@@ -68,10 +71,14 @@ def open_inputs(config: RunConfig) -> Inputs:
     return inputs
 
 
-def _check_tokenizer_of_data(config: RunConfig, inputs: Inputs) -> None:
+def _check_corpora(config: RunConfig, inputs: Inputs) -> None:
+    is_a_restart = bool(config.run_folder and should_resume(config) and list_checkpoints(config.run_folder))
+    trained_on = {source.index.meta.fingerprint for source in inputs.train.values()}
+    if seen := [source.origin for source in inputs.evaluation.values() if source.index.meta.fingerprint in trained_on]:
+        log.warning(f"The run also trains on its evaluation data, {seen[0]}, so that loss is not a held-out one.")
     for loader, sources in zip(config.loaders_in_use, (inputs.train, inputs.evaluation), strict=False):
         if loader.dataset.check_tokenizer and inputs.tokenizer.is_fast:
-            check = partial(check_sources, cast(Any, sources), inputs.tokenizer, loader.dataset)
+            check = partial(check_sources, cast(Any, sources), inputs.tokenizer, loader.dataset, is_a_restart)
             once_per_node(["tokenizer of", loader.dataset.to_dict()], check)
 
 

@@ -76,6 +76,24 @@ def test_a_shard_that_is_truncated_while_it_is_mapped_is_named(project):
     shards._kept_map.cache_clear()
 
 
+def test_an_index_that_would_cut_a_document_short_is_noticed(project):
+    lengths = np.fromfile(path := NoStreamingDataset(project.folder / "data/train").index.path, "<u4")
+    lengths.clip(max=5).tofile(path)
+    with pytest.raises(UserError, match="is longer than the index says"):
+        train()
+
+
+def test_a_model_whose_logits_are_nan_labels_and_scores_nothing(project):
+    Path("rows.csv").write_text("text,label\nw5,a\nw6,b\n")
+    run = train()
+    command("finetune", run.folder, "--train", "rows.csv", "--eval", "rows.csv", "--out", "tuned", "--epochs", 1)
+    content = torch.load("tuned/best-rank0.pt", weights_only=False)
+    content["state"]["model"]["model.classifier.bias"].fill_(torch.nan)
+    torch.save(content, "broken.pt")
+    assert "are NaN" in command("predict", "broken.pt", "rows.csv", "--out", "said.csv", code=2)
+    assert "are NaN" in command("evaluate", "broken.pt", "--test", "rows.csv", code=2)
+
+
 def limit_files_in_workers():
     os.register_at_fork(after_in_child=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64)))
 
@@ -120,6 +138,7 @@ def test_every_reader_refuses_damaged_weights(project):
             ["finetune", model, "--train", "rows.csv", "--eval", "rows.csv", "--out", "out"],
         ):
             assert "is damaged" in command(*arguments, code=2)
+    assert f"{path} is damaged" in command("inspect", "run", "--verify", code=2)
     assert "such as run/ep0-ba1-rank0.pt" in command("export", "run", "out", code=2)
 
 

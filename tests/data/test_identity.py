@@ -141,8 +141,9 @@ def test_data_from_others_is_refused_if_it_has_another_tokenizers_frame(project,
         (lambda each: each[1:-1], "do not begin with [CLS]"),
         (lambda each: [90, *np.clip(each[1:-1], 5, 80)], "do not begin with [CLS]"),
         (lambda each: [CLS, MASK, *each[1:-1], MASK, SEP], "may be masked already"),
+        (lambda each: [*each[:9], *[PAD] * 9], "the padding will be trained on"),
     ],
-    ids=["right", "cut", "bare", "one first word", "masked"],
+    ids=["right", "cut", "bare", "one first word", "masked", "padded"],
 )
 def test_data_from_others_is_shown_with_any_doubt(project, caplog, frame, said):
     write_dataset(project.folder / "theirs/train", map(frame, make_documents(40)))
@@ -154,3 +155,10 @@ def test_a_tokenizer_that_never_adds_its_special_tokens_is_pointed_out(project):
     edited(project.folder, lambda content: content.update(post_processor=None))
     assert "declares the special tokens [CLS] and [SEP] but never adds" in prepare(project, "a", "other", both=True)
     assert "declares" not in prepare(project, "b", both=True)
+
+
+def test_evaluating_on_the_training_data_is_pointed_out(project, caplog):
+    train("eval_interval=1ba", "eval_subset_num_batches=1")
+    assert "not a held-out one" not in caplog.text
+    train("run_name=next", "eval_interval=1ba", "eval_subset_num_batches=1", "eval_loader.dataset.split=train")
+    assert "also trains on its evaluation data, data/train" in caplog.text

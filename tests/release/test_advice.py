@@ -13,10 +13,13 @@ from tests.release.test_surface import COMMANDS, surface
 from tests.support.project import ROOT, command
 
 OTHERS_FLAGS = {
+    "--gpus-per-node",
     "--array",
     "--help",
     "--jobs",
+    "--nodes",
     "--noheader",
+    "--time",
     "--nproc",
     "--output",
     "--parsable",
@@ -68,12 +71,28 @@ def test_every_key_in_a_message_exists():
     ("mistake", "advice", "followed"),
     [
         ("save_folder=null", "Set one", "save_folder=out"),
-        ("model.model_config.vocab_size=8", "allow_embedding_resizing: true", "model.model_config.allow_embedding_resizing=true"),
-        ("model.model_config={embedding_layer: absolute_pos, max_position_embeddings: 8}", "embedding_layer: sans_pos", "model.model_config.embedding_layer=sans_pos"),
+        (
+            "model.model_config.vocab_size=8",
+            "allow_embedding_resizing: true",
+            "model.model_config.allow_embedding_resizing=true",
+        ),
+        (
+            "model.model_config={embedding_layer: absolute_pos, max_position_embeddings: 8}",
+            "embedding_layer: sans_pos",
+            "model.model_config.embedding_layer=sans_pos",
+        ),
         ("model.model_config.sliding_window=-1", "or remove it", "model.model_config.global_attn_every_n_layers=-1"),
-        ("model.model_config.loss_kwargs.return_z_loss=true", "lse_square_scale above 0", "model.model_config.loss_kwargs.lse_square_scale=1e-4"),
+        (
+            "model.model_config.loss_kwargs.return_z_loss=true",
+            "lse_square_scale above 0",
+            "model.model_config.loss_kwargs.lse_square_scale=1e-4",
+        ),
         ("model.model_config.rotary_emb_dim=3", "Set rotary_emb_dim to an even", "model.model_config.rotary_emb_dim=4"),
-        ("model.model_config={cuda_graphs: true, attention_backend: sdpa}", "Set it to auto", "model.model_config.attention_backend=auto"),
+        (
+            "model.model_config={cuda_graphs: true, attention_backend: sdpa}",
+            "Set it to auto",
+            "model.model_config.attention_backend=auto",
+        ),
         ("train_loader.dataset.split=null", "set the dataset's `split`", "train_loader.dataset.split=train"),
         ("train_loader.dataset.suppress_masking=true", "or set that objective", "objective.name=causal_lm"),
         ("train_loader.dataset.mask_replace_prob=1", "Lower one", "train_loader.dataset.random_replace_prob=0"),
@@ -81,7 +100,7 @@ def test_every_key_in_a_message_exists():
         ("optimizer.momentum=0.9", "for muon", "optimizer.name=muon"),
         ("train_loader.mask_token_id=7", "Remove that key", "train_loader.mask_token_id=null"),
     ],
-)  # fmt: skip
+)
 def test_advice_on_a_new_run_works(project, mistake, advice, followed):
     with pytest.raises(UserError, match=re.escape(advice)):
         flexbert.train("config.yaml", *QUICK, mistake)
@@ -97,10 +116,14 @@ def test_advice_on_a_new_run_works(project, mistake, advice, followed):
         ("max_duration=2ba max_seq_len=16", "reset_data", "reset_data=false"),
         ("max_duration=2ba train_loader.dataset.shuffle_seed=1", "reset_data", "reset_data=true"),
         ("max_duration=2ba train_loader.dataset.split=validation", "reset_data", "reset_data=true"),
-        ("max_duration=2ba optimizer.name=adamw", "load_weights_only: true", "save_folder=next load_path=run load_weights_only=true"),
+        (
+            "max_duration=2ba optimizer.name=adamw",
+            "load_weights_only: true",
+            "save_folder=next load_path=run load_weights_only=true",
+        ),
         ("save_folder=next load_path=run", "reset_time: true", "reset_time=true"),
     ],
-)  # fmt: skip
+)
 def test_advice_on_a_run_that_has_saved_works(project, mistake, advice, followed):
     flexbert.train("config.yaml", *QUICK)
     with pytest.raises(UserError, match=re.escape(advice)):
