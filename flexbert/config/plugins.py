@@ -78,7 +78,8 @@ class Pluggable:
             return as_built_in(values)
         fields: dict[str, Any] = {key: (ours[key].annotation, ours[key]) for key in self.shared}
         common = {key: value for key, value in values.items() if key in ("name", *fields)}
-        section: Any = create_model(name, __base__=Choice, **fields).model_validate(common)
+        kind: Any = create_model(name, __base__=Choice, **fields)
+        section = kind.model_validate(common)
         return section.model_copy(update=_arguments(self.kind, name, _without(values, common)))
 
 

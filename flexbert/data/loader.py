@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from flexbert.config.data import LoaderConfig
 from flexbert.data.batch import Arrays, StepBatch
@@ -125,7 +126,7 @@ class Loader(Iterator[StepBatch]):
                     self.batches,
                     batch_size=None,
                     sampler=self.steps,
-                    collate_fn=_in_shared_memory if workers else lambda batch: batch,
+                    collate_fn=_handed_over,
                     num_workers=workers,
                     prefetch_factor=ahead if workers else None,
                     timeout=self.config.timeout if workers else 0,
@@ -137,10 +138,11 @@ class Loader(Iterator[StepBatch]):
             )
 
 
-def _in_shared_memory(batch: StepBatch) -> StepBatch | FlexBertError:
-    """Left to torch, this happens in a thread that swallows its error, and the batch never comes."""
+def _handed_over(batch: Any) -> StepBatch | FlexBertError:
+    """A worker moves it to shared memory. Left to torch, that happens in a thread that swallows its error."""
     try:
-        batch.buffer.share_memory_()
+        if get_worker_info():
+            batch.buffer.share_memory_()
     except RuntimeError as error:
         return FlexBertError(
             f"A loader worker cannot get {batch.buffer.nbytes:,} bytes of shared memory ({error!s:.200}). "

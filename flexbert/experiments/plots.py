@@ -107,8 +107,8 @@ def _draw_panel(axes: Any, panel: Panel, curves: list[Curve]) -> None:
     for place, (key, label) in enumerate(panel.lines.items()):
         is_sparse = panel.sparse or key.startswith("metrics/eval/")
         variant = place if label else 0
-        style = {"linestyle": _LINE_STYLES[variant if len(curves) > 1 else 0], "marker": "o" if is_sparse else None}
-        style |= {"markersize": 3.5, "linewidth": 1.2}
+        style: dict[str, Any] = {"markersize": 3.5, "linewidth": 1.2, "marker": "o" if is_sparse else None}
+        style["linestyle"] = _LINE_STYLES[variant if len(curves) > 1 else 0]
         for number, curve in enumerate(curves):
             if (points := curve.series.get(key)) is not None:
                 colour = _colour(number, len(curves)) if len(curves) > 1 else f"C{variant}"

@@ -1,6 +1,7 @@
 """`optimizer.freeze`: parameters that are not trained, for all of a run or for its first part."""
 
 import logging
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -40,7 +41,8 @@ class Thaw:
 
 
 def _chosen(model: nn.Module, rule: FreezeOptions) -> list[Tensor]:
-    roles, layers = parameter_roles(model), {each: layer_of(name) for name, each in model.named_parameters()}
+    roles = parameter_roles(model)
+    layers: dict[Tensor, Any] = {each: layer_of(name) for name, each in model.named_parameters()}
     for kind, wanted, found in (("role", rule.roles, roles), ("layer", rule.layers, layers)):
         if missing := [each for each in wanted if each not in found.values()]:
             raise UserError(f"optimizer.freeze names the {kind} {missing[0]}, which this model lacks. Remove it.")

@@ -20,7 +20,7 @@ from flexbert.data.order.plan import Plan
 from flexbert.data.storage.index import IndexInMemory
 from flexbert.errors import UserError
 
-V2 = Path(__file__).parents[1] / "release/order-v2.json"
+V2 = Path(__file__).parents[1] / "release/v2/order.json"
 
 
 def sources_of(counts, longest=40):

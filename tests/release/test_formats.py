@@ -1,4 +1,4 @@
-"""v1/ holds what format version 1 wrote, and what its runs went on to do. Never write it again."""
+"""v1/ holds what version 0.1.0 wrote and what its runs went on to do, and v2/ what 0.2.0 added. Never rewrite them."""
 
 import json
 import shutil
@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 import flexbert
+from flexbert.data.identity import Identity
+from flexbert.data.provenance import stored_identity
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.remote import Remote
@@ -21,6 +24,18 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def assert_as_expected(run):
+    for found, expected in zip(read_lines(run / "metrics.jsonl"), read_lines(run / "expected.jsonl"), strict=True):
+        expected |= {key: pytest.approx(expected[key], rel=1e-4) for key in ("loss", "lr")}
+        assert {key: found[key] for key in expected} == expected
+
+
+@pytest.fixture
+def v2(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v2"), tmp_path / "v2"))
+    return Path.cwd()
+
+
 @pytest.fixture
 def v1(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
@@ -32,10 +47,7 @@ def v1(tmp_path, monkeypatch):
 )
 def test_a_version_1_run_resumes_on_the_same_batches(v1, config, run, ranks):
     Job(v1, [f"{config}.yaml"], ranks=ranks).succeeded()
-    steps = read_lines(v1 / run / "metrics.jsonl")
-    for found, expected in zip(steps, read_lines(v1 / run / "expected.jsonl"), strict=True):
-        expected |= {key: pytest.approx(expected[key], rel=1e-4) for key in ("loss", "lr")}
-        assert {key: found[key] for key in expected} == expected
+    assert_as_expected(v1 / run)
 
 
 @pytest.mark.parametrize("case", read_lines(V1 / "mixture.jsonl"), ids=lambda case: " ".join(case["arguments"]))
@@ -70,3 +82,36 @@ def test_a_version_1_model_folder_has_its_checkpoints_weights():
     saved, trained = flexbert.load_model(V1 / "model"), flexbert.load_model(V1 / "run")
     input_ids = torch.arange(5, 30)[None]
     torch.testing.assert_close(saved(input_ids).logits, trained(input_ids).logits, rtol=0, atol=0)
+
+
+def test_version_1_prepared_data_is_not_prepared_again_and_gains_checksums_of_its_documents(v1):
+    assert NoStreamingDataset(v1 / "prepared/train").files.checksums_path
+    settings = json.loads(Path("prepared/prepared.json").read_text())["settings"]
+    flags = [
+        f"--{key.replace('_', '-')}={settings[key]}"
+        for key in ("validation", "max_seq_len")
+        if settings[key] is not None
+    ]
+    arguments = "prepare", "texts.txt", "--tokenizer", "tokenizer", "--out", "prepared", *flags
+    assert "is already prepared" in command(*arguments, both=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_with_normuon_stages_spans_and_the_second_order_resumes_on_the_same_batches(v2, ranks):
+    Job(v2, ["config.yaml"], ranks=ranks).succeeded()
+    assert_as_expected(v2 / "run")
+
+
+def test_stored_data_knows_its_tokenizer_its_inputs_and_its_documents(v2):
+    arguments = "--tokenizer", "prepared/tokenizer", "--out", "prepared", "--validation", 0, "--drop-duplicates"
+    assert "is already prepared" in command("prepare", "texts.txt", *arguments, both=True)
+    dataset = NoStreamingDataset(v2 / "prepared/train")
+    assert dataset.files.checksums_path and sum(map(len, dataset)) == 1064
+    stored = Identity.from_json(stored_identity(dataset.files), "v2")
+    assert stored == Identity.of(Tokenizer.from_file("prepared/tokenizer/tokenizer.json"))
+
+
+def test_an_export_with_its_own_code_gives_the_answers_that_it_gave(v2):
+    command("predict", "answerer", "questions.jsonl", "--out", "now.jsonl")
+    for found, expected in zip(read_lines(v2 / "now.jsonl"), read_lines(v2 / "answers.jsonl"), strict=True):
+        assert found == expected | {"probability": pytest.approx(expected["probability"], abs=1e-5)}

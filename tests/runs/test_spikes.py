@@ -172,7 +172,7 @@ def test_trackers_show_the_steps_after_a_rollback(project):
 
 def test_a_stored_record_of_spikes_is_read(project):
     project.train(*QUICK, "max_duration=4ba")
-    shutil.copy(ROOT / "tests/release/spikes-v1.json", "run/spikes.json")
+    shutil.copy(ROOT / "tests/release/v2/spikes.json", "run/spikes.json")
     assert json.loads(command("status", "run", "--json"))["skipped_steps"] == 3
     project.train(*QUICK, "max_duration=12ba")
     assert project.column("step") == [1, 2, 3, 4, 5, 10, 11, 12] and len(SpikeLog.read(Path("run")).rollbacks) == 1
