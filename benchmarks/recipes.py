@@ -1,6 +1,6 @@
 """A race of recipes on real text. Usage: python -m benchmarks.recipes TRAIN.txt VALID.txt --out FOLDER [key=value ...]
 
-Each optimizer runs at three rates, and then with more seeds at its best, for all of the steps and for half of them.
+Each optimizer runs at four rates, and then with more seeds at its best, for all of the steps and for half of them.
 Finished runs are kept in the folder, so a race can be stopped, or given more recipes.
 """
 
@@ -152,7 +152,7 @@ def plot(races, path):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-3, 1e-2, 2e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-3, 1e-2, 2e-2, 4e-2])
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     prepare(options := parser.parse_intermixed_args())
     races = {recipe: race(options, recipe) for recipe in options.recipes}
