@@ -154,9 +154,17 @@ def _from_folder(path: Path, origin: str) -> StoredModel:
 
 
 def _weights_in(folder: Path) -> dict[str, Tensor]:
-    parts = list(map(load_saved_weights, folder.glob("model*.safetensors")))
-    parts = parts or [load_plain_values(file, verify=True) for file in folder.glob("pytorch_model*.bin")]
-    return {name: tensor for part in parts for name, tensor in part.items()}
+    """Those that transformers would load. Other files, such as a model.fp16.safetensors, are not the model's."""
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        load = partial(load_plain_values, verify=True) if whole.endswith(".bin") else load_saved_weights
+        if (folder / whole).exists():
+            return load(folder / whole)
+        if (index := folder / f"{whole}.index.json").exists():
+            shards = sorted(folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values()))
+            if missing := [shard for shard in shards if not shard.exists()]:
+                raise UserError(f"{missing[0]} is missing, and {index.name} lists it. Copy or download it again.")
+            return {name: tensor for shard in shards for name, tensor in load(shard).items()}
+    return {}
 
 
 def _download(name: str) -> Path:
@@ -164,7 +172,7 @@ def _download(name: str) -> Path:
 
     try:
         for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            files = ["config.json", *TOKENIZER_FILES, *_VOCABULARIES, weights]
+            files = ["config.json", *TOKENIZER_FILES, *_VOCABULARIES, weights, "*.index.json"]
             folder = Path(from_the_hub(weights, name, partial(snapshot_download, allow_patterns=files)))
             if any(folder.glob(weights)):
                 break

@@ -46,7 +46,7 @@ class Identity:
             added={str(at): tokens[at] for at in sorted(added)},
             vocabulary=digest_of([tokens.get(at) for at in range(size) if at not in added]),
             landmarks={str(at): tokens[at] for at in ordinary[:: -1 - len(ordinary) // _LANDMARKS]},
-            splitting=_splitting(backend),
+            splitting=digest_of(_probe_ids(backend)),
         )
 
     @classmethod
@@ -77,10 +77,12 @@ class Identity:
         """`what` holds ids of this tokenizer, and is about to meet `backend`."""
         if difference := self.difference(backend):
             raise UserError(f"{what} was made with another tokenizer: {difference}. {fix}")
-        if more := backend.get_vocab_size() - len(self.added.keys() | map(str, range(self.size))):
+        known = {*map(int, self.added), *range(self.size)}
+        if more := backend.get_vocab_size() - len(known):
             count = f"{abs(more):,} {'more' if more > 0 else 'fewer'}"
             log.info(f"The tokenizer has {count} tokens than that of {what}. Those that they share have the same ids.")
-        elif self.splitting != _splitting(backend):
+        ids = _probe_ids(backend)
+        if known.issuperset(ids) and digest_of(ids) != self.splitting:  # a new token would explain the difference
             log.warning(
                 f"The tokenizer of {what} has the same ids, but normalizes or splits text in another way. {fix}"
             )
@@ -116,5 +118,5 @@ def _tokens_by_id(backend: Any) -> dict[int, str]:
     return {number: token for token, number in sorted(backend.get_vocab(with_added_tokens=True).items())}
 
 
-def _splitting(backend: Any) -> str:
-    return digest_of(backend.encode(_PROBE, add_special_tokens=False).ids)
+def _probe_ids(backend: Any) -> list[int]:
+    return backend.encode(_PROBE, add_special_tokens=False).ids

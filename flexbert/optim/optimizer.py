@@ -12,7 +12,7 @@ import flexbert.optim.muon  # noqa: F401  (it registers its entries, and those o
 from flexbert import registry
 from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig
 from flexbert.errors import UserError
-from flexbert.optim.groups import decay_by_layer, parameter_roles, split_by_role
+from flexbert.optim.groups import decay_by_layer, decay_groups, parameter_roles, split_by_role
 from flexbert.ranks import placed_like
 
 _HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "betas", "beta1", "beta2", "eps", "momentum"}
@@ -25,9 +25,12 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module 
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"The optimizer {config.name} must give a torch.optim.Optimizer, not {optimizer!r}.")
     roles = parameter_roles(model)
-    if extra := [each for each in (heads.parameters() if heads else []) if each.requires_grad and each not in roles]:
-        optimizer.add_param_group({"params": extra})
-    split_by_role(optimizer, roles | dict.fromkeys(extra, "head"), config.groups)
+    extra = {each: role for each, role in (parameter_roles(heads) if heads else {}).items() if each not in roles}
+    for group in decay_groups(extra, arguments.get("filter_bias_norm_wd", False)):
+        if group["params"]:
+            optimizer.add_param_group(group)
+    roles |= {each: role if each.ndim <= 1 else "head" for each, role in extra.items()}
+    split_by_role(optimizer, roles, config.groups)
     if config.layer_decay != 1:
         decay_by_layer(optimizer, model, config.layer_decay)
     for group in optimizer.param_groups:

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import load_tokenizer, portable_files
+from flexbert.errors import UserError
 from tests.support.corpus import write_tokenizer
 from tests.support.models import padded_batch, small_config
 from tests.support.project import command
@@ -40,6 +42,21 @@ def test_an_export_gives_our_logits_in_transformers_and_comes_back(project, opti
     config = json.loads((project.folder / "out/config.json").read_text())
     assert [config[f"{role}_token_id"] for role in ("pad", "cls", "sep")] == [0, 2, 3] and "auto_map" not in config
     assert "already exists" in command("export", "saved", "out", code=2)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+def test_a_folder_gives_the_weights_that_transformers_loads_and_no_stray_files(project, shard_size):
+    model, _ = save(project), save(project, "older")
+    for name in ("saved", "older"):
+        command("export", name, f"{name}-out")
+    transformers.AutoModelForMaskedLM.from_pretrained("saved-out").save_pretrained("copy", max_shard_size=shard_size)
+    files = sorted((project.folder / "copy").glob("*.safetensors"))
+    for stray in ("model_old.safetensors", "model.fp16.safetensors"):
+        shutil.copy("older-out/model.safetensors", f"copy/{stray}")
+    torch.testing.assert_close(flexbert.load_model("copy").state_dict(), model.state_dict())
+    files[-1].unlink()
+    with pytest.raises(UserError, match=f"{files[-1].name} is missing" if files[1:] else "has neither"):
+        flexbert.load_model("copy")
 
 
 def test_our_own_format_opens_with_load_model(project):

@@ -9,6 +9,7 @@ import tokenizers
 import torch
 
 import flexbert
+from flexbert.data.identity import Identity
 from flexbert.errors import UserError
 from tests.support.corpus import CLS, MASK, PAD, SEP, make_documents, write_dataset, write_tokenizer
 from tests.support.project import command, contents_of
@@ -98,6 +99,17 @@ def test_the_same_ids_under_another_normalizer_are_pointed_out(project, caplog):
     train("data_local=prepared", OTHER)
     assert "splits text in another way" in caplog.text
     assert "other tokenizer" in prepare(project, tokenizer="other", code=2)
+
+
+@pytest.mark.parametrize(("token", "splitter", "warns"), [("<b>", "Whitespace", True), ("Quick", None, False)])
+def test_an_added_token_neither_hides_another_normalizer_nor_passes_for_one(project, caplog, token, splitter, warns):
+    backend = tokenizers.Tokenizer.from_file("tokenizer/tokenizer.json")
+    identity = Identity.of(backend)
+    backend.add_tokens([token])
+    if splitter:
+        backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()
+    identity.check(backend, "the data", "")
+    assert ("splits text in another way" in caplog.text) == warns
 
 
 def test_a_checkpoint_refuses_another_tokenizer_wherever_its_weights_are_taken_as_they_are(project, caplog):

@@ -115,6 +115,14 @@ def test_a_role_may_have_its_own_rate_and_decay(project):
     ]
 
 
+def test_an_objectives_own_vectors_are_spared_from_decay_and_have_their_roles():
+    model, head = torch.nn.Linear(4, 4), torch.nn.Sequential(torch.nn.LayerNorm(4), torch.nn.Linear(4, 2))
+    config = OptimizerConfig(name="adamw", filter_bias_norm_wd=True, groups={"head": {"lr": 0.5}}, **SETTINGS)
+    groups = build_optimizer(config, model, head).param_groups
+    settings = {each: (group["lr"], group["weight_decay"]) for group in groups for each in group["params"]}
+    assert [settings[each] for each in head.parameters()] == [(0.05, 0), (0.05, 0), (0.5, 5e-4), (0.05, 0)]
+
+
 @given(st.lists(st.booleans(), max_size=30))
 def test_the_loss_scale_moves_as_torchs_does(overflows):
     ours, theirs = LossScale(torch.device("cpu"), enabled=True), torch.amp.GradScaler("cpu", growth_interval=3)
