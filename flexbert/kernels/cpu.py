@@ -1,6 +1,7 @@
 """What makes training fast on a CPU: the quicker of torch's two matrix libraries, and memory that is reused."""
 
 import ctypes
+import os
 import platform
 from contextlib import suppress
 from functools import cache
@@ -78,6 +79,9 @@ class OneDNNLinear(torch.autograd.Function):
 
 def keep_freed_memory() -> None:
     """glibc gives each large tensor back to the kernel, and then faults every page in again at the next step."""
+    # oneDNN would keep a kernel for each of the last 1,024 shapes. A step's never recur, and they fragment that heap.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # torch's own cache of them
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
