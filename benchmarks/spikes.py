@@ -60,8 +60,9 @@ def train(data, action):
 
 
 def main(texts):
-    logging.basicConfig(level=logging.WARNING)
     write_corpora(*texts)
+    logging.basicConfig()
+    logging.getLogger("flexbert").setLevel(logging.WARNING)
     planted = {first + offset for first, count, _ in BURSTS for offset in range(count)}
     clean = None
     for data, action in (("clean", "skip"), ("dirty", "skip"), ("dirty", "rollback"), ("dirty", "warn")):
