@@ -20,13 +20,15 @@ RunFolder = Annotated[Path, Argument(help="A run's save_folder.", metavar="RUN_F
 class Template(str, Enum):
     base = "base"
     continued = "continued"
+    fast = "fast"
     small = "small"
 
 
 def init(
     folder: Annotated[Path, Argument(help="Where to write them.", metavar="FOLDER")] = Path(),
     template: Annotated[
-        Template, Option(help="ModernBERT-base from scratch, continued from its weights, or a small model for a CPU.")
+        Template,
+        Option(help="ModernBERT-base by its paper, from its weights, or by a faster recipe; or a CPU's model."),
     ] = Template.base,
 ) -> None:
     """Write a starting config.yaml, and the Slurm scripts."""

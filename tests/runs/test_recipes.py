@@ -34,6 +34,7 @@ def sizes(width, layers):
 
 def test_every_config_is_tested():
     expected = {f"modernbert/{size}-{stage}.yaml" for size in ("base", "large") for stage in STAGES}
+    expected |= {"modernbert/base-fast.yaml"}
     expected |= {"continued-pretraining.yaml", "mosaic-bert.yaml", "small.yaml"}  # the docs' test trains the last
     assert {str(path.relative_to(YAMLS)) for path in YAMLS.rglob("*.yaml")} == expected
 
@@ -69,6 +70,24 @@ def test_three_stages_then_growing_averaging_and_export_with_a_kill_in_each_stag
     old = json.loads(subprocess.check_output([STREAMING_PYTHON, ROOT / "tests/support/open_export.py", "out", text]))
     assert old["version"].startswith("4.48") and old["guess"] == ours[0, 3].argmax()
     torch.testing.assert_close(torch.tensor(old["logits"]), ours, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fast_template_goes_from_causal_to_masked_and_exports_an_encoder(project):
+    command("init", "fast", "--template", "fast")
+    settings = [*SMALL, *sizes(16, 2), "max_seq_len=32", "max_duration=2000tok", "eval_interval=0"]
+    settings += ["train_loader.dataset.schedule=[{at: 1200tok, mlm_probability: 0.15}]"]
+    settings += ["train_loader.batch_size_warmup_global_min_size=4", "train_loader.batch_size_warmup_tokens=200tok"]
+    seen = []
+
+    class Kind(flexbert.Callback):
+        def after_step(self, run):
+            seen.append(run.model.config.causal_mask)
+
+    run = flexbert.train("fast/config.yaml", *settings, callbacks=[Kind()])
+    assert seen[0] and not seen[-1] and seen == sorted(seen, reverse=True)
+    assert list(torch.load(run.folder / "latest-rank0.pt", weights_only=False)["state"]["optimizers"]) == ["Muon"]
+    command("export", run.folder, "out")
+    assert transformers.AutoConfig.from_pretrained("out").architectures == ["ModernBertForMaskedLM"]
 
 
 def test_mosaic_bert(project):
