@@ -15,6 +15,7 @@ from tests.support.project import ROOT, command
 OTHERS_FLAGS = {
     "--gpus-per-node",
     "--array",
+    "--shm-size",
     "--help",
     "--jobs",
     "--nodes",
