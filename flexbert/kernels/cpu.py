@@ -79,7 +79,7 @@ class OneDNNLinear(torch.autograd.Function):
 
 def keep_freed_memory() -> None:
     """glibc gives each large tensor back to the kernel, and then faults every page in again at the next step."""
-    # oneDNN would keep a kernel for each of the last 1,024 shapes. A step's never recur, and they fragment that heap.
+    # oneDNN would keep a kernel for each of the last 1,024 shapes. Each step brings new ones, which fragment that heap.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # torch's own cache of them
     if platform.libc_ver()[0] == "glibc":
