@@ -11,9 +11,11 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
+import pandas as pd
 import torch
 import transformers
 import yaml
+from scipy.stats import zscore
 
 from tests.finetune.conftest import write_task
 from tests.support.corpus import make_documents, write_dataset
@@ -54,6 +56,12 @@ save_folder: "{run_name}"
 TIMED = ("time", "seconds", "second", "per_sec", "_ns", "_ms", "mfu")
 
 
+def standardize(path):
+    """Fine-tuning standardizes a regression's labels and af38490 does not, so give both labels that already are."""
+    rows = pd.read_json(path, lines=True)
+    rows.assign(label=zscore(rows.label)).to_json(path, orient="records", lines=True)
+
+
 def record(folder):
     folder.mkdir(parents=True)
     os.chdir(folder)
@@ -72,6 +80,7 @@ def record(folder):
         (folder / kind).mkdir()
         write_task(folder / kind, kind)
         cases[kind] = "task.yaml", [f"task={{train: {kind}/train.jsonl, eval: {kind}/eval.jsonl, max_seq_len: 16}}"]
+    standardize(folder / "regression/train.jsonl")
     for name, (config, keys) in cases.items():
         for ranks in (1, 2, 3):
             run = [f"run_name={name}-{ranks}", "max_duration=16ba", "eval_interval=6ba"]
