@@ -55,7 +55,7 @@ def _kill_a_worker(job, rank):
     with contextlib.suppress(psutil.NoSuchProcess):
         for worker in job.workers(rank):
             worker.kill()
-    return "DataLoader worker" in job.logs[rank]
+    return "a loader worker died" in job.log
 
 
 def damage_the_newest(project, chance):
