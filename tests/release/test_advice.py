@@ -23,6 +23,7 @@ OTHERS_FLAGS = {
     "--time",
     "--nproc",
     "--output",
+    "--overrides",
     "--parsable",
     "--test-only",
     "--version",
