@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --compile-bytecode
 
 WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer xopen
-CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py
+CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py tests/runs/test_leaving.py
 
 .PHONY: setup demo test test-gpu test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -90,8 +91,13 @@ def _no_gpu() -> FlexBertError:
 
 
 def disconnect() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    if not dist.is_initialized():
+        return
+    if dist.get_backend() == "gloo":
+        # Its threads need the GIL to free the last collective's tensors, and torch 2.7 joins them while holding it.
+        # A barrier does not wait for that, and nothing else that is public does.
+        time.sleep(0.1)
+    dist.destroy_process_group()
 
 
 def peer_to_peer_hint() -> str | None:
