@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -54,6 +55,23 @@ class Alarm:
     def end_the_job(self, headline: str = "", code: int = ExitCode.CRASHED) -> NoReturn:
         if not self._ending.acquire(blocking=False):
             threading.Event().wait()  # the other thread is already ending the process
+        try:
+            code = self._report_with_the_others(headline, code)
+        except Exception:  # a job that outlived its watchdog would hold its GPUs for nothing
+            print(f"error: {headline} Its report failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        finally:
+            self.exit(code)
+
+    def exit(self, code: int) -> NoReturn:
+        """Without Python's clean-up, which would wait for whatever is stuck."""
+        self.beat.exit_code = code
+        self.publish()
+        slurm.record_exit(code)
+        _kill(_descendants(psutil.Process()))
+        os._exit(code)
+
+    def _report_with_the_others(self, headline: str, code: int) -> int:
+        """Returns the exit code that the ranks agree on."""
         mine = f"{uuid.uuid4().hex[:8]} {int(code)} {headline}"
         if not self.sounding():
             self.board.post("alarm", mine)
@@ -73,16 +91,8 @@ class Alarm:
         self.beat.error = self.beat.error or headline
         for beat in self.neighbours():  # a frozen rank will not exit by itself
             if beat.answers != name and beat.exit_code is None and (process := beat.local_process()):
-                _kill([*process.children(recursive=True), process])
-        self.exit(int(code_text))
-
-    def exit(self, code: int) -> NoReturn:
-        """Without Python's clean-up, which would wait for whatever is stuck."""
-        self.beat.exit_code = code
-        self.publish()
-        slurm.record_exit(code)
-        _kill(psutil.Process().children(recursive=True))
-        os._exit(code)
+                _kill([*_descendants(process), process])
+        return int(code_text)
 
     def _write_report(self, name: str, headline: str, code: int) -> str:
         """Returns the exit code and the summary."""
@@ -117,6 +127,12 @@ def _wait_for(condition: Callable[[], object], seconds: float) -> object:
     while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return result
+
+
+def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):  # every rank of the node kills a frozen one, and only one is first
+        return process.children(recursive=True)
+    return []
 
 
 def _kill(processes: list[psutil.Process]) -> None:

@@ -60,6 +60,12 @@ class Heartbeat:
     def died_here(self) -> bool:
         return self.exit_code is None and self.host == socket.gethostname() and not self.local_process()
 
+    @property
+    def is_stopped_here(self) -> bool:
+        with suppress(psutil.Error):  # it may go at any moment
+            return (process := self.local_process()) is not None and process.status() == psutil.STATUS_STOPPED
+        return False
+
 
 class Board:
     """One launch's folder. It is never fatal that a write fails: a full disk has its own error elsewhere."""

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import psutil
-
 from flexbert.progress import LOADING
 from flexbert.watch.board import Heartbeat
 from flexbert.watch.stacks import MAIN
@@ -101,7 +99,7 @@ class Diagnosis:
         if beat.answers != self.alarm:
             if beat.died_here:
                 return "its process was killed, by a signal or for lack of memory. See dmesg on its host."
-            if (process := beat.local_process()) and process.status() == psutil.STATUS_STOPPED:
+            if beat.is_stopped_here:
                 return "its process was stopped by a signal (SIGSTOP), or by a debugger."
             return "its process is frozen or was killed, or its node is down."
         if not is_behind:

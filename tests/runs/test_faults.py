@@ -1,8 +1,10 @@
 """The fault table of docs/stalls.md: each fault ends the job, is named, and changes nothing after a restart."""
 
+import os
 import signal
 from functools import partial
 
+import psutil
 import pytest
 
 from flexbert.watch.board import Heartbeat
@@ -75,6 +77,34 @@ def test_a_fault_is_named_and_the_run_resumes_exactly(project, unbroken, name):
 
     project.train(*SHORT_RUN, ranks=2)
     project.assert_identical("run", unbroken)
+
+
+def freeze_rank_1_and_break(owner, name, error):
+    """The method then raises, unless a process asks about itself."""
+    method = getattr(owner, name)
+
+    def broken(self, *arguments, **options):
+        if getattr(self, "pid", None) != os.getpid():
+            raise error
+        return method(self, *arguments, **options)
+
+    setattr(owner, name, broken)
+    faults.before_step(2, partial(faults.send_to_self, signal.SIGSTOP), on_rank=1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "phrase"),
+    [
+        # As when a third rank has just killed the frozen one.
+        (psutil.Process, "children", psutil.NoSuchProcess(1), WAITING_FOR_1),
+        (Diagnosis, "summary", KeyError("a fault of ours"), "a fault of ours"),
+    ],
+)
+def test_a_stalled_rank_exits_whatever_goes_wrong_on_the_way_out(project, owner, name, error, phrase):
+    job = project.start(f"stall_timeout={LIMIT}", ranks=2, fault=partial(freeze_rank_1_and_break, owner, name, error))
+    wait_until(lambda: job.codes[0] is not None, lambda: job.log)
+    assert job.codes[0] == 5 and phrase in job.logs[0] and "has stalled" in job.logs[0], job.log
+    assert ("Traceback" in job.logs[0]) == (owner is Diagnosis)
 
 
 def test_slow_work_that_makes_progress_is_no_stall(project):

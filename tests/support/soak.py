@@ -81,6 +81,7 @@ def interrupt(project, job, kind, chance, limit):
     struck = time.monotonic()
     job.wait(patience=limit + GRACE)
     assert set(job.codes) <= {1, 5, -signal.SIGKILL}, job.log  # those that Slurm requeues
+    assert "Exception in thread watchdog" not in job.log and "report failed" not in job.log, job.log
     if kind == "kill in a save" and not is_saving(project):
         kind = "kill"  # the save was quicker
     return [kind, *["rank stopped for a moment"] * pauses], time.monotonic() - struck
