@@ -20,6 +20,7 @@ from flexbert.data.batch import Arrays, StepBatch
 from flexbert.data.collate import Collator
 from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan
+from flexbert.data.workers import check_alive, defer_deaths
 from flexbert.errors import FlexBertError
 from flexbert.parallel import follow_parent
 from flexbert.progress import LOADING, WAITING, activity
@@ -88,6 +89,8 @@ class Loader(Iterator[StepBatch]):
                 others = set(multiprocessing.active_children())
                 self._pass = self._start()
                 self._workers = set(multiprocessing.active_children()) - others
+                defer_deaths()
+            check_alive(self._workers)
             batch = next(self._pass, None)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # or they would keep the workers from `close`

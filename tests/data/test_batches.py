@@ -1,6 +1,10 @@
 """Dealing, masking and loading."""
 
 import hashlib
+import multiprocessing
+import os
+import signal
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -111,6 +115,29 @@ def test_workers_give_the_steps_in_order(project):
     batches, config = batches_of(project, microbatch_size=2), project.config("train_loader.num_workers=3").train_loader
     loaded = list(Loader(batches, range(5, 15), config))
     assert [batch.buffer.tolist() for batch in loaded] == [batches[step].buffer.tolist() for step in range(5, 15)]
+
+
+@pytest.fixture
+def loader_with_a_dead_worker(project):
+    """A loader whose worker died after step 1, while other work was going on."""
+    config, others = project.config("train_loader.num_workers=1").train_loader, set(multiprocessing.active_children())
+    with closing(Loader(batches_of(project, microbatch_size=2), range(1, 15), config)) as loader:
+        next(loader)
+        (worker,) = set(multiprocessing.active_children()) - others
+        worker.kill()
+        os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        signal.raise_signal(signal.SIGCHLD)  # the kernel's own may still be on its way
+        yield loader
+
+
+def test_a_dead_worker_is_an_error_of_the_next_batch_and_of_nothing_else(loader_with_a_dead_worker):
+    with pytest.raises(RuntimeError, match=r"DataLoader worker .* Killed"):
+        next(loader_with_a_dead_worker)
+
+
+def test_a_seek_replaces_a_dead_worker(loader_with_a_dead_worker):
+    loader_with_a_dead_worker.seek(range(5, 8))
+    assert [batch.step for batch in loader_with_a_dead_worker] == [5, 6, 7]
 
 
 def test_the_masks_never_change():
