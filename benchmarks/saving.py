@@ -12,7 +12,7 @@ import torch
 
 import flexbert
 from benchmarks.common import VOCABULARY, web_lengths, write_corpus
-from flexbert.files import atomic_write
+from flexbert.system.files import atomic_write
 from flexbert.training.trainer import Trainer
 from tests.support.corpus import write_tokenizer
 from tests.support.project import ROOT

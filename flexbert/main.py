@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from flexbert.config.load import load_config
 from flexbert.config.run import RunConfig
 from flexbert.errors import ExitCode, FlexBertError, UserError, exit_on_error
-from flexbert.progress import log_to_stderr, phase
-from flexbert.startup import quick_imports, shorten_openmp_spinning
+from flexbert.system.progress import log_to_stderr, phase
+from flexbert.system.startup import quick_imports, shorten_openmp_spinning
 from flexbert.watch import slurm
 from flexbert.watch.metrics_file import read_backwards
 from flexbert.watch.watchdog import Watchdog
@@ -48,7 +48,7 @@ def main(
                 # Only now, so that a mistake in the config shows at once, and a slow filesystem is named.
                 with phase("Importing torch"), quick_imports():
                     import flexbert.training.trainer  # noqa: F401
-                    from flexbert.ranks import disconnect
+                    from flexbert.training.devices import disconnect
                 run(config, watchdog, callbacks)
                 disconnect()
         except FlexBertError as error:
@@ -60,7 +60,8 @@ def main(
 def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] = ()) -> "Run":
     from flexbert.checkpoint.remote_folder import run_folder_of
     from flexbert.checkpoint.start import choose_start
-    from flexbert.ranks import connect, on_rank_zero, world_size
+    from flexbert.system.ranks import on_rank_zero, world_size
+    from flexbert.training.devices import connect
     from flexbert.training.inputs import open_inputs
     from flexbert.training.modeling import build_learner
     from flexbert.training.rerun import check_start

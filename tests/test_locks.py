@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from flexbert import locks
 from flexbert.data.storage import shards
 from flexbert.data.storage.cache import Cache
 from flexbert.data.storage.dataset import NoStreamingDataset
-from flexbert.locks import Held, Lock, locked
+from flexbert.system import locks
+from flexbert.system.locks import Held, Lock, locked
 from tests.support.corpus import make_documents, write_dataset
 from tests.support.jobs import wait_until
 

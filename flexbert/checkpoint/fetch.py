@@ -7,10 +7,10 @@ from pathlib import Path
 from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, step_of
 from flexbert.data.hashing import digest_of
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import cache_folder
-from flexbert.locks import locked
-from flexbert.progress import phase
-from flexbert.remote import Entry, Remote
+from flexbert.system.files import cache_folder
+from flexbert.system.locks import locked
+from flexbert.system.progress import phase
+from flexbert.system.remote import Entry, Remote
 
 log = logging.getLogger(__name__)
 

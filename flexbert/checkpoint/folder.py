@@ -11,9 +11,9 @@ import torch
 
 from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import atomic_write, point_link, remove_partial_files
-from flexbert.locks import Held, Lock
-from flexbert.progress import activity
+from flexbert.system.files import atomic_write, point_link, remove_partial_files
+from flexbert.system.locks import Held, Lock
+from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from flexbert.checkpoint.names import (
     with_our_names,
 )
 from flexbert.errors import FlexBertError, UserError, check_format
-from flexbert.progress import activity
+from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 

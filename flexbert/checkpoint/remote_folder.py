@@ -8,7 +8,7 @@ from flexbert.checkpoint.fetch import fetch, remote_checkpoints
 from flexbert.checkpoint.folder import RunFolder
 from flexbert.checkpoint.format import BEST_NAME, LATEST_NAME, SCORES_NAME, WANDB_ID_NAME, list_checkpoints
 from flexbert.config.run import RunConfig
-from flexbert.remote import Entry, Remote, filesystem_of, is_url
+from flexbert.system.remote import Entry, Remote, filesystem_of, is_url
 from flexbert.watch import metrics_file, spikes
 
 log = logging.getLogger(__name__)

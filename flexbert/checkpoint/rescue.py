@@ -15,9 +15,9 @@ from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.order.upstream_order import UpstreamRun, used_documents
 from flexbert.data.sources import Sources
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import atomic_write, cache_folder
-from flexbert.locks import locked
-from flexbert.progress import phase
+from flexbert.system.files import atomic_write, cache_folder
+from flexbert.system.locks import locked
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

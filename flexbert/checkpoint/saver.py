@@ -14,8 +14,8 @@ import torch
 from flexbert.checkpoint.folder import RunFolder
 from flexbert.checkpoint.format import step_of
 from flexbert.errors import FlexBertError, UserError
-from flexbert.progress import activity, format_seconds
-from flexbert.ranks import is_sharded, on_rank_zero, rank
+from flexbert.system.progress import activity, format_seconds
+from flexbert.system.ranks import is_sharded, on_rank_zero, rank
 from flexbert.watch import slurm
 
 log = logging.getLogger(__name__)

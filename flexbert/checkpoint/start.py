@@ -18,7 +18,7 @@ from flexbert.checkpoint.format import (
 from flexbert.config.run import RunConfig
 from flexbert.config.section import parse
 from flexbert.errors import UserError
-from flexbert.remote import Remote, is_url
+from flexbert.system.remote import Remote, is_url
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import typer
 
 from flexbert.cli import bench, data, evaluate, experiments, finetune, inspect, models, prepare, runs
 from flexbert.errors import exit_on_error
-from flexbert.progress import log_to_stderr
+from flexbert.system.progress import log_to_stderr
 
 app = typer.Typer(
     help="Pretrain and fine-tune ModernBERT-style encoders.",

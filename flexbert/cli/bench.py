@@ -21,7 +21,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Race the kernels, and time a step against transformers' and in the real trainer."""
-    from flexbert.bench.suite import run_suite
+    from flexbert.experiments.bench.suite import run_suite
 
     results = run_suite(shape, max_seq_len, documents, full_length, vocab_size, seconds, wide)
     if as_json:

@@ -30,7 +30,7 @@ def index(
     from flexbert.data.storage.dataset import NoStreamingDataset
     from flexbert.data.storage.index import Cut
     from flexbert.data.storage.manifest import find_splits
-    from flexbert.parallel import usable_cores
+    from flexbert.system.processes import usable_cores
 
     datasets: list[tuple[NoStreamingDataset, Cut | None]] = []
     if is_yaml(target):

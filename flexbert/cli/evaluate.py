@@ -96,8 +96,8 @@ def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple
 
 def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path | None, as_json: bool) -> None:
     from flexbert.convert.read import read_model
-    from flexbert.files import write_files
     from flexbert.finetune.predict import score_model
+    from flexbert.system.files import write_files
 
     scores = score_model(read_model(checkpoint), files, reading)
     if out:

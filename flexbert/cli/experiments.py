@@ -11,8 +11,8 @@ from typer import Argument, Option
 from flexbert.cli.options import Config, Json, Overrides
 from flexbert.cli.tables import print_table
 from flexbert.errors import FlexBertError, UserError, import_extra
-from flexbert.progress import format_bytes, format_seconds
-from flexbert.startup import quick_imports
+from flexbert.system.progress import format_bytes, format_seconds
+from flexbert.system.startup import quick_imports
 
 if TYPE_CHECKING:
     from flexbert.config.run import RunConfig
@@ -39,7 +39,7 @@ def plan(
             raise UserError(f"{rate_from} has no steps yet. Name the save_folder of a run that has trained.")
     with quick_imports():
         from flexbert.checkpoint.start import choose_start
-        from flexbert.preflight.forecast import Forecast
+        from flexbert.experiments.plan import Forecast
         from flexbert.training.inputs import open_inputs
         from flexbert.training.run_plan import plan_run
 

@@ -49,7 +49,7 @@ def prepare(
     from flexbert.config.section import parse
     from flexbert.data.prepare.job import Job
     from flexbert.data.tokenizer import load_tokenizer
-    from flexbert.parallel import usable_cores
+    from flexbert.system.processes import usable_cores
 
     flags = given(
         tokenizer=tokenizer,

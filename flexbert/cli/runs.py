@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from flexbert.cli.options import Config, Json, Overrides
 from flexbert.errors import UserError
-from flexbert.files import write_files
-from flexbert.progress import format_seconds
-from flexbert.startup import quick_imports
+from flexbert.system.files import write_files
+from flexbert.system.progress import format_seconds
+from flexbert.system.startup import quick_imports
 
 RunFolder = Annotated[Path, Argument(help="A run's save_folder.", metavar="RUN_FOLDER")]
 
@@ -56,7 +56,7 @@ def demo(
     steps: Annotated[int, Option(min=10, help="How long to train.")] = 400,
 ) -> None:
     """Train a small ModernBERT on Python's own library, kill it halfway, and resume."""
-    from flexbert.demo import run_demo
+    from flexbert.experiments.demo import run_demo
 
     run_demo(out, steps)
 
@@ -67,8 +67,8 @@ def doctor(config: Config, overrides: Overrides = None) -> None:
 
     settings = load_config(config, overrides or [])
     with quick_imports():
-        from flexbert.preflight.doctor import Doctor
-        from flexbert.ranks import world_size
+        from flexbert.experiments.doctor import Doctor
+        from flexbert.system.ranks import world_size
 
     findings = Doctor(settings).examine()
     for (topic, finding), ranks in findings.items():

@@ -18,10 +18,10 @@ from flexbert.convert.load import build_model, load_model
 from flexbert.convert.stored import StoredModel, save_weights
 from flexbert.data.tokenizer import Tokenizer, portable_files, tokenizer_from
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import atomic_folder, write_files
 from flexbert.model.savable import SavableModel
 from flexbert.model.tasks import MODELS
-from flexbert.ranks import is_sharded
+from flexbert.system.files import atomic_folder, write_files
+from flexbert.system.ranks import is_sharded
 
 log = logging.getLogger(__name__)
 

@@ -27,8 +27,8 @@ from flexbert.convert.baseline import is_baseline
 from flexbert.convert.stored import FORMAT_VERSION, StoredModel, load_saved_weights
 from flexbert.data.tokenizer import TOKENIZER_FILES, load_tokenizer, portable_files
 from flexbert.errors import UserError, check_format
-from flexbert.hub import from_the_hub
-from flexbert.remote import is_url
+from flexbert.system.hub import from_the_hub
+from flexbert.system.remote import is_url
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
 _MOSAIC_KEYS = ("hidden_dropout_prob", "classifier_dropout", "type_vocab_size", "token_type_embeddings")

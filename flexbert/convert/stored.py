@@ -18,8 +18,8 @@ from flexbert.convert.weights import weights_digest
 from flexbert.data.identity import check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
-from flexbert.files import write_files
 from flexbert.model.tasks import LANGUAGE_MODELS, language_task
+from flexbert.system.files import write_files
 
 FORMAT_VERSION = 1
 _DIGEST_KEY = "flexbert_digest"  # safetensors has no checksums of its own

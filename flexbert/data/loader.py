@@ -22,8 +22,8 @@ from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan
 from flexbert.data.workers import check_alive, defer_deaths
 from flexbert.errors import FlexBertError
-from flexbert.parallel import follow_parent
-from flexbert.progress import LOADING, WAITING, activity
+from flexbert.system.processes import follow_parent
+from flexbert.system.progress import LOADING, WAITING, activity
 
 FILLER_LENGTHS = np.array([2])
 _STEPS_AHEAD_OF_FETCHES = 8  # each new window of the shuffle needs a burst of new data

@@ -17,7 +17,7 @@ from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends
 from flexbert.errors import UserError
-from flexbert.progress import activity
+from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 

@@ -17,12 +17,12 @@ from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import IO_THREADS, ShardFiles
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
-from flexbert.files import cache_folder, is_writable
-from flexbert.locks import locked
-from flexbert.node import once_per_node
-from flexbert.parallel import usable_cores
-from flexbert.progress import activity, phase
-from flexbert.remote import Remote
+from flexbert.system.files import cache_folder, is_writable
+from flexbert.system.locks import locked
+from flexbert.system.node import once_per_node
+from flexbert.system.processes import usable_cores
+from flexbert.system.progress import activity, phase
+from flexbert.system.remote import Remote
 
 
 class Source(Protocol):

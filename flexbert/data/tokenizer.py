@@ -10,8 +10,8 @@ from typing import Any
 from flexbert.config.data import Masking
 from flexbert.data.masking import Masker, Words
 from flexbert.errors import UserError
-from flexbert.files import write_files
-from flexbert.hub import from_the_hub
+from flexbert.system.files import write_files
+from flexbert.system.hub import from_the_hub
 
 log = logging.getLogger(__name__)
 

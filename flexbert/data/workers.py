@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
-from flexbert.progress import LOADING, activity
+from flexbert.system.progress import LOADING, activity
 
 
 @dataclass(frozen=True)

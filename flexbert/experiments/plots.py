@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flexbert.errors import UserError, import_extra
-from flexbert.files import atomic_write
+from flexbert.system.files import atomic_write
 
 _POINTS = 300
 _SOURCES_DRAWN = 8

@@ -20,9 +20,9 @@ from flexbert.config.changes import listed_changes
 from flexbert.config.load import load_config
 from flexbert.data.hashing import digest_of
 from flexbert.errors import ExitCode, UserError
-from flexbert.files import is_writable, write_files
 from flexbert.finetune.gpus import free_gpus
-from flexbert.progress import phase
+from flexbert.system.files import is_writable, write_files
+from flexbert.system.progress import phase
 from flexbert.training.inputs import open_inputs
 from flexbert.training.rerun import changes_since, check_rerun
 from flexbert.training.run_plan import plan_run

@@ -21,7 +21,7 @@ from flexbert.finetune.kinds import settle_kind
 from flexbert.finetune.labels import NO_LABEL, Labels, check_that_it_makes_sense, class_weights, listing
 from flexbert.finetune.metrics import score, scores_by_class
 from flexbert.finetune.rows import columns_in, read_task_records, settle_question_columns
-from flexbert.progress import phase
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

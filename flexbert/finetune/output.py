@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from flexbert.errors import UserError
-from flexbert.files import atomic_write
+from flexbert.system.files import atomic_write
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+\.?\d*(e[+-]?\d+)?")
 

@@ -30,7 +30,7 @@ from flexbert.finetune.examples import open_test_set
 from flexbert.finetune.labels import WITH_CLASSES
 from flexbert.finetune.rows import read_task_records, settle_question_columns
 from flexbert.model.tasks import LANGUAGE_MODELS, task_logits
-from flexbert.progress import phase
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

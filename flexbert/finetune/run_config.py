@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from flexbert.config.changes import changes_between, listed_changes
 from flexbert.config.load import literal, read_yaml, with_overrides
 from flexbert.errors import UserError
-from flexbert.files import write_files
+from flexbert.system.files import write_files
 
 CONFIG_NAME = "config.yaml"
 

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import torch
 
 from flexbert.config.model import FlexBertConfig
-from flexbert.files import cache_folder, write_json
 from flexbert.kernels.candidates import REFERENCES, Candidate, candidates, layers_of, operations_of
 from flexbert.kernels.select import Check, Kernels, Selection, attempt
 from flexbert.kernels.trials import TOLERANCES, distance, seconds
-from flexbert.progress import activity, phase
+from flexbert.system.files import cache_folder, write_json
+from flexbert.system.progress import activity, phase
 
 log = logging.getLogger(__name__)
 

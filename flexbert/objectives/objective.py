@@ -15,7 +15,7 @@ from flexbert.data.collate import Collator, DocumentCollator, Documents
 from flexbert.data.order.plan import Plan
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.model.baseline import baseline_states
-from flexbert.ranks import sum_over_ranks
+from flexbert.system.ranks import sum_over_ranks
 
 Means = Mapping[str, Tensor]
 TARGET_LOSSES = "target_losses"  # among the means, but a loss for each of `target_indices`: it gives each source's loss

@@ -17,8 +17,8 @@ from flexbert.finetune.examples import Examples
 from flexbert.model.classifier import label_loss
 from flexbert.model.tasks import task_logits
 from flexbert.objectives.objective import Means, Objective
-from flexbert.ranks import gather
 from flexbert.registry import register
+from flexbert.system.ranks import gather
 
 
 @register("objective", "supervised")

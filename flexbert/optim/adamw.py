@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from flexbert.optim.groups import decay_groups
-from flexbert.ranks import copies_of, is_sharded, local, sum_over_ranks
 from flexbert.registry import register
+from flexbert.system.ranks import copies_of, is_sharded, local, sum_over_ranks
 
 log = logging.getLogger(__name__)
 

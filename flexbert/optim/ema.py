@@ -11,7 +11,7 @@ from flexbert.config.algorithms import EMAOptions
 from flexbert.config.duration import Duration
 from flexbert.config.timeline import Clock, Timeline
 from flexbert.errors import UserError
-from flexbert.ranks import local, placed_like
+from flexbert.system.ranks import local, placed_like
 
 
 class EMA:

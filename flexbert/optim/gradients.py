@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from flexbert.config.algorithms import GradientClippingOptions
-from flexbert.ranks import copies_of, local
+from flexbert.system.ranks import copies_of, local
 
 
 class LossScale:

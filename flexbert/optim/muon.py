@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from flexbert.optim.adamw import StableAdamW, is_live
 from flexbert.optim.groups import decay_groups, parameter_roles
-from flexbert.ranks import is_sharded, local, rank, sum_over_ranks, world_size
 from flexbert.registry import register
+from flexbert.system.ranks import is_sharded, local, rank, sum_over_ranks, world_size
 
 Parts = tuple[int, ...]  # the rows of each matrix that a weight fuses
 

@@ -13,7 +13,7 @@ from flexbert import registry
 from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig
 from flexbert.errors import UserError
 from flexbert.optim.groups import decay_by_layer, decay_groups, parameter_roles, split_by_role
-from flexbert.ranks import placed_like
+from flexbert.system.ranks import placed_like
 
 _HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "betas", "beta1", "beta2", "eps", "momentum"}
 

@@ -9,8 +9,8 @@ from flexbert.config.run import RunConfig
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
-from flexbert.hub import from_the_hub
 from flexbert.model.tasks import LANGUAGE_MODELS
+from flexbert.system.hub import from_the_hub
 from flexbert.training.pretrained import own_checkpoint
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
-from flexbert.progress import format_seconds
+from flexbert.system.progress import format_seconds
 
 log = logging.getLogger(__name__)
 

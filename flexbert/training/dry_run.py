@@ -17,8 +17,8 @@ from flexbert.data.collate import Collator
 from flexbert.data.order.dealing import TOLERANCE
 from flexbert.errors import UserError
 from flexbert.objectives.objective import Learner
-from flexbert.progress import phase
-from flexbert.ranks import gather, world_size
+from flexbert.system.progress import phase
+from flexbert.system.ranks import gather, world_size
 
 log = logging.getLogger(__name__)
 

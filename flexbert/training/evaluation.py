@@ -12,8 +12,8 @@ from flexbert.data.order.plan import Plan, first_phase
 from flexbert.finetune.examples import Examples
 from flexbert.finetune.metrics import LOWER_IS_BETTER, deciding_metric
 from flexbert.objectives.objective import Means
-from flexbert.progress import activity, phase
-from flexbert.ranks import rank, world_size
+from flexbert.system.progress import activity, phase
+from flexbert.system.ranks import rank, world_size
 from flexbert.training.inputs import Inputs
 from flexbert.training.parallel import Parallel
 

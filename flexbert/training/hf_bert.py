@@ -18,8 +18,8 @@ from flexbert.convert.stored import StoredModel
 from flexbert.data.identity import check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend, load_tokenizer, portable_files
 from flexbert.errors import UserError
-from flexbert.hub import from_the_hub
-from flexbert.progress import phase
+from flexbert.system.hub import from_the_hub
+from flexbert.system.progress import phase
 from flexbert.training.pretrained import own_checkpoint
 
 

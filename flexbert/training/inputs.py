@@ -16,8 +16,8 @@ from flexbert.data.sources import Sources, open_sources
 from flexbert.data.tokenizer import Tokenizer, fast_backend, portable_files
 from flexbert.finetune.examples import Begun, open_examples
 from flexbert.finetune.probes import Probe, open_probes
-from flexbert.node import once_per_node
-from flexbert.progress import phase
+from flexbert.system.node import once_per_node
+from flexbert.system.progress import phase
 from flexbert.training.architecture import settle_architecture, settle_head
 from flexbert.training.hf_bert import load_hf_config
 from flexbert.training.pretrained import find_tokenizer, open_pretrained

@@ -11,8 +11,8 @@ from flexbert.kernels.race import race_kernels
 from flexbert.model.compile_check import compiled_fault
 from flexbert.model.encoder import FlexBertModel
 from flexbert.objectives.objective import Learner
-from flexbert.progress import phase
-from flexbert.ranks import fail_together, gather, world_size
+from flexbert.system.progress import phase
+from flexbert.system.ranks import fail_together, gather, world_size
 from flexbert.training.run_plan import RunPlan
 
 _TOKENS_BEFORE_THE_SEARCH = 32_768  # enough to fill a card, where the microbatch's size is yet to be found

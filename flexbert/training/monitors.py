@@ -11,8 +11,8 @@ from torch import Tensor
 
 from flexbert.optim.adamw import DecoupledAdamW
 from flexbert.optim.gradients import share_of_norm
-from flexbert.ranks import copies_of, sum_over_ranks, world_size
 from flexbert.registry import register
+from flexbert.system.ranks import copies_of, sum_over_ranks, world_size
 from flexbert.training.run import Callback, Run
 from flexbert.training.state import TrainState
 from flexbert.training.step import Step

@@ -15,8 +15,8 @@ from flexbert.config.run import RunConfig
 from flexbert.data.batch import Microbatch
 from flexbert.errors import UserError
 from flexbert.objectives.objective import Learner, Means
-from flexbert.progress import phase
-from flexbert.ranks import world_size
+from flexbert.system.progress import phase
+from flexbert.system.ranks import world_size
 from flexbert.training.dry_run import DryRun
 
 log = logging.getLogger(__name__)

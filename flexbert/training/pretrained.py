@@ -8,7 +8,7 @@ from flexbert.config.run import RunConfig
 from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer, load_tokenizer, settle_special_tokens, tokenizer_from
-from flexbert.progress import phase
+from flexbert.system.progress import phase
 
 
 def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> Tokenizer:

@@ -11,8 +11,8 @@ from flexbert.data.batch import StepBatch
 from flexbert.data.collate import stream_layout
 from flexbert.data.order.dealing import deal
 from flexbert.finetune.probes import Probe
-from flexbert.progress import activity, phase
-from flexbert.ranks import rank, sum_over_ranks, world_size
+from flexbert.system.progress import activity, phase
+from flexbert.system.ranks import rank, sum_over_ranks, world_size
 from flexbert.training.parallel import Parallel
 
 

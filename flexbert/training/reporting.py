@@ -16,7 +16,7 @@ from flexbert.config.plugins import PluggableSwitches
 from flexbert.data.order.plan import Plan
 from flexbert.errors import FlexBertError, UserError
 from flexbert.model.flops import peak_flops, training_flops
-from flexbert.ranks import on_rank_zero, rank
+from flexbert.system.ranks import on_rank_zero, rank
 from flexbert.training.console import Console
 from flexbert.training.monitors import Monitor
 from flexbert.training.run import Callback, Run

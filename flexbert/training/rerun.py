@@ -16,8 +16,8 @@ from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
-from flexbert.files import write_json
-from flexbert.remote import is_url
+from flexbert.system.files import write_json
+from flexbert.system.remote import is_url
 from flexbert.training.inputs import Inputs
 
 log = logging.getLogger(__name__)

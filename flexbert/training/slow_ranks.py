@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from flexbert.progress import activity
-from flexbert.ranks import gather, rank
+from flexbert.system.progress import activity
+from flexbert.system.ranks import gather, rank
 from flexbert.training.step import Step
 from flexbert.watch import slurm
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
-from flexbert.ranks import world_size
+from flexbert.system.ranks import world_size
 from flexbert.training.step import Step
 from flexbert.watch.spikes import Rollback, Spike, SpikeLog
 

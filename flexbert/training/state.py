@@ -18,7 +18,7 @@ from flexbert.objectives.objective import Learner
 from flexbert.optim.ema import EMA
 from flexbert.optim.gradients import LossScale
 from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
-from flexbert.ranks import is_sharded, placed_like, world_size
+from flexbert.system.ranks import is_sharded, placed_like, world_size
 from flexbert.training.run_plan import RunPlan
 from flexbert.training.source_losses import SourceLosses
 from flexbert.training.spike_guard import SpikeGuard

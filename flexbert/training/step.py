@@ -12,7 +12,7 @@ from torch import Tensor
 from flexbert.config.timeline import Clock
 from flexbert.data.batch import StepBatch
 from flexbert.errors import ExitCode, FlexBertError
-from flexbert.ranks import rank, sum_over_ranks, world_size
+from flexbert.system.ranks import rank, sum_over_ranks, world_size
 
 
 class Stopped(FlexBertError):

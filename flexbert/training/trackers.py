@@ -10,9 +10,9 @@ from typing import Any
 from flexbert.checkpoint.format import WANDB_ID_NAME
 from flexbert.config.run import RunConfig
 from flexbert.errors import FlexBertError, import_extra
-from flexbert.files import atomic_write
-from flexbert.progress import phase
 from flexbert.registry import BUILT_IN, PLUG_INS, register
+from flexbert.system.files import atomic_write
+from flexbert.system.progress import phase
 from flexbert.training.run import Callback, Run
 
 

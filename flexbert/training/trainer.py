@@ -17,13 +17,13 @@ from flexbert.data.batch import StepBatch
 from flexbert.data.hashing import key_of
 from flexbert.data.loader import Loader, RankBatches, Steps
 from flexbert.errors import ExitCode, FlexBertError
-from flexbert.files import write_json
 from flexbert.objectives.objective import Learner, Sums
 from flexbert.optim.freezing import Thaw
 from flexbert.optim.gradients import scale_and_clip, share_of_norm
 from flexbert.optim.optimizer import update
-from flexbert.progress import activity, phase
-from flexbert.ranks import fail_together, gather, on_rank_zero, rank, world_size
+from flexbert.system.files import write_json
+from flexbert.system.progress import activity, phase
+from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, world_size
 from flexbert.training.dry_run import DryRun
 from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.inputs import Inputs

@@ -15,7 +15,7 @@ from typing import NoReturn
 import psutil
 
 from flexbert.errors import ExitCode
-from flexbert.progress import activity
+from flexbert.system.progress import activity
 from flexbert.watch import slurm
 from flexbert.watch.board import Board, Heartbeat
 from flexbert.watch.diagnosis import Diagnosis

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from flexbert.files import atomic_write
-from flexbert.node import this_launch
+from flexbert.system.files import atomic_write
+from flexbert.system.node import this_launch
 
 FOLDER_NAME = ".watch"
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from flexbert.progress import LOADING
+from flexbert.system.progress import LOADING
 from flexbert.watch.board import Heartbeat
 from flexbert.watch.stacks import MAIN
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flexbert.errors import FlexBertError, UserError, check_format
-from flexbert.files import write_json
+from flexbert.system.files import write_json
 
 NAME = "spikes.json"
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from flexbert.config.run import RunConfig
 from flexbert.errors import ExitCode, FlexBertError
-from flexbert.progress import activity, format_seconds
+from flexbert.system.progress import activity, format_seconds
 from flexbert.watch.alarm import ANSWER_SECONDS, Alarm
 from flexbert.watch.diagnosis import is_lost_contact
 from flexbert.watch.stacks import MAIN, describe

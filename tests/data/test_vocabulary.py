@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from flexbert.data.prepare.vocabulary import WORDS
 from flexbert.data.tokenizer import files_for, load_tokenizer
-from flexbert.files import write_files
+from flexbert.system.files import write_files
 from tests.support.project import command
 
 SCRIPTS = {

@@ -12,7 +12,7 @@ from flexbert.checkpoint.start import Start
 from flexbert.config.timeline import Clock
 from flexbert.data.order import line
 from flexbert.data.sources import open_sources
-from flexbert.preflight.forecast import Clocks
+from flexbert.experiments.plan import Clocks
 from flexbert.training.run_plan import plan_run
 from tests.support.corpus import make_documents, write_dataset
 from tests.support.project import command

@@ -11,7 +11,7 @@ import pytest
 import flexbert
 from flexbert.config.load import load_config
 from flexbert.errors import UserError
-from flexbert.locks import Lock
+from flexbert.system.locks import Lock
 from tests.finetune.conftest import write_task
 from tests.support.project import command, contents_of
 

@@ -13,7 +13,7 @@ from flexbert.data.identity import Identity
 from flexbert.data.provenance import stored_identity
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.remote_shards import RemoteShardFiles
-from flexbert.remote import Remote
+from flexbert.system.remote import Remote
 from tests.support.jobs import Job
 from tests.support.project import command
 

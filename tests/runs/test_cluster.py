@@ -19,9 +19,9 @@ import torch
 
 from flexbert.checkpoint.saver import Saver, snapshot
 from flexbert.errors import UserError
-from flexbert.progress import activity
-from flexbert.ranks import check_torch_fits_the_card
+from flexbert.system.progress import activity
 from flexbert.training import slow_ranks
+from flexbert.training.devices import check_torch_fits_the_card
 from flexbert.training.reporting import Reporter
 from tests.support import faults, jobs
 from tests.support.jobs import free_port, wait_until

@@ -5,7 +5,8 @@ import sys
 
 import torch.distributed as dist
 
-from flexbert.ranks import disconnect, gather
+from flexbert.system.ranks import gather
+from flexbert.training.devices import disconnect
 from tests.support.jobs import Job
 
 

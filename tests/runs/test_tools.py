@@ -25,7 +25,7 @@ def test_doctor_on_two_ranks(project):
 
 
 def test_doctor_reports_every_problem_with_its_fix(project):
-    from flexbert.preflight.doctor import Doctor
+    from flexbert.experiments.doctor import Doctor
 
     project.train("max_duration=4ba")
     write_dataset(project.folder / "data/validation", [[2, 500, 3]])

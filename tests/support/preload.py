@@ -1,6 +1,6 @@
 """What the fork server loads once, so that each rank of each test starts in a moment."""
 
-from flexbert.startup import quick_imports
+from flexbert.system.startup import quick_imports
 
 with quick_imports():
     import torch.distributed.fsdp  # noqa: F401

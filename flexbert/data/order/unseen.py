@@ -14,7 +14,7 @@ import numpy as np
 
 from flexbert.data.storage.index import BLOCK, Cut, LengthIndex
 from flexbert.errors import UserError, check_format
-from flexbert.files import atomic_write
+from flexbert.system.files import atomic_write
 
 FORMAT_VERSION = 1
 _HEADER_BYTES = 4096

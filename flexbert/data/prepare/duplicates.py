@@ -14,9 +14,9 @@ import numpy as np
 
 from flexbert.data.prepare.texts import Dropped, Text
 from flexbert.errors import UserError
-from flexbert.files import atomic_write, write_json
-from flexbert.locks import locked
-from flexbert.progress import phase
+from flexbert.system.files import atomic_write, write_json
+from flexbert.system.locks import locked
+from flexbert.system.progress import phase
 
 DUPLICATE = Dropped("duplicates")
 RUN_RECORDS = 1 << 19

@@ -31,10 +31,10 @@ from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.mds_writer import ShardWriter, write_index
 from flexbert.data.tokenizer import Tokenizer, portable_files
 from flexbert.errors import FlexBertError, UserError, check_format
-from flexbert.files import remove_partial_files, write_files, write_json
-from flexbert.locks import locked
-from flexbert.parallel import ordered_map
-from flexbert.progress import phase
+from flexbert.system.files import remove_partial_files, write_files, write_json
+from flexbert.system.locks import locked
+from flexbert.system.processes import ordered_map
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from flexbert.config.recipe import TextInputs
 from flexbert.data.prepare.texts import BAD, read_texts
 from flexbert.data.records import InputFile, find_inputs
 from flexbert.errors import UserError
-from flexbert.progress import phase
+from flexbert.system.progress import phase
 
 EXCERPT_CHARACTERS = 1 << 19
 

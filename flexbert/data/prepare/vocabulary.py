@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from flexbert.data.prepare.sampling import TextSample
 from flexbert.data.tokenizer import fast_backend, files_for, load_tokenizer, portable_files
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import write_files
-from flexbert.progress import phase
+from flexbert.system.files import write_files
+from flexbert.system.progress import phase
 
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 

@@ -18,8 +18,8 @@ from flexbert.data.records.shards import open_shards
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.errors import FlexBertError, UserError, import_extra
-from flexbert.progress import activity
-from flexbert.remote import filesystem_of
+from flexbert.system.progress import activity
+from flexbert.system.remote import filesystem_of
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from flexbert.data.records.record import BadRecord, ReadOptions, Record, match_c
 from flexbert.data.storage import mds
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
-from flexbert.files import cache_folder
-from flexbert.remote import Remote, is_url
+from flexbert.system.files import cache_folder
+from flexbert.system.remote import Remote, is_url
 
 
 def _number(dtype: str, content: bytes) -> Any:

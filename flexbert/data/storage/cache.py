@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from flexbert.errors import FlexBertError
-from flexbert.files import atomic_write, final_name
-from flexbert.locks import locked
+from flexbert.system.files import atomic_write, final_name
+from flexbert.system.locks import locked
 
 Result = TypeVar("Result")
 FOLDER_NAME = "flexbert-cache"

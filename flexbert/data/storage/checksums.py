@@ -13,9 +13,9 @@ from flexbert.data.storage import mds
 from flexbert.data.storage.index import FOLDER_NAME, LengthIndex, writing_in
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.errors import UserError
-from flexbert.files import atomic_write, cache_folder
-from flexbert.parallel import ordered_map
-from flexbert.progress import phase
+from flexbert.system.files import atomic_write, cache_folder
+from flexbert.system.processes import ordered_map
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

@@ -22,9 +22,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flexbert.errors import UserError
-from flexbert.files import atomic_write, cache_folder
-from flexbert.locks import locked
-from flexbert.progress import phase
+from flexbert.system.files import atomic_write, cache_folder
+from flexbert.system.locks import locked
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from flexbert.data.storage.index import FOLDER_NAME, FORMAT_VERSION, LengthIndex
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.shards import IO_THREADS, ShardFiles
 from flexbert.errors import UserError, check_format
-from flexbert.files import atomic_write, cache_folder, remove_partial_files, write_json
-from flexbert.parallel import ordered_map, usable_cores
-from flexbert.progress import phase
+from flexbert.system.files import atomic_write, cache_folder, remove_partial_files, write_json
+from flexbert.system.processes import ordered_map, usable_cores
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

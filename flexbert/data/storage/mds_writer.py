@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flexbert.data.storage.manifest import INDEX_NAME
-from flexbert.files import atomic_write, write_json
+from flexbert.system.files import atomic_write, write_json
 
 SHARD_BYTES = 1 << 26
 

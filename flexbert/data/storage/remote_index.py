@@ -15,7 +15,7 @@ from flexbert.data.storage.mapping import map_file
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import IO_THREADS
 from flexbert.errors import check_format
-from flexbert.locks import locked
+from flexbert.system.locks import locked
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from flexbert.data.storage.index import FOLDER_NAME
 from flexbert.data.storage.manifest import INDEX_NAME, Blob, parse_manifest
 from flexbert.data.storage.shards import IO_THREADS, ShardFiles
 from flexbert.errors import UserError
-from flexbert.files import is_writable
-from flexbert.node import once_per_node
-from flexbert.remote import Entry, Remote
+from flexbert.system.files import is_writable
+from flexbert.system.node import once_per_node
+from flexbert.system.remote import Entry, Remote
 
 _META_NAME = f"{FOLDER_NAME}/meta.json"
 

@@ -18,7 +18,7 @@ from flexbert.data.storage.cache import FOLDER_NAME, Cache
 from flexbert.data.storage.manifest import Blob, Shard, read_manifest
 from flexbert.data.storage.mapping import map_file
 from flexbert.errors import FlexBertError, UserError
-from flexbert.files import cache_folder, is_writable
+from flexbert.system.files import cache_folder, is_writable
 
 IO_THREADS = 16  # a cluster's filesystem is slow to answer, but answers many at once
 _WINDOW_BYTES = 1 << 22  # the lengths of a window, which are cached beside the pages

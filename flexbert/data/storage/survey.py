@@ -9,8 +9,8 @@ from flexbert.data.storage.checksums import PageChecksums, checksums_name
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.index import BLOCK
 from flexbert.data.tokenizer import Tokenizer
-from flexbert.parallel import ordered_map, usable_cores
-from flexbert.progress import phase
+from flexbert.system.processes import ordered_map, usable_cores
+from flexbert.system.progress import phase
 
 
 def describe_dataset(

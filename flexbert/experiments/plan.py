@@ -15,9 +15,9 @@ from flexbert.checkpoint.format import list_checkpoints
 from flexbert.config.duration import Duration
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
+from flexbert.experiments.footprint import Footprint
 from flexbert.optim.schedules import Schedule
-from flexbert.preflight.footprint import Footprint
-from flexbert.progress import format_bytes
+from flexbert.system.progress import format_bytes
 from flexbert.training.inputs import Inputs
 from flexbert.training.run_plan import RunPlan
 from flexbert.watch.spikes import SpikeLog

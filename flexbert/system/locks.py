@@ -22,8 +22,8 @@ from pathlib import Path
 
 import psutil
 
-from flexbert.files import partial_files
-from flexbert.progress import activity
+from flexbert.system.files import partial_files
+from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from flexbert.node import once_per_node
+from flexbert.system.node import once_per_node
 
 Result = TypeVar("Result")
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flexbert.bench.measure import peak_bytes
-from flexbert.bench.workload import Documents
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import weights_from
+from flexbert.experiments.bench.measure import peak_bytes
+from flexbert.experiments.bench.workload import Documents
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.select import Kernels
 from flexbert.kernels.trials import seconds

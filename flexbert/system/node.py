@@ -11,8 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from flexbert.files import write_json
-from flexbert.locks import Holder, locked
+from flexbert.system.files import write_json
+from flexbert.system.locks import Holder, locked
 
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 

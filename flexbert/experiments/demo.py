@@ -16,7 +16,7 @@ from flexbert.data.prepare.sampling import TextSample
 from flexbert.data.prepare.vocabulary import train_tokenizer
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import FlexBertError, UserError
-from flexbert.parallel import usable_cores
+from flexbert.system.processes import usable_cores
 from flexbert.watch.metrics_file import read_backwards
 
 CONFIG_NAME = "demo.yaml"

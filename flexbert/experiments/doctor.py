@@ -18,11 +18,12 @@ from flexbert.config.run import RunConfig
 from flexbert.convert.weights import check_weights
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.errors import FlexBertError
+from flexbert.experiments.plan import Forecast, nearest_existing
 from flexbert.kernels.select import choose_kernels
-from flexbert.parallel import usable_cores
-from flexbert.preflight.forecast import Forecast, nearest_existing
-from flexbert.progress import format_seconds, phase
-from flexbert.ranks import connect, gather, local_world_size, peer_to_peer_hint, rank, sum_over_ranks, world_size
+from flexbert.system.processes import usable_cores
+from flexbert.system.progress import format_seconds, phase
+from flexbert.system.ranks import gather, local_world_size, rank, sum_over_ranks, world_size
+from flexbert.training.devices import connect, peer_to_peer_hint
 from flexbert.training.inputs import Inputs, open_inputs
 from flexbert.training.modeling import dtype_on, new_model, new_objective
 from flexbert.training.parallel import mesh_shape

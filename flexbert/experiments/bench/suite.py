@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from flexbert.bench.measure import matmul_rates
-from flexbert.bench.steps import Contest
-from flexbert.bench.trainer import time_trainer
-from flexbert.bench.workload import SHAPES, Documents
 from flexbert.convert.huggingface import config_from
 from flexbert.errors import UserError
+from flexbert.experiments.bench.measure import matmul_rates
+from flexbert.experiments.bench.steps import Contest
+from flexbert.experiments.bench.trainer import time_trainer
+from flexbert.experiments.bench.workload import SHAPES, Documents
 from flexbert.kernels.candidates import REFERENCES
 from flexbert.kernels.cpu import keep_freed_memory
 from flexbert.kernels.race import race_kernels
 from flexbert.kernels.trials import make_trial, seconds
 from flexbert.model.flops import training_flops
-from flexbert.progress import phase
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from flexbert.errors import FlexBertError, UserError, how_to_install
-from flexbert.files import atomic_write
-from flexbert.progress import activity
+from flexbert.system.files import atomic_write
+from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 

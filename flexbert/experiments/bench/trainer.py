@@ -15,14 +15,14 @@ from tokenizers import Tokenizer, models
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from flexbert.bench.workload import MASKED_SHARE, Documents
 from flexbert.config.model import FlexBertConfig
 from flexbert.data.prepare.vocabulary import SPECIAL_TOKENS
 from flexbert.data.storage.mds_writer import ShardWriter, encode_sample, narrowest_dtype, write_index
 from flexbert.data.tokenizer import files_for
-from flexbert.files import write_files
+from flexbert.experiments.bench.workload import MASKED_SHARE, Documents
 from flexbert.kernels.trials import wait_for
 from flexbert.main import train
+from flexbert.system.files import write_files
 from flexbert.training.run import Callback, Run
 
 _WARM_UP_STEPS, _PROFILED_STEPS = 2, 2

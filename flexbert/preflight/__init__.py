@@ -1,1 +1,0 @@
-"""Before a job: what it will train on and cost, and whether this machine can run it."""
