@@ -55,7 +55,7 @@ def finetune(
 ) -> None:
     """Fine-tune on your own files. It writes OUT/config.yaml, which `composer train.py` can run too."""
     from flexbert.checkpoint.format import SCORES_NAME
-    from flexbert.finetune.run_config import save_config, task_config, with_checked_overrides
+    from flexbert.experiments.run_config import save_config, task_config, with_checked_overrides
     from flexbert.main import main
     from flexbert.training.run import Callback, Run
 

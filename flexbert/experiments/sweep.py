@@ -20,7 +20,7 @@ from flexbert.config.changes import listed_changes
 from flexbert.config.load import load_config
 from flexbert.data.hashing import digest_of
 from flexbert.errors import ExitCode, UserError
-from flexbert.finetune.gpus import free_gpus
+from flexbert.experiments.gpus import free_gpus
 from flexbert.system.files import is_writable, write_files
 from flexbert.system.progress import phase
 from flexbert.training.inputs import open_inputs

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 
-from flexbert.finetune.run_config import save_config, task_config
+from flexbert.experiments.run_config import save_config, task_config
 from tests.support.models import save_small_modernbert
 
 LOW, HIGH = ["w5", "w6", "w7"], ["w8", "w9", "w10"]

@@ -13,11 +13,11 @@ import pytest
 from flexbert.config.load import load_config
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.finetune import suite
-from flexbert.finetune.benchmarks import BENCHMARKS
+from flexbert.experiments import suite
+from flexbert.experiments.benchmarks import BENCHMARKS
+from flexbert.experiments.task_plans import Start, plans_for
 from flexbert.finetune.examples import open_examples
 from flexbert.finetune.metrics import deciding_metric
-from flexbert.finetune.task_plans import Start, plans_for
 from tests.support.project import command, contents_of
 
 

@@ -19,11 +19,11 @@ from flexbert.convert.read import read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.records.record import free_name
 from flexbert.errors import FlexBertError
-from flexbert.finetune.benchmarks import BENCHMARKS
-from flexbert.finetune.done import Done
-from flexbert.finetune.gpus import free_gpus
-from flexbert.finetune.run_config import CONFIG_NAME, save_config, with_checked_overrides
-from flexbert.finetune.task_plans import Start, TaskPlan
+from flexbert.experiments.benchmarks import BENCHMARKS
+from flexbert.experiments.done import Done
+from flexbert.experiments.gpus import free_gpus
+from flexbert.experiments.run_config import CONFIG_NAME, save_config, with_checked_overrides
+from flexbert.experiments.task_plans import Start, TaskPlan
 from flexbert.system.files import write_json
 from flexbert.system.progress import phase
 

@@ -10,8 +10,8 @@ from flexbert.config.load import literal, read_yaml, resolve
 from flexbert.config.section import suggest
 from flexbert.config.upstream_finetuning import BenchmarkFile, model_from
 from flexbert.errors import UserError
-from flexbert.finetune.benchmarks import BENCHMARKS, SUITES, UPSTREAM_GLUE, Tuning
-from flexbert.finetune.run_config import CONFIG_NAME, task_config
+from flexbert.experiments.benchmarks import BENCHMARKS, SUITES, UPSTREAM_GLUE, Tuning
+from flexbert.experiments.run_config import CONFIG_NAME, task_config
 
 _LARGE_WIDTH = 1024
 _EVALUATION_SPLITS = ("validation", "valid", "val", "dev", "eval")

@@ -15,7 +15,7 @@ from flexbert.config.load import read_yaml, resolve, with_overrides
 from flexbert.data.hashing import digest_of
 from flexbert.data.records.inputs import DATASET_PREFIX, content_digest, find_inputs
 from flexbert.errors import UserError, check_format
-from flexbert.finetune.run_config import CONFIG_NAME
+from flexbert.experiments.run_config import CONFIG_NAME
 from flexbert.system.files import write_json
 
 log = logging.getLogger(__name__)
