@@ -19,6 +19,7 @@ import torch
 if not torch.cuda.is_available():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 
+from tests import simulated_gpu
 from tests.support import interpreter, jobs
 from tests.support.project import Project
 
@@ -35,7 +36,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a GPU, or `make test-simulated-gpu`")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -74,3 +75,20 @@ def modernbert_base():
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path)
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """Return a function that takes `simulated_gpu.environment`'s arguments, and applies them to the jobs started next.
+
+    This process keeps its own kind of GPU, but follows `kernels`, `memory_mib` and `shapes_only`.
+    """
+    if not simulated_gpu.is_active():
+        pytest.skip("needs `make test-simulated-gpu`")
+    torch.cuda.get_device_properties(0)  # torch reads them once
+
+    def apply(*args, **options):
+        for name, value in simulated_gpu.environment(*args, **options).items():
+            monkeypatch.setenv(name, value)
+
+    return apply
