@@ -9,11 +9,13 @@ CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.
 
 setup: .venv/installed
 
-# Composer pins torch 2.7, and runs on later releases once that pin is overridden.
+# Composer pins torch 2.7, and runs on later releases once that pin is overridden. The build of torch is the one that
+# fits this machine's driver and GPUs, unless TORCH_BUILD names another, such as cu126.
 .venv/installed: pyproject.toml torch-overrides.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	$(INSTALL) --python .venv --overrides torch-overrides.txt --editable ".[dev]"
+	torch=$$($(BIN)/python -m flexbert.system.driver $(TORCH_BUILD)) && \
+		$(INSTALL) --python .venv $$torch --editable ".[dev]"
 	touch $@
 
 # A plain install, which gets torch 2.7. It also holds mosaicml-streaming, the tests' oracle for MDS, which needs

@@ -11,7 +11,7 @@ from flexbert.config.load import load_config
 from flexbert.config.run import RunConfig
 from flexbert.errors import ExitCode, FlexBertError, UserError, exit_on_error
 from flexbert.system.progress import log_to_stderr, phase
-from flexbert.system.startup import quick_imports, shorten_openmp_spinning
+from flexbert.system.startup import quick_imports, set_library_defaults
 from flexbert.watch import slurm
 from flexbert.watch.metrics_file import read_backwards
 from flexbert.watch.watchdog import Watchdog
@@ -28,6 +28,7 @@ def train(
     """Train by a config's file or its content, with `key=value` overrides. It raises errors, and never exits."""
     if not log.hasHandlers():
         log_to_stderr()
+    set_library_defaults()
     settings = load_config(config, overrides)
     with Watchdog(settings, owns_process=False) as watchdog:
         return run(settings, watchdog, callbacks)
@@ -38,7 +39,7 @@ def main(
 ) -> None:
     """`train` as a job, which a stall ends, and whose exit code tells what happened. `content` stands for a file."""
     log_to_stderr()
-    shorten_openmp_spinning()
+    set_library_defaults()
     with exit_on_error():
         try:
             if not content and (not arguments or arguments[0].startswith("-")):

@@ -8,6 +8,7 @@ import typer
 from flexbert.cli import bench, data, evaluate, experiments, finetune, inspect, models, prepare, runs
 from flexbert.errors import exit_on_error
 from flexbert.system.progress import log_to_stderr
+from flexbert.system.startup import set_library_defaults
 
 app = typer.Typer(
     help="Pretrain and fine-tune ModernBERT-style encoders.",
@@ -41,6 +42,7 @@ def _before_any_command(
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     log_to_stderr()
+    set_library_defaults()
 
 
 def main() -> None:

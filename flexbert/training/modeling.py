@@ -24,14 +24,13 @@ from flexbert.model.flops import document_costs
 from flexbert.model.tasks import MODELS, model_task
 from flexbert.objectives.objective import Learner, Objective
 from flexbert.optim.freezing import freeze_for_good
+from flexbert.system.startup import dtype_of, resolve_precision
 from flexbert.training.hf_bert import new_hf_model
 from flexbert.training.inputs import Inputs
 
 log = logging.getLogger(__name__)
 
 LONG_DOCUMENTS = 2048
-
-_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "fp32": torch.float32}
 
 
 def build_learner(config: RunConfig, inputs: Inputs, start: Start, device: torch.device) -> Learner:
@@ -107,10 +106,7 @@ def new_objective(config: RunConfig, inputs: Inputs, model: nn.Module) -> Object
 
 def dtype_on(device: torch.device, config: RunConfig) -> torch.dtype:
     """Of the matrix products."""
-    if device.type == "cuda" or config.precision == "fp32":
-        return _DTYPES[config.precision]
-    log.info(f"Training in fp32: {config.precision} needs a GPU.")
-    return torch.float32
+    return dtype_of(resolve_precision(config.precision, device))
 
 
 def cost_model(config: RunConfig) -> Callable[[np.ndarray], np.ndarray] | None:

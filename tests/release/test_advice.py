@@ -26,6 +26,7 @@ OTHERS_FLAGS = {
     "--overrides",
     "--parsable",
     "--test-only",
+    "--torch-backend",
     "--version",
 }
 QUICK = ["max_duration=1ba", "train_loader.num_workers=0"]

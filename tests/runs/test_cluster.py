@@ -11,17 +11,14 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from flexbert.checkpoint.saver import Saver, snapshot
-from flexbert.errors import UserError
 from flexbert.system.progress import activity
 from flexbert.training import slow_ranks
-from flexbert.training.devices import check_torch_fits_the_card
 from flexbert.training.reporting import Reporter
 from tests.support import faults, jobs
 from tests.support.jobs import free_port, wait_until
@@ -145,15 +142,6 @@ def test_a_job_that_has_gpus_refuses_the_cpu(project, tmp_path):
     project.start("device=null", env=job | {"SLURM_RESTART_COUNT": 1}).failed(1, "Check the node's driver")
     assert (tmp_path / "blamed-rank0").exists()
     project.train("max_duration=1ba", env=job)
-
-
-def test_a_torch_that_has_no_kernels_for_the_card_is_named(monkeypatch):
-    error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
-    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=error))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA B200")
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_80", "sm_90"])
-    with pytest.raises(UserError, match=r"no kernels for the NVIDIA B200, only for sm_80, sm_90.*CUDA 12\.8"):
-        check_torch_fits_the_card(torch.device("cuda:0"))
 
 
 def show_caches(trainer):
