@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from flexbert.experiments.bench.measure import peak_bytes
+from flexbert.experiments.bench import peak_bytes
 from flexbert.kernels.cross_entropy import cross_entropy_chunk, linear_cross_entropy
 from flexbert.kernels.triton.cross_entropy import BLOCKS, CrossEntropyChunk
 

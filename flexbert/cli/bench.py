@@ -12,27 +12,28 @@ from flexbert.cli.tables import print_table
 
 def bench(
     shape: Annotated[str | None, Option(help="tiny, small, base or large. base on a GPU, else small.")] = None,
-    max_seq_len: Annotated[int, Option(min=8, help="Where documents are cut.")] = 1024,
-    documents: Annotated[int | None, Option(min=1, help="Documents in a step; by the device's memory.")] = None,
+    max_seq_len: Annotated[int, Option(min=8, help="The length at which documents are cut.")] = 1024,
+    documents: Annotated[int | None, Option(min=1, help="Documents in a step; by default, what fits.")] = None,
     full_length: Annotated[bool, Option("--full-length", help="Make every document that long.")] = False,
     vocab_size: Annotated[int, Option(min=8, help="The model's vocabulary.")] = 50368,
     seconds: Annotated[float, Option(min=0, help="How long to repeat each measurement.")] = 8,
-    wide: Annotated[bool, Option("--wide", help="Race more tiles. A run of these shapes takes the winners.")] = False,
+    wide: Annotated[bool, Option("--wide", help="Autotune over more tiles; runs reuse the result.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Race the kernels, and time a step against transformers' and in the real trainer."""
-    from flexbert.experiments.bench.suite import run_suite
+    """Autotune the kernels, and time a step beside transformers' and in the real trainer."""
+    from flexbert.experiments.bench import run_bench
 
-    results = run_suite(shape, max_seq_len, documents, full_length, vocab_size, seconds, wide)
+    results = run_bench(shape, max_seq_len, documents, full_length, vocab_size, seconds, wide)
     if as_json:
         print(json.dumps(results))
         return
     print("{device}; torch {torch}; {dtype}; shape {shape}; {documents} documents, {tokens:,} tokens".format(**results))
     rates = (f"{rate / 1e12:.3g} TFLOP/s by {name}" for name, rate in results["matmul_flops_per_second"].items())
     print(f"Matmul ceiling: {', '.join(rates)}")
-    if race := [row for entry in results["race"].items() for row in _race_rows(*entry)]:
-        print_table(["Race", "Candidate", "ms", "Note"], race)
-    kernels = [_kernel_row(name, timing) for name, timing in results["kernels"].items() if name != "score"]
+    candidates = [row for entry in results["race"].items() for row in _candidate_rows(*entry)]
+    if candidates:
+        print_table(["Operation", "Candidate", "ms", "Note"], candidates)
+    kernels = [_kernel_row(name, timing) for name, timing in results["kernels"].items()]
     print_table(["Kernel", "Runs as", "ms", "Reference, ms"], kernels)
     print_table(
         ["Step", "Tokens/s", "Of ceiling", "Peak GB", "First loss"],
@@ -44,8 +45,8 @@ def bench(
     print_table(["Part of a profiled step", "ms", "Share"], parts)
 
 
-def _race_rows(operation: str, results: dict[str, dict[str, Any]]) -> list[list[str]]:
-    """The fastest first. Of our own tiles, only the best few and those that failed."""
+def _candidate_rows(operation: str, results: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """Return a row for each candidate, the fastest first. Triton's slower tile sizes are left out."""
     rows = []
     for place, (name, result) in enumerate(sorted(results.items(), key=lambda entry: entry[1]["seconds"] or math.inf)):
         if result["failure"]:

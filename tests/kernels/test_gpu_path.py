@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 from flexbert import FlexBertForMaskedLM
-from flexbert.experiments.bench.workload import SHAPES
+from flexbert.experiments.workload import SHAPES
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope
 from flexbert.model.compile_check import compiled_fault

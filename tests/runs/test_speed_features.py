@@ -60,7 +60,7 @@ def test_bench_runs_without_composer_or_the_hub():
     options = ["--shape", "tiny", "--max-seq-len", "200", "--documents", "3", "--vocab-size", "99", "--seconds", "0"]
     command = ["env", "HF_HUB_OFFLINE=1", sys.executable, "-c", script, "bench", *options, "--json"]
     results = json.loads(subprocess.check_output(command))
-    assert {"attention", "rope", "add_norm", "glu", "score"} < set(results["kernels"])
+    assert {"attention", "rope", "add_norm", "glu", "cross_entropy_chunk"} < set(results["kernels"])
     trainer = results["trainer"]
     assert trainer["tokens_per_second"] > 0 and {"matrix products", "attention", "add and norm"} < set(trainer["parts"])
     ours, *others = results["steps"].values()

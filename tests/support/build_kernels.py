@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import FIXED_OPTIONS
-from flexbert.experiments.bench.workload import SHAPES
+from flexbert.experiments.workload import SHAPES
 from flexbert.kernels import candidates
 from flexbert.kernels.trials import dropout_error, make_trial
 from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope, stable_adamw

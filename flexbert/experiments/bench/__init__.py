@@ -1,1 +1,0 @@
-"""`flexbert bench`: measuring this device. It needs neither Composer nor the hub."""
