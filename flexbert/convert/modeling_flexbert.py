@@ -242,13 +242,14 @@ class FlexBertModel(FlexBertPreTrainedModel):
         self.post_init()
 
     def encode(self, x: Tensor, real: Tensor, types: Tensor | None) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The last states; and the embeddings' output, then each block's."""
+        """Return the last hidden state, and all of them: the embeddings', then each block's, the last one normed."""
         shape, real = x.shape, real.flatten(0, -2)  # multiple choice has one more dimension
         positions = (real.cumsum(1) - 1).clamp(min=0)  # padding takes no position, wherever it is
         states = [self.embeddings(x.flatten(0, -3), positions, None if types is None else types.flatten(0, -2))]
         for block in self.layers:
             states.append(block(states[-1], positions, real))
-        return self.final_norm(states[-1]).view(shape), tuple(states)
+        states[-1] = self.final_norm(states[-1])
+        return states[-1].view(shape), tuple(states)
 
     def predict(self, hidden: Tensor, real: Tensor) -> dict[str, Any]:
         return {"last_hidden_state": hidden}

@@ -74,6 +74,7 @@ class FlexBertModel(nn.Module):
         """From [tokens] to [tokens, hidden size], or to its `rows` alone.
 
         A list given as `hidden_states` gets the embeddings' output, and then each block's, for all tokens.
+        As in transformers, the last block's is taken after the final norm.
         """
         kernels, packing = self.kernels(), packing.with_spans()
         stream = self.embeddings(input_ids, token_type_ids, packing, kernels)
@@ -98,7 +99,10 @@ class FlexBertModel(nn.Module):
             )
             if hidden_states is not None:
                 hidden_states.append(stream if update is None else stream + update)
-        return self.final_norm(stream, update, kernels)[1]
+        hidden = self.final_norm(stream, update, kernels)[1]
+        if hidden_states is not None:
+            hidden_states[-1] = hidden
+        return hidden
 
     def rope_tables(self, length: int, device: torch.device) -> list[Tensor | None]:
         """One for each layer. They are looked up anew, since a schedule may change the base."""

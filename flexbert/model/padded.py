@@ -20,6 +20,11 @@ class Output:
     hidden_states: tuple[Tensor, ...] | None = None  # the embeddings' output, then each block's, shaped as the input
 
     @property
+    def last_hidden_state(self) -> Tensor | None:
+        """The encoder's output after its final norm. A model with a head needs `output_hidden_states=True`."""
+        return None if self.hidden_states is None else self.hidden_states[-1]
+
+    @property
     def start_logits(self) -> Tensor | None:
         """In question answering, by transformers' name."""
         return None if self.logits is None else self.logits[:, 0]

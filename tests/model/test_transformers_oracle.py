@@ -71,7 +71,7 @@ def test_a_classifier_agrees(tmp_path, pooling):
 def test_the_hidden_states_are_the_embeddings_output_and_then_each_blocks(tmp_path, kind):
     theirs, (batch, _) = save_small_modernbert(tmp_path, kind), padded_batch([20, 3, 9])
     expected, real = [], batch["attention_mask"].bool()
-    for part in (theirs.model.embeddings, *theirs.model.layers):
+    for part in (theirs.model.embeddings, *theirs.model.layers[:-1], theirs.model.final_norm):
         part.register_forward_hook(lambda part, inputs, out: expected.append(out[0] if isinstance(out, tuple) else out))
     logits = theirs(**batch).logits
 
@@ -80,6 +80,8 @@ def test_the_hidden_states_are_the_embeddings_output_and_then_each_blocks(tmp_pa
     assert len(found.hidden_states) == 5 and ours(**batch).hidden_states is None
     for state, right in zip(found.hidden_states, expected, strict=True):
         torch.testing.assert_close(state.cpu(), right * real[..., None], atol=1e-4, rtol=1e-4)
+    right = theirs.model(**{name: value.cpu() for name, value in batch.items()}).last_hidden_state
+    torch.testing.assert_close(found.last_hidden_state.cpu()[real], right[real], atol=1e-4, rtol=1e-4)
     rows = real if logits.ndim == 3 else ...
     torch.testing.assert_close(found.logits.cpu()[rows], logits[rows], atol=1e-4, rtol=1e-4)
 
