@@ -16,13 +16,11 @@ def index(
     target: Annotated[Path, Argument(help="A config, a dataset, or a folder of splits.", metavar="CONFIG|DATASET")],
     overrides: Overrides = None,
     max_seq_len: Annotated[int | None, Option(min=1, help="For a dataset: also sum its lengths at this cut.")] = None,
-    checksums: Annotated[
-        bool, Option("--checksums", help="Read all the data, so that remote reads can be checked.")
-    ] = False,
+    checksums: Annotated[bool, Option(help="Read all the data, so that every later read can be checked.")] = True,
     token_dtype: TokenDtype = None,
     workers: Workers = None,
 ) -> None:
-    """Build the length index ahead of a job, so that no GPU waits for it."""
+    """Build the length index and the checksums ahead of a job, so that no GPU waits for it."""
     from flexbert.config.load import load_config
     from flexbert.data.order.plan import order_of
     from flexbert.data.sources import open_sources
@@ -30,6 +28,7 @@ def index(
     from flexbert.data.storage.dataset import NoStreamingDataset
     from flexbert.data.storage.index import Cut
     from flexbert.data.storage.manifest import find_splits
+    from flexbert.data.storage.remote_shards import RemoteShardFiles
     from flexbert.system.processes import usable_cores
 
     datasets: list[tuple[NoStreamingDataset, Cut | None]] = []
@@ -53,7 +52,7 @@ def index(
     for dataset, cut in datasets:
         if cut:
             dataset.index.block_totals(cut)
-        if checksums:
+        if checksums and not isinstance(dataset.files, RemoteShardFiles):  # that would download all of it
             write_checksums(dataset.files, dataset.index, workers or usable_cores())
         print(f"{dataset.files.origin}: {len(dataset):,} documents, {dataset.index.meta.tokens:,} tokens")
 

@@ -14,7 +14,9 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Workers = Annotated[int | None, Option(min=1, help="Processes to use; one a core by default.")]
 TokenDtype = Annotated[str | None, Option(help="The type of token ids that are stored as bytes, such as uint16.")]
 Columns = Annotated[str | None, Option(help="Names for the columns of a CSV or TSV with no header: text,label.")]
-Encoding = Annotated[str | None, Option(help="The files' encoding, if they are not UTF-8 and have no BOM.")]
+Encoding = Annotated[str | None, Option(help="The files' encoding, if it is not UTF-8.")]
+Quoting = Annotated[str | None, Option(help="csv if quotes enclose the fields of a TSV; none if they are text.")]
+Allow = Annotated[list[str] | None, Option(help="Accept what this check of the data refuses. The error names it.")]
 
 
 def given(**options: Any) -> dict[str, Any]:

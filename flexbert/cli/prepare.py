@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from flexbert.cli.options import Columns, Encoding, Workers, given, is_yaml, split_names
+from flexbert.cli.options import Allow, Columns, Encoding, Quoting, Workers, given, is_yaml, split_names
 from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Inputs = Annotated[
     list[str], Argument(help="Files, folders, globs, URLs, or dataset:NAME:CONFIG:SPLIT.", metavar="INPUT...")
 ]
-Format = Annotated[str | None, Option(help="text, jsonl, csv, tsv, parquet or arrow, if the names do not tell.")]
+Format = Annotated[str | None, Option(help="text, jsonl, csv, tsv, parquet, arrow or fasta, if the names do not tell.")]
 Text = Annotated[str | None, Option(help="The column or key that holds the text; text by default.")]
 TextUnit = Annotated[str | None, Option(help="A document in a text file: a line (default), paragraph or file.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Skip and count records that cannot be read.")]
@@ -40,7 +40,9 @@ def prepare(
     columns: Columns = None,
     text_unit: TextUnit = None,
     encoding: Encoding = None,
+    quoting: Quoting = None,
     skip_bad: SkipBad = False,
+    allow: Allow = None,
     workers: Workers = None,
 ) -> None:
     """Tokenize text into MDS shards. INPUT may also be one recipe: a YAML file of these options."""
@@ -62,7 +64,9 @@ def prepare(
         drop=drop or None,
         drop_duplicates=drop_duplicates,
         min_tokens=min_tokens,
-        **_reading(format, text, columns, text_unit, encoding, skip_bad),
+        allow=allow or None,
+        **given(format=format, text=text, columns=split_names(columns), text_unit=text_unit),
+        **given(encoding=encoding, quoting=quoting, skip_bad=skip_bad),
     )
     is_recipe = len(inputs) == 1 and is_yaml(inputs[0])
     settings = (resolve(read_yaml(Path(inputs[0])), inputs[0]) if is_recipe else {"inputs": inputs}) | flags
@@ -88,6 +92,7 @@ def tokenizer(
     columns: Columns = None,
     text_unit: TextUnit = None,
     encoding: Encoding = None,
+    quoting: Quoting = None,
     skip_bad: SkipBad = False,
 ) -> None:
     """Train a byte-level BPE tokenizer, or extend a tokenizer, and show its tokens per word on each input."""
@@ -98,7 +103,8 @@ def tokenizer(
 
     if extend and nfc:
         raise UserError("An extended tokenizer normalizes text as it did before. Leave out --nfc.")
-    flags = _reading(format, text, columns, text_unit, encoding, skip_bad)
+    flags = given(format=format, text=text, columns=split_names(columns), text_unit=text_unit)
+    flags |= given(encoding=encoding, quoting=quoting, skip_bad=skip_bad)
     sample = TextSample(
         parse(TextInputs, {"inputs": inputs, **flags}, "The command"), max_characters, _weights(weights)
     )
@@ -139,13 +145,6 @@ def _print_tokens_per_word(inputs: list["Input"], new: Any, old: Any) -> None:
     total = sum(each.characters for each in inputs)
     header = ["Input", "Share", "Characters per token", "Tokens per word", *(["Before"] if old else [])]
     print_table(header, ([each.name, f"{each.characters / total:.1%}", *figures(each.excerpt)] for each in inputs))
-
-
-def _reading(
-    format: str | None, text: str | None, columns: str | None, unit: str | None, encoding: str | None, skip_bad: bool
-) -> dict[str, Any]:
-    names = split_names(columns)
-    return given(format=format, text=text, columns=names, text_unit=unit, encoding=encoding, skip_bad=skip_bad)
 
 
 def _array_task() -> tuple[int, int]:

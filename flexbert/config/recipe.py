@@ -15,13 +15,15 @@ class TextInputs(Section):
     format: str | None = None
     """The format of all files, where their names do not tell."""
     text: str = "text"
-    """The column or key that holds the text."""
+    """The column or key that holds the text, or its token ids. Without a `text`, `input_ids` is read."""
     columns: list[str] | None = None
     """The column names of CSV or TSV files that have no header row."""
     text_unit: Literal["line", "paragraph", "file"] = "line"
     """What makes one document in a text file."""
     encoding: str | None = None
-    """The encoding of files that are not UTF-8 and have no byte order mark."""
+    """The encoding of files that are not UTF-8."""
+    quoting: Literal["csv", "none"] | None = None
+    """`csv`: quotation marks enclose fields. `none`: they are text. Needed only for a TSV that fits both readings."""
     skip_bad: bool = False
     """Skip and count records that cannot be read, instead of stopping."""
 
@@ -55,3 +57,5 @@ class Recipe(TextInputs):
     """Keep only the first copy of each text."""
     min_tokens: PositiveInt | None = None
     """Drop texts with fewer tokens, not counting the special ones."""
+    allow: list[Literal["unknown_tokens", "numbers"]] = Field(default_factory=list)
+    """Checks to turn off. `unknown_tokens` accepts text that the tokenizer lacks; `numbers`, texts of digits."""

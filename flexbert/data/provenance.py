@@ -63,7 +63,8 @@ def stored_identity(files: ShardFiles) -> str | None:
     with suppress(FileNotFoundError):
         return (files.folder / FILE_NAME).read_text("utf-8", "replace")
     with suppress(FileNotFoundError):
-        if (files.folder.parent / SUMMARY_NAME).exists() and files.folder.name in ("train", "validation"):
+        is_of_text = "tokenized_texts" not in (files.folder.parent / SUMMARY_NAME).read_text()
+        if is_of_text and files.folder.name in ("train", "validation"):
             return _identity_in(files.folder.parent / "tokenizer" / "tokenizer.json")
     return None
 

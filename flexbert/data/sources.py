@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from flexbert.config.data import DatasetConfig, LoaderConfig, Location
 from flexbert.config.recipe import Recipe
+from flexbert.data.checks import RefusedData
 from flexbert.data.hashing import digest_of
 from flexbert.data.prepare.job import SUMMARY_NAME, Job
 from flexbert.data.records.inputs import shard_inputs
@@ -57,7 +58,7 @@ def open_sources(
             found = list(each(lambda name: _open_files(locations[name], config), names))
         for name, files in zip(names, found, strict=True):
             if tokenizer and not files.layout(0).token_column and "text" in files.layout(0).names:
-                files = ShardFiles(_tokenized(files, tokenizer(), workers or usable_cores()))
+                files = ShardFiles(_tokenized(files, tokenizer(), workers or usable_cores(), config.check_tokenizer))
             sources[name] = NoStreamingDataset(files, workers, locations[name].token_dtype)
             activity.ticks += 1
 
@@ -86,7 +87,7 @@ def _open_files(location: Location, dataset: DatasetConfig) -> ShardFiles:
     return RemoteShardFiles(remote, folder, dataset.cache_limit, whole_shards=bool(location.validate_hash))
 
 
-def _tokenized(files: ShardFiles, tokenizer: Tokenizer, workers: int) -> Path:
+def _tokenized(files: ShardFiles, tokenizer: Tokenizer, workers: int, checks: bool) -> Path:
     """Text is tokenized once for each tokenizer, by the first process to come."""
     some = range(0, len(files.shards), 1 + len(files.shards) // 16)
     probes = [files.probe(number).hex() for number in some] if files.is_plain else []
@@ -95,6 +96,14 @@ def _tokenized(files: ShardFiles, tokenizer: Tokenizer, workers: int) -> Path:
     if not (out := next((home for home in homes if (home / SUMMARY_NAME).exists()), None)):
         out = next(filter(is_writable, homes), homes[-1])
         with phase(f"Tokenizing {files.origin} once, into {out}"), locked(out / ".first-come.lock"):
-            recipe = Recipe(inputs=[files.origin], tokenizer=tokenizer.name_or_path, out=str(out), validation=0)
-            Job(recipe, tokenizer, shard_inputs(files.origin, files)).run(workers)
+            allow: Any = ["numbers"] if checks else ["numbers", "unknown_tokens"]
+            recipe = Recipe(
+                inputs=[files.origin], tokenizer=tokenizer.name_or_path, out=str(out), validation=0, allow=allow
+            )
+            try:
+                Job(recipe, tokenizer, shard_inputs(files.origin, files)).run(workers)
+            except RefusedData as error:
+                raise UserError(
+                    f"{error.problem} If this is meant, set the dataset's check_tokenizer: false."
+                ) from None
     return out / "train"

@@ -1,5 +1,7 @@
 """Every reader of a shard or a model checks it, and no check destroys its evidence."""
 
+import hashlib
+import json
 import os
 import random
 import resource
@@ -17,10 +19,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 import flexbert
 from flexbert.data.prepare import long_texts
-from flexbert.data.storage import mds, shards
+from flexbert.data.storage import checksums, mds, shards
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.errors import UserError
 from tests.data.test_identity import QUICK, prepare, train
+from tests.support.jobs import wait_until
 from tests.support.project import command, contents_of
 
 SHARD = Path("prepared/train/shard.00000.00000.mds")
@@ -65,6 +68,35 @@ def test_verify_claims_no_more_than_it_can_know_of_data_without_checksums(projec
     flip(Path("data/train/shard.00000.mds"), -4)
     for _ in range(2):
         assert "has changed since it was indexed" in command("inspect", "data/train", "--verify", code=2)
+
+
+def test_index_writes_checksums_by_default(project):
+    command("index", "data/train")
+    flip(Path("data/train/shard.00000.mds"), -2, keeps_time=True)
+    with pytest.raises(UserError, match="fails its checksum"):
+        list(NoStreamingDataset(Path("data/train")))
+
+
+@pytest.mark.parametrize("patience", [20, 0])
+def test_a_large_dataset_with_only_mds_hashes_is_checked_once_beside_the_reads(project, monkeypatch, patience):
+    monkeypatch.setattr(checksums, "_BYTES_READ_UNASKED", 0)
+    monkeypatch.setattr(checksums, "_PATIENCE", patience)
+    folder = Path("data/train")
+    manifest = json.loads((folder / "index.json").read_text())
+    for blob in (shard["raw_data"] for shard in manifest["shards"]):
+        blob["hashes"] = {"sha1": hashlib.sha1((folder / blob["basename"]).read_bytes()).hexdigest()}
+    (folder / "index.json").write_text(json.dumps(manifest))
+    flip(folder / "shard.00000.mds", -4)
+    dataset = NoStreamingDataset(folder)
+    with pytest.raises(UserError, match=r"shard.00000.mds is damaged \(it fails its sha1"):
+        wait_until(lambda: dataset[0] is None, "the check")
+
+    flip(folder / "shard.00000.mds", -4)
+    NoStreamingDataset(folder)[0]
+    wait_until(lambda: list(folder.glob("flexbert-index/checked-*/0-*")), "the check")
+    monkeypatch.setattr(checksums, "_PATIENCE", 1000)
+    monkeypatch.setattr(checksums.PageChecksums, "load", None)
+    assert NoStreamingDataset(folder)[0].tolist() == project.documents[0].tolist()
 
 
 def test_a_shard_that_is_truncated_while_it_is_mapped_is_named(project):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import multiprocessing
 import os
@@ -222,3 +223,69 @@ def test_a_condition_that_cannot_be_meant_is_refused(project, condition, phrase)
     assert phrase in command(*PREPARE, "a.jsonl", "--out", "out", "--keep", condition, code=2)
     command(*PREPARE, "a.jsonl", "--out", "out")
     assert "other keep" in command(*PREPARE, "a.jsonl", "--out", "out", "--keep", "lang=en", code=2)
+
+
+def test_a_condition_on_a_list_looks_at_each_item(project):
+    import pandas
+
+    table = pandas.DataFrame({"text": ["w5", "w6", "w7", "w8"], "flags": [None, ["tiny", "noisy"], ["noisy"], []]})
+    table.to_json("a.jsonl", orient="records", lines=True)
+    table.to_csv("a.csv")
+    cases = {"--drop flags=tiny": [5, 7, 8], "--keep flags!=noisy": [5, 8], "--keep flags=": [5, 8]}
+    for name in ("a.jsonl", "a.csv"):
+        for number, (options, expected) in enumerate(cases.items()):
+            command(*PREPARE, name, "--out", f"{name}{number}", "--validation", 0, *options.split())
+            assert [ids[1] for ids in documents_in(project.folder / f"{name}{number}/train")] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "check"),
+    [("w5 W6 W7\n", "unknown_tokens"), ("w5 " * 50 + "\nacgt\n", "unknown_tokens"), ("1 2", "numbers")],
+)
+def test_texts_that_teach_nothing_are_refused_unless_allowed(project, text, check):
+    (project.folder / "a.txt").write_text(text)
+    assert f"--allow {check}" in command(*PREPARE, "a.txt", "--out", "out", code=2)
+    command(*PREPARE, "a.txt", "--out", "out", "--allow", "unknown_tokens", "--allow", check)
+
+
+def test_token_ids_are_stored_as_they_are_without_their_padding(project):
+    import datasets
+
+    table = {
+        "input_ids": [[2, 5, 6, 7, 3], [2, 8, 3, 0, 0], [9, 9]],
+        "attention_mask": [[1] * 5, [1, 1, 1, 0, 0], [1, 1]],
+    }
+    datasets.Dataset.from_dict(table).save_to_disk("ids")
+    command(*PREPARE, "ids", "--out", "out", "--max-seq-len", 4, "--validation", 0)
+    assert documents_in(project.folder / "out/train") == [[2, 5, 6, 3], [2, 7, 3], [2, 8, 3], [9, 9]]
+    (project.folder / "a.jsonl").write_text('{"input_ids": [2, 50000, 3]}')
+    assert "the --tokenizer that made them" in command(*PREPARE, "a.jsonl", "--out", "other", code=2)
+
+
+def test_a_long_text_is_split_between_words_unless_an_earlier_release_began_the_dataset(project, monkeypatch):
+    command("tokenizer", ROOT / "LICENSE", "--format", "text", "--vocab-size", 400, "--out", "mine")
+    (project.folder / "a.txt").write_text(text := " ".join((ROOT / "LICENSE").read_text().split()[20:400]))
+    arguments = ["prepare", "a.txt", "--tokenizer", "mine", "--max-seq-len", 40, "--validation", 0, "--workers", 1]
+    command(*arguments, "--out", "new")
+    documents = documents_in(project.folder / "new/train")
+    pieces = load_tokenizer("mine").batch_decode(documents, skip_special_tokens=True)
+    assert [word for piece in pieces for word in piece.split()] == text.split() and max(map(len, documents)) == 40
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(job, "FORMAT_VERSION", 1)
+        earlier.setattr(
+            job.Job, "_do_part", lambda self, *_: job.write_json(self.progress / "part0.json", self._state(0))
+        )
+        command(*arguments, "--out", "old")
+    command(*arguments, "--out", "old")
+    assert {len(each) for each in documents_in(project.folder / "old/train")[:-1]} == {40}
+
+
+def test_a_remote_input_is_downloaded_once(project, monkeypatch):
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    MemoryFileSystem().pipe("/corpus/a.tsv.gz", gzip.compress(b'text\tid\n"w5\nw6"\t1\nw7\t2\nw7\t3\n'))
+    opened, real = [], MemoryFileSystem._open
+    monkeypatch.setattr(MemoryFileSystem, "_open", lambda *given, **keys: opened.append(1) or real(*given, **keys))
+    command(*PREPARE, "memory://corpus", "--out", "out", "--drop-duplicates", "--validation", 0)
+    assert documents_in(project.folder / "out/train") == [[2, 5, 6, 3], [2, 7, 3]] and len(opened) == 1

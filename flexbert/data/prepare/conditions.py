@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flexbert.data.cells import as_list
 from flexbert.data.records import BadRecord, Record
 from flexbert.errors import UserError
 
@@ -32,12 +33,20 @@ class Condition:
         return self.column, self.column.split(".")[0]
 
     def holds(self, record: Record) -> bool:
+        """Return whether the record meets the condition. A list does if any item does; for `!=`, if all do."""
         found = self._value_in(record)
+        items = as_list(found)
+        if items is None or (isinstance(found, str) and _comparable(found) in self.values):
+            items = [found]
+        verdicts = [self._matches(record, item) for item in items or [None]]
+        return any(verdicts) != (self.sign == "!=")
+
+    def _matches(self, record: Record, found: Any) -> bool:
         if isinstance(found, list | dict | bytes):
             raise BadRecord(record.place, f"The column '{self.column}' holds {found!r:.40}, which is not one value.")
         value = _comparable(found)
         if self.sign not in _ORDERS:
-            return (value in self.values) != (self.sign == "!=")
+            return value in self.values
         if value and isinstance(value, str):
             raise BadRecord(record.place, f"The column '{self.column}' holds {found!r:.40}, which is not a number.")
         return value != "" and _ORDERS[self.sign](value, self.values[0])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flexbert.data.prepare.texts import Dropped, Text
+from flexbert.data.prepare.texts import Dropped, Text, bytes_of
 from flexbert.errors import UserError
 from flexbert.system.files import atomic_write, write_json
 from flexbert.system.locks import locked
@@ -38,8 +38,8 @@ class Duplicates:
                     digests, places = bytearray(), []
                     for place, text in enumerate(islice(texts, RUN_RECORDS)):
                         hashing.advance()
-                        if isinstance(text, str):
-                            digests += hashlib.blake2b(text.encode(), digest_size=16).digest()
+                        if not isinstance(text, Dropped):
+                            digests += hashlib.blake2b(bytes_of(text), digest_size=16).digest()
                             places.append(place)
                     table = np.vstack([np.frombuffer(digests, "<u8").reshape(-1, 2).T, np.array(places, np.uint64)])
                     order, repeats = _sort(table)

@@ -3,13 +3,17 @@
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from flexbert.config.recipe import Recipe
+from flexbert.data.checks import count_text, unknown_id
+from flexbert.data.masking import Words
 from flexbert.data.prepare.long_texts import PIECE, encode_in_pieces
-from flexbert.data.prepare.texts import Dropped, Text
+from flexbert.data.prepare.texts import Dropped, Text, bytes_of
 from flexbert.data.storage.mds_writer import encode_sample, narrowest_dtype
 from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends, warn_of_unused_special_tokens
 from flexbert.errors import UserError
@@ -23,47 +27,77 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
+    """Tokenizes a batch of texts, splits the long ones, and counts what it sees."""
+
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
         self.recipe = recipe
         self.backend = fast_backend(tokenizer)
+        self.vocabulary_size = len(tokenizer)
+        self.unknown_id = unknown_id(self.backend)
         self.dtype = narrowest_dtype(len(tokenizer))
         self.prefix, self.suffix = (np.array(ids, self.dtype) for ids in special_ends(self.backend))
         warn_of_unused_special_tokens(tokenizer, "the documents")
-        self.room = recipe.max_seq_len and recipe.max_seq_len - len(self.prefix) - len(self.suffix)
-        if self.room is not None and self.room < 1:
+        if recipe.max_seq_len and recipe.max_seq_len <= len(self.prefix) + len(self.suffix):
             raise UserError(f"max_seq_len is {recipe.max_seq_len}, which the special tokens alone fill. Raise it.")
+        self.words: Words | None = None
+        if recipe.max_seq_len and recipe.long_documents == "split":
+            with suppress(UserError):  # a tokenizer with no decoder has no words to keep whole
+                self.words = Words.of(self.backend)
 
     def __call__(self, texts: list[Text]) -> Encoded:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core
         result = Encoded({split: [] for split in SPLITS}, Counter(records=len(texts)))
         result.counts.update(text.reason for text in texts if isinstance(text, Dropped))
-        usable = [text for text in texts if isinstance(text, str)]
-        encodings = self.backend.encode_batch_fast(
-            [text * (len(text) <= PIECE) for text in usable], add_special_tokens=False
-        )
-        for text, encoding in zip(usable, encodings, strict=True):
-            ids = (
-                np.array(encoding.ids, self.dtype)
-                if len(text) <= PIECE
-                else encode_in_pieces(self.backend, text, self.dtype)
-            )
+        usable = [text for text in texts if not isinstance(text, Dropped)]
+        short = [text if isinstance(text, str) and len(text) <= PIECE else "" for text in usable]
+        for text, encoding in zip(usable, self.backend.encode_batch_fast(short, add_special_tokens=False), strict=True):
+            prefix, suffix = self.prefix, self.suffix
+            if not isinstance(text, str):
+                prefix, ids, suffix = self._without_frame(text)
+                result.counts["tokenized_texts"] += 1
+            elif len(text) > PIECE:
+                ids = encode_in_pieces(self.backend, text, self.dtype)
+            else:
+                ids = np.array(encoding.ids, self.dtype)
             if len(ids) < (self.recipe.min_tokens or 1):
                 result.counts["short" if len(ids) else "empty"] += 1
                 continue
             split = self._split_of(text)
-            room = self.room or len(ids)
+            room = self.recipe.max_seq_len - len(prefix) - len(suffix) if self.recipe.max_seq_len else len(ids)
             kept = ids[:room] if self.recipe.long_documents == "cut" else ids
-            for start in range(0, len(kept), room):
-                piece = np.concatenate([self.prefix, kept[start : start + room], self.suffix])
-                result.samples[split].append(encode_sample(piece))
-                result.counts[f"{split}_tokens"] += len(piece)
-            result.counts["texts"] += 1
-            result.counts["text_tokens"] += len(ids)
+            for piece in self._pieces(kept, room):
+                sample = np.concatenate([prefix, piece, suffix])
+                result.samples[split].append(encode_sample(sample))
+                result.counts[f"{split}_tokens"] += len(sample)
             result.counts["kept_tokens"] += len(kept)
+            count_text(result.counts, text, ids, self.unknown_id)
         result.counts.update({f"{split}_documents": len(samples) for split, samples in result.samples.items()})
         return result
 
-    def _split_of(self, text: str) -> str:
-        """By content, so that a text keeps its side when the corpus grows, and its copies are on that side too."""
-        draw = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+    def _without_frame(self, ids: np.ndarray) -> list[np.ndarray]:
+        """Split ids that were tokenized elsewhere into the special tokens around them, if any, and the rest."""
+        if len(ids) and not 0 <= ids.min() <= ids.max() < self.vocabulary_size:
+            raise UserError(
+                f"The inputs hold token ids from {ids.min()} to {ids.max()}, and {self.recipe.tokenizer} has "
+                f"{self.vocabulary_size:,} tokens. Pass the --tokenizer that made them."
+            )
+        parts = np.split(ids.astype(self.dtype), [len(self.prefix), max(len(self.prefix), len(ids) - len(self.suffix))])
+        if np.array_equal(parts[0], self.prefix) and np.array_equal(parts[2], self.suffix):
+            return parts
+        return [self.prefix[:0], ids.astype(self.dtype), self.suffix[:0]]
+
+    def _pieces(self, ids: np.ndarray, room: int) -> Iterator[np.ndarray]:
+        """Split `ids` into pieces of at most `room`, between words unless that would leave a piece half empty."""
+        while len(ids) > room:
+            end = room
+            if self.words:
+                last_word = self.words.starts(ids[: room + 1], np.arange(room + 1))[-1]
+                end = last_word if 2 * last_word >= room else room
+            yield ids[:end]
+            ids = ids[end:]
+        yield ids
+
+    def _split_of(self, text: str | np.ndarray) -> str:
+        """Choose by content, so that a text and all its copies stay on one side when the corpus grows."""
+        draw = int.from_bytes(hashlib.blake2b(bytes_of(text), digest_size=8).digest(), "little")
         return "validation" if draw < self.recipe.validation * 2**64 else "train"

@@ -10,13 +10,14 @@ import shlex
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from flexbert.config.recipe import Recipe
 from flexbert.data import identity
+from flexbert.data.checks import check_texts
 from flexbert.data.hashing import digest_of
 from flexbert.data.identity import Identity, backend_of, encode_alike
 from flexbert.data.prepare.conditions import Condition
@@ -34,15 +35,17 @@ from flexbert.errors import FlexBertError, UserError, check_format
 from flexbert.system.files import remove_partial_files, write_files, write_json
 from flexbert.system.locks import locked
 from flexbert.system.processes import ordered_map
-from flexbert.system.progress import phase
+from flexbert.system.progress import activity, phase
+from flexbert.system.remote import filesystem_of, is_url
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 split long texts in mid-word
 SUMMARY_NAME = "prepared.json"
 PROGRESS_NAME = ".progress"
 _BATCH_CHARACTERS = 1 << 18
-_FILTER_KEYS = ("keep", "drop", "drop_duplicates", "min_tokens")
+_FEWEST_TEXTS_CHECKED = 100  # in a part that is not the only one
+_LATER_KEYS = ("keep", "drop", "drop_duplicates", "min_tokens", "quoting")  # stored only if they are set
 
 
 class Job:
@@ -59,11 +62,11 @@ class Job:
         self.parts = list(_group(files, 4 * self.shard_bytes))
         self.filters = [Filter(key, Condition(text)) for key in ("keep", "drop") for text in getattr(recipe, key)]
         self.duplicates = Duplicates(self.progress, len(self.parts)) if recipe.drop_duplicates else None
-        unused = {key for key in _FILTER_KEYS if not getattr(recipe, key)}  # version 0.1.0 stored none of them
+        unused = {key for key in _LATER_KEYS if not getattr(recipe, key)}
         self.settings = {
-            **recipe.model_dump(mode="json", exclude={"out", "inputs", "tokenizer", "skip_bad", *unused}),
+            **recipe.model_dump(mode="json", exclude={"out", "inputs", "tokenizer", "skip_bad", "allow", *unused}),
             "tokenizer": digest_of(self.tokenizer_files["tokenizer.json"]),
-            "inputs": digest_of([(Path(file.url).name, *astuple(file)[1:]) for file in files]),
+            "inputs": digest_of([(Path(file.url).name, file.format, file.size, file.shard) for file in files]),
             "format_version": FORMAT_VERSION,
         }
 
@@ -119,11 +122,13 @@ class Job:
 
     def _check_same(self, stored: dict[str, Any], tokenizer: Path) -> None:
         check_format(str(self.out), stored["format_version"], FORMAT_VERSION)
+        if stored["format_version"] == 1:  # a dataset is finished in the way that it was begun
+            self.settings["format_version"], self.encoder.words = 1, None
         if stored["tokenizer"] != self.settings["tokenizer"] and (path := tokenizer / "tokenizer.json").exists():
             earlier = backend_of({path.name: path.read_text("utf-8", "replace")}, self.out)
             stored |= {"tokenizer": self.settings["tokenizer"]} if encode_alike(earlier, self.encoder.backend) else {}
         if changed := [
-            key for key in dict.fromkeys([*stored, *_FILTER_KEYS]) if self.settings.get(key) != stored.get(key)
+            key for key in dict.fromkeys([*stored, *_LATER_KEYS]) if self.settings.get(key) != stored.get(key)
         ]:
             raise UserError(
                 f"{self.out} holds data prepared with other {', '.join(changed)}. Choose another --out, or delete it."
@@ -157,7 +162,7 @@ class Job:
     def _check_contents(self, part: int, contents: list[list[str]] | None) -> None:
         """An input is read again only if it has been written to since."""
         for file, (version, digest) in zip(self.parts[part], contents or [], strict=False):
-            if file.version() != version and content_digest([file]) != digest:
+            if _version(file) != version and content_digest([file]) != digest:
                 raise UserError(
                     f"{file.url} has changed since it went into {self.out}. Choose another --out, or delete it."
                 )
@@ -169,7 +174,18 @@ class Job:
         duplicates.compare()
 
     def _texts(self, part: int) -> Iterator[Text]:
-        return read_texts(self.parts[part], self.recipe, self.filters)
+        return read_texts(self._local_files(part), self.recipe, self.filters, takes_ids=True)
+
+    def _local_files(self, part: int) -> list[InputFile]:
+        """Return a part's files. A remote one is downloaded once, and kept until the part is done."""
+        files = []
+        for number, file in enumerate(self.parts[part]):
+            if is_url(file.url) and not file.url.startswith("file://") and file.format not in ("mds", "dataset"):
+                copy = self.progress / f"downloads{part}" / f"{number}-{_version(file)}"
+                _download(file.url, copy)
+                file = replace(file, local_copy=str(copy))
+            files.append(file)
+        return files
 
     def _state(self, part: int) -> dict[str, Any]:
         path = self.progress / f"part{part}.json"
@@ -182,9 +198,8 @@ class Job:
             if state["done"]:
                 return
             with phase(f"Reading part {part + 1} of {len(self.parts)}"):
-                contents = state.get("contents") or [
-                    [file.version(), content_digest([file])] for file in self.parts[part]
-                ]
+                files = self._local_files(part)
+                contents = state.get("contents") or [[_version(file), content_digest([file])] for file in files]
             counts = Counter(state["counts"])
             writers = {
                 split: ShardWriter(self.out / split, self.encoder.dtype, self.shard_bytes, f"shard.{part:05d}")
@@ -194,6 +209,10 @@ class Job:
                 writers[split].entries = entries
 
             def commit(done: bool) -> None:
+                is_first = not (self.progress / f"part{part}.json").exists()
+                if (is_first or done) and (len(self.parts) == 1 or counts["texts"] >= _FEWEST_TEXTS_CHECKED):
+                    others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+                    check_texts(counts, files[0].url + others, self.recipe.allow)
                 for writer in writers.values():
                     writer.flush()
                 shards = {split: writer.entries for split, writer in writers.items()}
@@ -215,6 +234,7 @@ class Job:
                     if writers["train"].bytes_since_flush > 0.95 * self.shard_bytes:
                         commit(done=False)
                 commit(done=True)
+            shutil.rmtree(self.progress / f"downloads{part}", ignore_errors=True)
 
     def _finish(self, workers: int) -> dict[str, int] | None:
         states = [self._state(part) for part in range(len(self.parts))]
@@ -232,15 +252,46 @@ class Job:
         for split in SPLITS:  # train comes last, as it is what makes the dataset usable
             if entries := [entry for state in states for entry in state["shards"][split]]:
                 remove_partial_files(self.out / split)
-                write_files(self.out / split, {identity.FILE_NAME: Identity.of(self.encoder.backend).to_json()})
+                if not counts["tokenized_texts"]:  # nothing proves which tokenizer made those
+                    write_files(self.out / split, {identity.FILE_NAME: Identity.of(self.encoder.backend).to_json()})
                 write_index(self.out / split, entries)
                 dataset = NoStreamingDataset(self.out / split, workers)
                 write_checksums(dataset.files, dataset.index, workers)
+        first = dataset[0][:40].tolist()
+        log.info(f"The first document reads: {self.encoder.backend.decode(first, skip_special_tokens=False)!r}")
         contents = [state.get("contents") for state in states]
         write_json(self.out / SUMMARY_NAME, {"settings": self.settings, "counts": counts, "contents": contents})
         shutil.rmtree(self.progress)
         remove_partial_files(self.out)
         return counts
+
+
+def _version(file: InputFile) -> str:
+    """Return a digest that changes when the file is written again."""
+    if file.format in ("mds", "dataset"):
+        return ""
+    filesystem, path = filesystem_of(file.url)
+    with file.explaining_errors():
+        details = filesystem.info(path)
+    return digest_of([str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")])
+
+
+def _download(url: str, to: Path) -> None:
+    """Download a file, unless this or another task has already."""
+    from fsspec.callbacks import Callback
+
+    def tick(*_: Any, **__: Any) -> None:
+        activity.ticks += 1
+
+    to.parent.mkdir(exist_ok=True)
+    with locked(to.with_suffix(".lock")):
+        if not to.exists():
+            filesystem, path = filesystem_of(url)
+            try:
+                filesystem.get_file(path, str(to.with_suffix(".partial")), callback=Callback(hooks={"progress": tick}))
+            except Exception as error:  # each store's library has errors of its own
+                raise FlexBertError(f"Cannot download {url} ({error!r}). Run this again.") from None
+            to.with_suffix(".partial").replace(to)
 
 
 def _group(files: list[InputFile], part_bytes: int) -> Iterator[list[InputFile]]:

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
+
+import numpy as np
 
 from flexbert.config.recipe import TextInputs
 from flexbert.data.prepare.conditions import Condition
@@ -32,19 +35,36 @@ class Filter(NamedTuple):
         return f"{self.action} {self.condition.text}"
 
 
-Text = str | Dropped
+Text = str | np.ndarray | Dropped  # an array holds token ids
 BAD = Dropped("bad")
 
 
-def read_texts(files: Iterable[InputFile], settings: TextInputs, filters: Sequence[Filter] = ()) -> Iterator[Text]:
-    """One for each record."""
-    columns = tuple({name: None for each in filters for name in each.condition.columns})
-    options = ReadOptions((settings.text,), columns, settings.columns, settings.encoding, text_unit=settings.text_unit)
+def read_texts(
+    files: Iterable[InputFile], settings: TextInputs, filters: Sequence[Filter] = (), takes_ids: bool = False
+) -> Iterator[Text]:
+    """Yield one item for each record: its text, or why it is left out.
+
+    Args:
+        files: What to read.
+        settings: How to read it.
+        filters: The conditions that decide which records are left out.
+        takes_ids: Whether a record may hold token ids in place of text.
+    """
+    options = ReadOptions(
+        wanted=(settings.text,),
+        optional=(*(name for each in filters for name in each.condition.columns), *["attention_mask"] * takes_ids),
+        header=settings.columns,
+        encoding=settings.encoding,
+        format=settings.format,
+        text_unit=settings.text_unit,
+        quoting=settings.quoting,
+        text_fallback="input_ids" if takes_ids else None,
+    )
     skipped = 0
     for file in files:
         for record in read_records(file, options):
             try:
-                yield _text_of(record, settings.text, filters)
+                yield _text_of(record, settings.text, filters, takes_ids)
             except BadRecord as problem:
                 if not settings.skip_bad:
                     raise UserError(f"{problem} To skip and count such records, pass --skip-bad.") from None
@@ -53,27 +73,34 @@ def read_texts(files: Iterable[InputFile], settings: TextInputs, filters: Sequen
                 yield BAD
 
 
-def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter]) -> Text:
+def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter], takes_ids: bool) -> Text:
     if isinstance(record, BadRecord):
         raise record
     for each in filters:
         if each.condition.holds(record) == (each.action == "drop"):
             return Dropped(str(each))
     text = record.values[column]
+    if takes_ids and isinstance(text, list) and set(map(type, text)) <= {int}:
+        mask = record.values.get("attention_mask") or [1] * len(text)
+        return np.array(list(compress(text, mask)), np.int64)
     if not isinstance(text, str):
         raise BadRecord(record.place, f"The column '{column}' holds {text!r:.40}, which is not text.")
     if len(text) > MAX_RECORD_CHARACTERS:
         raise too_long(record.place)
-    if not (text.isascii() or is_unicode(text)):
+    if not is_unicode(text):
         raise BadRecord(record.place, "The text holds half of a surrogate pair, which is not Unicode.")
     return text if text and not text.isspace() else Dropped("empty")
+
+
+def bytes_of(text: str | np.ndarray) -> bytes:
+    return text.encode() if isinstance(text, str) else text.tobytes()
 
 
 def in_batches(texts: Iterable[Text], characters: int) -> Iterator[list[Text]]:
     batch, size = [], 0
     for text in texts:
         batch.append(text)
-        size += 16 + (len(text) if isinstance(text, str) else 0)
+        size += 16 + (0 if isinstance(text, Dropped) else len(text))
         if size >= characters:
             yield batch
             batch, size = [], 0

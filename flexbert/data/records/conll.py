@@ -1,4 +1,4 @@
-"""CoNLL: a word and its tags on each line, and a blank line between sentences. CoNLL-U has ten columns."""
+"""Read CoNLL: a word and its tags on each line, and a blank line between sentences. CoNLL-U has ten columns."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,33 +9,34 @@ from flexbert.data.records.lines import numbered_lines
 from flexbert.data.records.record import BadRecord, ReadOptions, Record, missing_column, select
 
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+# A document's start; a comment; the span of a word that CoNLL-U splits. "#" and "# O" are words with their tags.
 _NOT_A_WORD = re.compile(r"-DOCSTART-|# [^\t]*=|# (newdoc|newpar|id)\b|\d+[-.]\d+(\t[^\t]*){9}$")
-_SNIFFED_LINES = 500
 
 Sentence = list[tuple[int, list[str]]]  # each word's line number and fields
 
 
 def read_conll(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
-    """A record is a sentence, with a list for each column."""
+    """Yield a record for each sentence, with a list for each column."""
     names = list(options.header or [])
     for number, sentence in enumerate(_sentences(file, options)):
         if number == 0 and not missing_column(sentence[0][1], options):
             names = names or sentence[0][1]
-            if not (sentence := sentence[1:]):
-                continue
+            sentence = sentence[1:]
+        if not sentence:
+            continue
         place = f"{file.url}, line {sentence[0][0]}"
-        names = names or _usual_names(place, sentence, options.wanted)
-        if odd := [(line, fields) for line, fields in sentence if len(fields) != len(names)]:
+        names = names or _usual_names(place, _first_sentences(file, options), options.wanted)
+        odd = [(line, fields) for line, fields in sentence if len(fields) != len(names)]
+        if odd:
             problem = f"This line has {len(odd[0][1])} fields, and the file {len(names)} columns. Give each word all."
             yield BadRecord(f"{file.url}, line {odd[0][0]}", problem)
         else:
-            columns = {name: [fields[at] for _, fields in sentence] for at, name in enumerate(names)}
-            yield select(place, columns, options)
+            yield select(place, {name: [row[at] for _, row in sentence] for at, name in enumerate(names)}, options)
 
 
 def first_tags(file: InputFile, options: ReadOptions) -> list[str]:
-    """The last column of the first lines, if the file is laid out like CoNLL whatever its name says."""
-    sentences = list(_sentences(file, options, _SNIFFED_LINES))
+    """Return the last column of the first sentences if the file is laid out like CoNLL, whatever its name says."""
+    sentences = _first_sentences(file, options)
     rows = [fields for sentence in sentences for _, fields in sentence]
     is_table = len({len(fields) for fields in rows}) == 1 and len(rows[0]) > 1
     if not is_table or not 1 < len(sentences) < len(rows) - 1:
@@ -43,27 +44,48 @@ def first_tags(file: InputFile, options: ReadOptions) -> list[str]:
     return [] if any(re.search(r"\s|^\[['\"]", fields[0]) for fields in rows) else [fields[-1] for fields in rows]
 
 
-def _sentences(file: InputFile, options: ReadOptions, most_lines: int | None = None) -> Iterator[Sentence]:
-    def split(line: str | BadRecord) -> list[str]:
-        if isinstance(line, BadRecord):
-            raise line
-        line = line.strip(" \t\n")
-        return [field.strip(" ") for field in re.split("\t" if "\t" in line else " +", line)] if line else []
+def _first_sentences(file: InputFile, options: ReadOptions) -> list[Sentence]:
+    return list(_sentences(file, options, most_lines=500))
 
+
+def _sentences(file: InputFile, options: ReadOptions, most_lines: int | None = None) -> Iterator[Sentence]:
     with file.open_text(options.encoding) as text:
         lines = islice(numbered_lines(file, text), most_lines)
-        words = ((number, split(line)) for number, line in lines if not _NOT_A_WORD.match(str(line)))
-        yield from (list(run) for is_sentence, run in groupby(words, lambda word: bool(word[1])) if is_sentence)
+        for _, run in groupby(lines, lambda entry: not str(entry[1]).strip()):
+            rows = []
+            for number, line in run:
+                if isinstance(line, BadRecord):
+                    raise line
+                line = line.rstrip(" \t\n")
+                if line.strip() and not _NOT_A_WORD.match(line):
+                    fields = line.split("\t") if "\t" in line else re.split(" +", line.lstrip(" "))
+                    rows.append((number, [field.strip(" ") for field in fields]))
+            words = [fields for _, fields in rows if not fields[0].startswith("#")]
+            if _counts(words) or not (words or all(len(fields) == 2 for _, fields in rows)):
+                rows = [row for row in rows if not row[1][0].startswith("#")]  # no word comes first, so it is a comment
+            while words and rows[0][1][0] == "#" and len(rows[0][1]) != len(words[0]):
+                del rows[0]
+            if rows:
+                yield rows
 
 
-def _usual_names(place: str, sentence: Sentence, wanted: Sequence[str]) -> list[str]:
-    """The word comes first and the tag last, but for CoNLL-U."""
-    width = len(sentence[0][1])
+def _counts(rows: list[list[str]]) -> bool:
+    """Return whether the first of three or more columns counts up by one."""
+    if not rows or len(rows[0]) < 3 or not rows[0][0].isdecimal():
+        return False
+    return all(fields[0] == str(number) for number, fields in enumerate(rows, start=int(rows[0][0])))
+
+
+def _usual_names(place: str, sentences: list[Sentence], wanted: Sequence[str]) -> list[str]:
+    """Return the columns' names: the word comes first, or after its number, and the tag last."""
+    width = len(sentences[0][0][1])
     text, label = [*wanted, "label"][:2]
-    if [fields[0] for _, fields in sentence] != [str(number + 1) for number in range(len(sentence))] or width < 3:
+    if not all(_counts([fields for _, fields in sentence]) for sentence in sentences):
         return [text, *(f"column{number}" for number in range(2, width)), label][:width]
     if width == len(_CONLLU_COLUMNS):
         usual = {"form": text} | ({} if label in _CONLLU_COLUMNS else {"upos": label})
         return [usual.get(name, name) for name in _CONLLU_COLUMNS]
-    example = ",".join(["id", text, label, *(f"column{number + 1}" for number in range(3, width))])
-    raise BadRecord(place, f"The first column counts the words. Name the columns, as in --columns {example}.")
+    names = ["id", text, label, *(f"column{number + 1}" for number in range(3, width))]
+    if width > 3:
+        raise BadRecord(place, f"The first column counts the words. Name each, as in --columns {','.join(names)}.")
+    return names

@@ -1,15 +1,22 @@
-"""CSV and TSV, as spreadsheets and scripts write them."""
+"""Read CSV and TSV.
+
+A CSV is quoted as Python's `csv` quotes it. A TSV may be quoted in that way too, or its quotation marks may be text, as
+in GLUE's files. The first row that fits only one of those readings decides. If none does, the user must.
+"""
 
 import csv
 import logging
+import math
 import re
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple
 
 from flexbert.data.records.inputs import InputFile
-from flexbert.data.records.lines import numbered_lines
-from flexbert.data.records.quotes import Line, RowSplitter
+from flexbert.data.records.lines import Line, numbered_lines
 from flexbert.data.records.record import (
     MAX_RECORD_CHARACTERS,
     BadRecord,
@@ -22,90 +29,197 @@ from flexbert.data.records.record import (
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_CHARACTERS = 1 << 20
 _TITLE_LINES = 20  # how far down the header may be
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
-
-
-class _Header(NamedTuple):
-    lines: int  # up to and including it
-    delimiter: str
-    names: list[str]
+_RETURN = "\ud800"  # stands in for a carriage return in a text, which `csv` would take for the end of the row
 
 
 def read_delimited(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    with file.open_text(options.encoding) as text:
-        lines = numbered_lines(file, text)
-        sample = list(_sample(lines))
-        readable = [line if isinstance(line, str) else "\n" for _, line in sample]
-        header = _find_header(file, readable, options, [line for _, line in sample])
-        if titles := sum(bool(line.strip(" \n" + header.delimiter)) for line in readable[: max(0, header.lines - 1)]):
-            log.warning(f"{file.url}: The header is on line {header.lines}, so {titles} lines above it are left out.")
-        names = _distinct(header.names)
-        places = {name: names.index(column) for name, column in match_columns(names, options).items()}
+    table = _find_header(file, options)
+    names: list[str] = []
+    for name in table.names:
+        names.append(free_name(name, names))
+    places = {name: names.index(column) for name, column in match_columns(names, options).items()}
+    header = _folded(table.names)
 
-        splitter = RowSplitter(file.url, readable[header.lines :], header.delimiter, header.names)
-        place, row, folded_names = "", list[str](), _folded(header.names)
-        for found in splitter.rows(islice(chain(sample, lines), header.lines, None)):
-            if isinstance(found, BadRecord):
-                yield found
+    place, row = "", list[str]()
+    for found in table.rows():
+        if isinstance(found, BadRecord):
+            yield found
+            continue
+        place, row = found
+        if len(header) > 1 and row[0].strip().casefold() == header[0] and _folded(row) == header:
+            log.info(f"{place} repeats the column names, and is left out.")
+            continue
+        filled = {name: at for name, at in places.items() if at < table.width or any(row[at : at + 1])}
+        yield Record(place, {name: row[at] for name, at in filled.items()})
+    if any(_TOTAL.fullmatch(field.strip()) for field in row) and table.is_total(row):
+        raise BadRecord(place, "This is a spreadsheet's total of the rows above it. Remove it.")
+
+
+@dataclass
+class _Table:
+    file: InputFile
+    options: ReadOptions
+    header_lines: int  # up to and including the header
+    delimiter: str
+    names: list[str]
+
+    @cached_property
+    def width(self) -> int:
+        """The number of columns, without the nameless ones that spreadsheets add at the end."""
+        return max((at + 1 for at, name in enumerate(self.names) if name.strip()), default=1)
+
+    def rows(self) -> Iterator[tuple[str, list[str]] | BadRecord]:
+        """Yield each row that is not blank, with its place. A row that cannot be split costs only its first line."""
+        source, returned = islice(_lines(self.file, self.options), self.header_lines, None), deque[Line]()
+
+        def next_line() -> Line | None:
+            return returned.popleft() if returned else next(source, None)
+
+        for number, line in iter(next_line, None):
+            place = f"{self.file.url}, line {number}"
+            if isinstance(line, BadRecord):
+                yield line
                 continue
-            place, row = found
-            if row[0].strip().casefold() == folded_names[0] and _folded(row) == folded_names:
-                log.info(f"{place} repeats the column names, and is left out.")
+            if not line.replace(self.delimiter, "").strip():
                 continue
-            filled = {name: at for name, at in places.items() if at < splitter.named or any(row[at : at + 1])}
-            yield Record(place, {name: row[at] for name, at in filled.items()})
-        if any(_TOTAL.fullmatch(field.strip()) for field in row):
-            log.warning(f"{place} looks like a spreadsheet's total, and is read as a row. If it is one, remove it.")
+            is_quoted = '"' in line and self._is_quoted
+            row, more = self._split_quoted(line, iter(next_line, None)) if is_quoted else (self._split_plain(line), [])
+            if not self._fits(row):
+                returned.extendleft(reversed(more))
+                yield BadRecord(place, self._explain(row))
+            else:
+                yield next((each for _, each in more if isinstance(each, BadRecord)), (place, row))
+
+    def is_total(self, last: list[str]) -> bool:
+        """Return whether a number in the last row is the sum of three or more above it."""
+        sums, counts = [0.0] * self.width, [0] * self.width
+        for _, row in (each for each in self.rows() if not isinstance(each, BadRecord)):
+            for at in range(self.width):
+                with suppress(ValueError):
+                    sums[at] += float(row[at])
+                    counts[at] += float(row[at]) != 0
+        numbers = [(at, float(last[at])) for at in range(self.width) if re.fullmatch(r"-?\d+\.?\d*", last[at])]
+        return any(counts[at] > 3 and math.isclose(sums[at], 2 * number, rel_tol=1e-6) for at, number in numbers)
+
+    @cached_property
+    def _is_quoted(self) -> bool:
+        """Whether quotation marks enclose fields. For a TSV this reads on until a row proves it either way."""
+        if self.options.quoting or self.delimiter != "\t":
+            return self.options.quoting != "none"
+        lines, doubt = islice(_lines(self.file, self.options), max(0, self.header_lines - 1), None), None
+        for count, (number, line) in enumerate(lines):
+            if isinstance(line, BadRecord) or '"' not in line:
+                continue
+            row, more = self._split_quoted(line, lines)
+            written = [line, *(str(each) for _, each in more)]
+            text = "".join(written)
+            has_bare_quote = any('"' in field and '"' + field.replace('"', '""') + '"' not in text for field in row)
+            fits_quoted = self._fits(row) and not has_bare_quote
+            fits_plain = all(self._fits(self._split_plain(each)) for each in (written if fits_quoted else [line]))
+            if fits_quoted != fits_plain:
+                return fits_quoted
+            is_escaped = any('"' in field for field in row)
+            ends_differ = written[-1].endswith("\r\n") and not line.endswith("\r\n")
+            if fits_quoted and (is_escaped or ends_differ or (count == 0 and self.header_lines)):
+                return True
+            doubt = doubt or number
+        raise BadRecord(
+            f"{self.file.url}, line {doubt}",
+            "These quotation marks may enclose a field, or be part of the text. If pandas, Python's csv or a "
+            "spreadsheet wrote the file, pass --quoting csv. If each line is a row as it stands, pass --quoting none.",
+        )
+
+    def _split_plain(self, line: str) -> list[str]:
+        fields = line.removesuffix("\n").removesuffix("\r").split(self.delimiter)
+        return [field.lstrip(" ") for field in fields] if self._is_spaced else fields
+
+    def _split_quoted(self, line: str, lines: Iterator[Line]) -> tuple[list[str], list[Line]]:
+        """Return the fields of the row that starts with `line`, or none; and the further lines that it has taken."""
+        more: list[Line] = []
+
+        def further() -> Iterator[str]:
+            for entry in lines:
+                more.append(entry)
+                yield entry[1] if isinstance(entry[1], str) else "\n"
+
+        hidden = (re.sub(r"\r(?!\n?\Z)", _RETURN, each) for each in chain([line], further()))
+        try:
+            row = next(csv.reader(hidden, delimiter=self.delimiter, skipinitialspace=self._is_spaced, strict=True))
+        except csv.Error:
+            row = []
+        return [field.replace(_RETURN, "\r") for field in row], more
+
+    @cached_property
+    def _is_spaced(self) -> bool:
+        """Whether the header has a space after each delimiter, and nowhere else around its names."""
+        return len(self.names) > 1 and all(name == " " + name.strip() for name in self.names[1:])
+
+    def _fits(self, row: list[str]) -> bool:
+        return len(row) >= self.width and not any(field.strip() for field in row[len(self.names) :])
+
+    def _explain(self, row: list[str]) -> str:
+        if not row:
+            fix = 'Close the quote, and in a quoted field write " as "". If quotes are text, pass --quoting none.'
+            return f"This row cannot be split. {fix}"
+        fix = f"Quote any field that holds {self.delimiter!r}" + ", and pass --quoting csv" * (self.delimiter == "\t")
+        return f"This row has {len(row)} fields, and the header {self.width}. {fix}."
 
 
-def _sample(lines: Iterator[Line]) -> Iterator[Line]:
-    size = 0
-    for number, line in lines:
-        yield number, line
-        size += len(str(line))
-        if size > _SAMPLE_CHARACTERS or isinstance(line, BadRecord):
-            return
+def _lines(file: InputFile, options: ReadOptions) -> Iterator[Line]:
+    """Yield the lines with their endings. A lone carriage return ends a line only if one ends the first."""
+    with file.open_text(options.encoding, newline="") as text:
+        newline = "" if text.readline(MAX_RECORD_CHARACTERS).endswith("\r") else "\n"
+    with file.open_text(options.encoding, newline) as text:
+        yield from numbered_lines(file, text)
 
 
 def _folded(names: list[str]) -> list[str]:
     return [name.strip().casefold() for name in names]
 
 
-def _distinct(names: list[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for name in names:
-        taken[free_name(name, taken)] = None
-    return list(taken)
-
-
-def _find_header(file: InputFile, lines: list[str], options: ReadOptions, sample: list[Any]) -> _Header:
-    delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
+def _find_header(file: InputFile, options: ReadOptions) -> _Table:
+    """Return the table whose header is the first line to name all wanted columns."""
 
     def split(line: str, delimiter: str) -> list[str]:
-        return next(csv.reader([line], delimiter=delimiter), [])
+        return next(csv.reader([line.replace("\r", "")], delimiter=delimiter), [])
 
-    first = next((line for line in lines if line.strip()), "")
+    delimiters = "\t,;|" if file.format == "tsv" else ",;\t|"
+    start = list(islice(_lines(file, options), _TITLE_LINES))
+    lines = {number: line for number, line in start if isinstance(line, str) and line.strip()}
+    first_number, first = next(iter(lines.items()), (0, ""))
     if options.header:
-        if problem := missing_column(options.header, options):
+        problem = missing_column(options.header, options)
+        if problem:
             raise BadRecord(file.url, problem)
         fitting = (each for each in delimiters if len(split(first, each)) == len(options.header))
         delimiter = delimiters[0] if delimiters[0] in first else next(fitting, delimiters[0])
-        return _Header(0, delimiter, list(options.header))
+        return _Table(file, options, 0, delimiter, list(options.header))
 
-    for number, line in enumerate(lines[:_TITLE_LINES], start=1):
-        for delimiter in delimiters:
-            if not missing_column(names := split(line, delimiter), options):
-                if twice := [name for name in options.wanted if _folded(names).count(name.casefold()) > 1]:
-                    raise BadRecord(f"{file.url}, line {number}", f"Two columns are named '{twice[0]}'. Rename one.")
-                return _Header(number, delimiter, names)
-    if sample and isinstance(sample[-1], BadRecord) and len(sample) <= _TITLE_LINES:
-        raise sample[-1]
+    for number, line in lines.items():
+        # With no column to look for, only a delimiter that occurs can be the right one.
+        for delimiter in delimiters if options.wanted else sorted(delimiters, key=lambda each: each not in line):
+            names = split(line, delimiter)
+            if missing_column(names, options):
+                continue
+            twice = [name for name in options.wanted if _folded(names).count(name.casefold()) > 1]
+            if twice:
+                raise BadRecord(f"{file.url}, line {number}", f"Two columns are named '{twice[0]}'. Rename one.")
+            if number > first_number:
+                if not first.startswith("sep=") and sum(map(bool, split(first, delimiter))) >= len(names):
+                    problem = f"This line may be a title or a row, since line {number} names the columns. Remove it."
+                    raise BadRecord(f"{file.url}, line {first_number}", problem)
+                log.info(f"{file.url}: The header is on line {number}, so the title above it is left out.")
+            return _Table(file, options, number, delimiter, names)
+
+    for _, unreadable in start[:1]:
+        if isinstance(unreadable, BadRecord):
+            raise unreadable
     if not first:
         raise BadRecord(file.url, "The file is empty.")
     names = max((split(first, each) for each in (delimiters if file.format == "csv" else "\t")), key=len)
     example = [*options.wanted, *(f"other{number}" for number in range(len(options.wanted) + 1, len(names) + 1))]
     hint = f"If the file has no header row, name its columns in order, as in --columns {','.join(example[:8])}."
-    raise BadRecord(f"{file.url}, line {lines.index(first) + 1}", f"{missing_column(names, options)} {hint}")
+    raise BadRecord(f"{file.url}, line {first_number}", f"{missing_column(names, options)} {hint}")

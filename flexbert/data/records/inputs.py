@@ -1,36 +1,45 @@
-"""From what a user names (files, folders, globs, URLs, datasets) to open streams."""
+"""Find and open the inputs that a user names: files, folders, globs, URLs and Hugging Face datasets."""
 
+import glob
 import io
 import json
 import logging
+import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import PurePosixPath
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 from typing import IO, Any
 
 from xopen import xopen
 
 from flexbert.data.hashing import digest_of
-from flexbert.data.records.shards import open_shards
 from flexbert.data.storage.manifest import INDEX_NAME
+from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.errors import FlexBertError, UserError, import_extra
+from flexbert.system.files import cache_folder
 from flexbert.system.progress import activity
-from flexbert.system.remote import filesystem_of
+from flexbert.system.remote import Remote, filesystem_of, is_url
 
 log = logging.getLogger(__name__)
 
 DATASET_PREFIX = "dataset:"
-FORMATS = {
-    ".txt": "text", ".text": "text", ".md": "text", ".rst": "text", ".jsonl": "jsonl", ".ndjson": "jsonl",
-    ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".arrow": "arrow",
-    ".feather": "arrow",    ".conll": "conll", ".conllu": "conll", ".iob": "conll", ".iob2": "conll", ".bio": "conll",
-}  # fmt: skip
-_FORMAT_NAMES = ", ".join(sorted(set(FORMATS.values())))
-_NOT_DATA = {"readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+SUFFIXES = {
+    "arrow": "arrow|feather",
+    "conll": "conll|conllu|iob|iob2|bio",
+    "csv": "csv",
+    "fasta": "fasta|fa|faa|fna",
+    "jsonl": "jsonl|ndjson|json",
+    "parquet": "parquet",
+    "text": "txt|text|md|rst",
+    "tsv": "tsv|tab",
+}
+_NOT_DATA = re.compile(r"readme(\.md)?|licen[cs]e|_success|dataset_(infos?|dict)\.json|.*\.(py|sh|png|jpg|md5|lock)")
+_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?:ing)?(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -39,32 +48,24 @@ class InputFile:
     format: str
     size: int | None = None
     shard: int = 0  # of an MDS or Hugging Face dataset
+    local_copy: str | None = field(default=None, repr=False)  # read in place of `url`
+    streams: bool = field(default=True, repr=False)  # a Hugging Face dataset is streamed, or else cached
 
-    def version(self) -> str:
-        """It changes when the file is written again."""
-        if self.format in ("mds", "dataset"):
-            return ""
-        filesystem, path = filesystem_of(self.url)
-        with self.explaining_errors():
-            details = filesystem.info(path)
-        return digest_of([str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")])
+    def open_stored(self) -> IO[bytes]:
+        filesystem, path = filesystem_of(self.local_copy or self.url)
+        return filesystem.open(path, "rb")
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        """Decompressed."""
-        filesystem, path = filesystem_of(self.url)
-        with filesystem.open(path, "rb") as stored, xopen(stored, "rb", threads=0) as file:
+        """Open the file, and decompress it if it is compressed."""
+        with self.open_stored() as stored, xopen(stored, "rb", threads=0) as file:
             yield file
 
     @contextmanager
-    def open_text(self, encoding: str | None) -> Iterator[IO[str]]:
-        """With every line ending as a newline. Bytes that do not decode become lone surrogates."""
+    def open_text(self, encoding: str | None, newline: str | None = None) -> Iterator[IO[str]]:
+        """Open the file as text. Bytes that do not decode become lone surrogates, so that their line can be named."""
         with self.open_bytes() as file:
-            buffered = io.BufferedReader(file, 1 << 20)  # type: ignore[type-var]
-            unicode = json.detect_encoding(buffered.peek(4))
-            yield io.TextIOWrapper(
-                buffered, encoding if encoding and unicode == "utf-8" else unicode, "surrogateescape"
-            )
+            yield io.TextIOWrapper(file, encoding or "utf-8", "surrogateescape", newline)
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -76,29 +77,41 @@ class InputFile:
             raise UserError(f"Cannot read {self.url} as {self.format}: {error}. Is it whole?") from None
 
 
-def find_inputs(names: Sequence[str], format: str | None = None) -> list[InputFile]:
-    """In the order given; the files of a folder or a glob in sorted order."""
-    if format and format not in FORMATS.values():
-        raise UserError(f"There is no format '{format}'. Choose from {_FORMAT_NAMES}.")
+def find_inputs(
+    names: Sequence[str], format: str | None = None, split: str | None = "train", streams: bool = True
+) -> list[InputFile]:
+    """Return the files that `names` stand for, in that order. Those of a folder or a glob are sorted.
+
+    Args:
+        names: Files, folders, globs, URLs, or `dataset:NAME[:CONFIG[:SPLIT]]`.
+        format: The format of all files. By default, each file's suffix tells.
+        split: The split to take of a saved `DatasetDict`. With None, a choice of splits is an error.
+        streams: Whether to stream a Hugging Face dataset, or to download it into the cache of `datasets`.
+    """
+    if format and format not in SUFFIXES:
+        raise UserError(f"There is no format '{format}'. Choose from {', '.join(SUFFIXES)}.")
     files = []
     for name in names:
         if name.startswith(DATASET_PREFIX):
-            files += [InputFile(name, "dataset", shard=shard) for shard in range(open_dataset(name).num_shards)]
-        else:
-            files += _find_files(name, format)
+            shards = open_dataset(name, streams).num_shards if streams else 1
+            files += [InputFile(name, "dataset", shard=shard, streams=streams) for shard in range(shards)]
+            continue
+        try:
+            files += _find_files(name, format, split)
+        except OSError as error:
+            raise UserError(f"Cannot list {name}: {error}") from None
     return files
 
 
 def content_digest(files: Sequence[InputFile]) -> str:
-    """Of the files' bytes, wherever they are. MDS shards and a hub's datasets count by their names and sizes."""
+    """Return a digest of the files' bytes. MDS shards and Hugging Face datasets count by their names and sizes."""
     sums = []
     for file in files:
         checksum = 0
         if file.format in ("mds", "dataset"):
             checksum = zlib.crc32(repr(file).encode())
         else:
-            filesystem, path = filesystem_of(file.url)
-            with file.explaining_errors(), filesystem.open(path, "rb") as stored:
+            with file.explaining_errors(), file.open_stored() as stored:
                 while chunk := stored.read(1 << 22):
                     checksum = zlib.crc32(chunk, checksum)
                     activity.ticks += 1
@@ -106,62 +119,117 @@ def content_digest(files: Sequence[InputFile]) -> str:
     return digest_of(sums)
 
 
+@lru_cache(maxsize=1)
+def open_shards(url: str) -> ShardFiles:
+    if is_url(url):
+        return RemoteShardFiles(Remote(url), cache_folder(), cache_limit=None, whole_shards=True)
+    return ShardFiles(Path(url))
+
+
 def shard_inputs(url: str, files: ShardFiles) -> list[InputFile]:
     return [InputFile(url, "mds", shard.raw.size, number) for number, shard in enumerate(files.shards)]
 
 
-def open_dataset(name: str) -> Any:
-    """`dataset:NAME[:CONFIG[:SPLIT]]`, from the Hugging Face hub or a folder, as a stream."""
-    path, config, split = [*name.removeprefix(DATASET_PREFIX).split(":"), "", ""][:3]
+def open_dataset(name: str, streams: bool) -> Any:
+    """Load `dataset:NAME[:CONFIG[:SPLIT]]` from the Hugging Face hub or a folder."""
+    path, config, split = [*name.removeprefix(DATASET_PREFIX).split(":", 2), "", ""][:3]
     datasets = import_extra("datasets", "data")
     try:
-        return datasets.load_dataset(path, config or None, split=split or "train", streaming=True)
-    except (OSError, ValueError, RuntimeError) as error:
+        return datasets.load_dataset(path, config or None, split=split or "train", streaming=streams)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load {name}: {str(error).splitlines()[0]}") from None
 
 
-def _find_files(name: str, format: str | None) -> list[InputFile]:
+def _find_files(name: str, format: str | None, split: str | None) -> list[InputFile]:
     filesystem, path = filesystem_of(name)
-    try:
-        if filesystem.isfile(path):
-            if not (format := format or _format_of(path)):
-                raise UserError(
-                    f"Cannot tell the format of {name} from its name. Pass --format if it is one of "
-                    f"{_FORMAT_NAMES}, and otherwise save it as one."
-                )
-            return [InputFile(name, format, filesystem.size(path))]
-        found = filesystem.find(path, detail=True) if filesystem.isdir(path) else filesystem.glob(path, detail=True)
-    except OSError as error:
-        raise UserError(f"Cannot list {name}: {error}") from None
+    if filesystem.isfile(path):
+        return [InputFile(name, format or _format_of(name), filesystem.size(path))]
 
-    files, unknown, mds_folder = [], [], None
-    manifests = [
-        each.removesuffix(INDEX_NAME)
-        for each in found
-        if each.endswith(f"/{INDEX_NAME}") and "/flexbert-" not in each.removeprefix(path)
-    ]
-    for each, details in sorted(found.items()):
+    is_folder = filesystem.isdir(path)
+    if is_folder and filesystem.isfile(f"{path}/dataset_dict.json"):
+        splits = json.loads(filesystem.cat_file(f"{path}/dataset_dict.json"))["splits"]
+        if len(splits) > 1 and split not in splits:
+            raise UserError(f"{name} holds the splits {', '.join(splits)}. Name one, as in {name}/{splits[-1]}.")
+        chosen = f"{name.rstrip('/')}/{split if split in splits else splits[0]}"
+        log.info(f"{name} holds the splits {', '.join(splits)}. Reading {chosen}.")
+        return _find_files(chosen, format, split)
+
+    sizes = _list_remote(filesystem, path, is_folder) if is_url(name) else _list_local(path, is_folder)
+    root = re.split(r"[*?[]", path)[0].rstrip("/")
+    files: list[InputFile] = []
+    for each in _data_files(filesystem, sorted(each for each in sizes if "/." not in each.removeprefix(root))):
         url = filesystem.unstrip_protocol(each).removeprefix("file://")
-        if owners := [folder for folder in manifests if each.startswith(folder)]:
-            if (outermost := min(owners, key=len)) != mds_folder:  # a merged index covers its subfolders
-                mds_folder = outermost
-                url = url.removesuffix(each.removeprefix(outermost)).rstrip("/")
-                files += shard_inputs(url, open_shards(url))
-            continue
-        hidden = "/." in each.removeprefix(re.split(r"[*?[]", path)[0].rstrip("/"))
-        if details["type"] == "directory" or hidden or PurePosixPath(each).name.lower() in _NOT_DATA:
-            continue
-        if kind := format or _format_of(each):
-            files.append(InputFile(url, kind, details["size"]))
-        else:
-            unknown.append(each)
-    if unknown:
-        log.warning(f"Leaving out {len(unknown)} files of unknown format, such as {unknown[0]}. See --format.")
+        if each in sizes:
+            files.append(InputFile(url, format or _format_of(each, found_in=name), sizes[each]))
+        else:  # the folder of an MDS dataset
+            files += shard_inputs(url, open_shards(url))
     if not files:
         raise UserError(f"There is no file to read at {name}. Check the path.")
+
+    matches = [_SPLIT.search(file.url.split(root, 1)[-1].lower()) for file in files]
+    splits = sorted(match[1] for match in matches if match)
+    if is_folder and "train" in splits and len(set(splits)) > 1 and 2 * len(splits) >= len(files):
+        raise UserError(
+            f"{name} holds the splits {', '.join(dict.fromkeys(splits))}. Name the files or the folder of one; "
+            f"or to read them all, pass '{name.rstrip('/')}/*'."
+        )
     return files
 
 
-def _format_of(path: str) -> str | None:
-    name = re.sub(r"\.(gz|zst|zstd)$", "", path.split("?")[0].lower())
-    return FORMATS.get(PurePosixPath(name).suffix)
+def _list_remote(filesystem: Any, path: str, is_folder: bool) -> dict[str, int]:
+    found = filesystem.find(path, detail=True) if is_folder else filesystem.glob(path, detail=True)
+    for folder in [each for each, details in found.items() if details["type"] == "directory"]:
+        found |= filesystem.find(folder, detail=True)
+    return {each: details["size"] for each, details in found.items() if details["type"] != "directory"}
+
+
+def _list_local(path: str, is_folder: bool) -> dict[str, int]:
+    """Return the size of each file, following links as a shell does. A file that has two names counts once."""
+    sizes, seen = {}, set()
+    pending = sorted([path] if is_folder else glob.glob(path, recursive=True), reverse=True)
+    while pending:
+        each = pending.pop().rstrip("/")
+        real = os.path.realpath(each)
+        if real in seen:
+            continue
+        seen.add(real)
+        if os.path.isdir(each):
+            pending += [f"{each}/{entry}" for entry in sorted(os.listdir(each), reverse=True) if entry[0] != "."]
+        else:
+            sizes[each] = os.path.getsize(each)
+    return sizes
+
+
+def _data_files(filesystem: Any, paths: list[str]) -> Iterator[str]:
+    """Yield the paths that hold data. A dataset that lists its own files is read by that list."""
+    skipped: tuple[str, ...] = ()
+    saved: dict[str, list[str] | None] = {}  # by folder: the files that `save_to_disk` wrote there
+    indexes = [each for each in paths if each.endswith(f"/{INDEX_NAME}")]
+    mds_folders = sorted((each.removesuffix(INDEX_NAME) for each in indexes), key=len)
+    for each in paths:
+        folder, _, name = each.rpartition("/")
+        if each.startswith(skipped):
+            continue
+        mds_folder = next((candidate for candidate in mds_folders if each.startswith(candidate)), None)
+        if mds_folder:  # the outermost, since a merged index covers its subfolders
+            skipped += (mds_folder,)
+            yield mds_folder.rstrip("/")
+        elif not _NOT_DATA.fullmatch(name.lower()) and name != "state.json":
+            if name.endswith(".arrow") and folder not in saved and filesystem.isfile(f"{folder}/state.json"):
+                state = json.loads(filesystem.cat_file(f"{folder}/state.json"))
+                saved[folder] = [entry["filename"] for entry in state["_data_files"]]
+                for listed in saved[folder] or []:
+                    filesystem.info(f"{folder}/{listed}")  # raises if it is missing
+            if name in (saved.get(folder) or [name]):
+                yield each
+
+
+def _format_of(path: str, found_in: str | None = None) -> str:
+    for format, suffixes in SUFFIXES.items():
+        if re.search(rf"\.({suffixes})(\.(gz|zst|zstd|bz2|xz))?$", path.split("?")[0].lower()):
+            return format
+    fix = f"To leave it out, name the others with a glob, as in '{found_in.rstrip('/*')}/*.txt'." if found_in else ""
+    raise UserError(
+        f"Cannot tell the format of {path} from its name. Pass --format if it is one of {', '.join(SUFFIXES)}, "
+        f"and otherwise save it as one. {fix}".strip()
+    )

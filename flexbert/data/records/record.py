@@ -1,4 +1,4 @@
-"""What all readers yield, and what they are told."""
+"""The records that all readers yield, and the matching of column names."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +14,13 @@ MAX_RECORD_CHARACTERS = 1 << 24
 class ReadOptions:
     wanted: tuple[str, ...]  # the columns that every record must have
     optional: tuple[str, ...] = ()
-    header: Sequence[str] | None = None  # the column names of a CSV or TSV file that has none
+    header: Sequence[str] | None = None  # the column names of a file that has none
     encoding: str | None = None
-    format: str | None = None  # of all files, where their names do not tell
+    format: str | None = None  # of all files, if the user has named it
     keeps_others: bool = False  # also yield the columns that were not asked for
     text_unit: Literal["line", "paragraph", "file"] = "line"
+    quoting: Literal["csv", "none"] | None = None
+    text_fallback: str | None = None  # the column that is read as `text` where there is no `text`
 
 
 class Record(NamedTuple):
@@ -41,9 +43,11 @@ def too_long(place: str) -> BadRecord:
 
 
 def match_columns(present: Iterable[str], options: ReadOptions) -> dict[str, str]:
-    """For each name asked for, the column that has it, in any letter case and with any spaces around it."""
+    """Map each name that was asked for to its column, ignoring letter case and surrounding spaces."""
     present = list(present)
     loose = {name.strip().casefold(): name for name in reversed(present)}
+    if options.text_fallback in present:
+        loose.setdefault("text", options.text_fallback)
     asked = (*options.wanted, *options.optional)
     found = {name: name if name in present else loose[name.casefold()] for name in asked if name.casefold() in loose}
     if not options.keeps_others:
@@ -53,25 +57,26 @@ def match_columns(present: Iterable[str], options: ReadOptions) -> dict[str, str
 
 
 def free_name(name: str, taken: Container[str]) -> str:
-    """Numbered as pandas numbers a repeated column, if need be."""
-    return name if name not in taken else next(new for number in count(1) if (new := f"{name}.{number}") not in taken)
+    """Return `name`, or if it is taken `name.1`, `name.2` and so on, as pandas does."""
+    numbered = (f"{name}.{number}" if number else name for number in count())
+    return next(candidate for candidate in numbered if candidate not in taken)
 
 
 def missing_column(present: Iterable[str], options: ReadOptions) -> str | None:
+    """Return a message about the first wanted column that is not among `present`, or None."""
     present = list(present)
-    return _missing_from(match_columns(present, options), present, options)
-
-
-def _missing_from(found: dict[str, str], present: Iterable[str], options: ReadOptions) -> str | None:
-    if missing := [name for name in options.wanted if name not in found]:
-        names = ", ".join(repr(name[:30]) for name in list(present)[:12])
-        flag = f", with --{missing[0]}" if missing[0] in ("text", "label") else ""
-        return f"There is no column '{missing[0]}', only {names}. Name the right one{flag}."
-    return None
+    found = match_columns(present, options)
+    missing = [name for name in options.wanted if name not in found]
+    if not missing:
+        return None
+    names = ", ".join(repr(name[:30]) for name in present[:12])
+    flag = f", with --{missing[0]}" if missing[0] in ("text", "label") else ""
+    return f"There is no column '{missing[0]}', only {names}. Name the right one{flag}."
 
 
 def select(place: str, row: Mapping[str, Any], options: ReadOptions) -> Record | BadRecord:
+    """Return the record of a row's wanted columns, or a `BadRecord` if one is missing."""
     found = match_columns(row, options)
-    if problem := _missing_from(found, row, options):
-        return BadRecord(place, problem)
+    if not all(name in found for name in options.wanted):
+        return BadRecord(place, missing_column(row, options) or "")
     return Record(place, {name: row[column] for name, column in found.items()})

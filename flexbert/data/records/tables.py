@@ -1,11 +1,12 @@
-"""Parquet, Arrow and Hugging Face datasets."""
+"""Read files that have a schema: Parquet, Arrow, Hugging Face datasets, and MDS shards of text."""
 
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flexbert.data.records.inputs import InputFile, open_dataset
+from flexbert.data.records.inputs import InputFile, open_dataset, open_shards
 from flexbert.data.records.record import BadRecord, ReadOptions, Record, match_columns, missing_column, select
+from flexbert.data.storage import mds
 from flexbert.errors import import_extra
 
 _BATCH_ROWS = 512
@@ -33,14 +34,26 @@ def read_arrow(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRe
 
 
 def read_dataset(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
-    dataset = open_dataset(file.url)
+    dataset = open_dataset(file.url, file.streams)
     class_names = _class_names(dataset.features.to_dict() if dataset.features else {})
-    rows = ((row, class_names) for row in dataset.shard(dataset.num_shards, file.shard))
-    yield from _records(f"{file.url}, shard {file.shard}", rows, options)
+    rows = dataset.shard(dataset.num_shards, file.shard) if file.streams else dataset
+    origin = f"{file.url}, shard {file.shard}" if file.streams else file.url
+    yield from _records(origin, ((row, class_names) for row in rows), options)
+
+
+def read_mds(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
+    files = open_shards(file.url)
+    layout = files.layout(file.shard)
+    wanted = _columns(file, layout.names, options)
+    shard, content = files.name_of(file.shard), files.load(file.shard)
+    with files.reading(file.shard):
+        for row, start in enumerate(mds.offset_table(content, files.shards[file.shard].samples)[:-1].tolist()):
+            yield select(f"{shard}, sample {row}", layout.values(content, start, wanted), options)
 
 
 def _columns(file: InputFile, names: list[str], options: ReadOptions) -> list[str]:
-    if problem := missing_column(names, options):
+    problem = missing_column(names, options)
+    if problem:
         raise BadRecord(file.url, problem)
     return sorted(set(match_columns(names, options).values()))
 
@@ -64,7 +77,7 @@ def _records(origin: str, rows: Iterable[_Row], options: ReadOptions) -> Iterato
 
 
 def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
-    """Of each column that `datasets` calls a ClassLabel, or a list of them."""
+    """Return the class names of each column that `datasets` calls a ClassLabel, or a list of them."""
     found = {}
     for column, feature in features.items():
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
@@ -74,7 +87,7 @@ def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _categories(batch: Any) -> dict[str, list[str]]:
-    """Of each column that pandas calls an ordered Categorical, if they are words."""
+    """Return the class names of each column that pandas calls an ordered Categorical, if they are words."""
     ordered = (field.name for field in batch.schema if getattr(field.type, "ordered", False))
     found = {name: batch.column(name).dictionary.to_pylist() for name in ordered}
     return {column: names for column, names in found.items() if all(isinstance(name, str) for name in names)}

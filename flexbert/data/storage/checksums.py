@@ -1,18 +1,24 @@
 """CRC-32s by which a part of a shard is checked without the rest: of pages for fetching, of documents for reading."""
 
 import logging
+import os
+import threading
+import time
 import zlib
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 
 from flexbert.data.storage import mds
-from flexbert.data.storage.index import FOLDER_NAME, LengthIndex, writing_in
+from flexbert.data.storage.index import LengthIndex, writing_in
 from flexbert.data.storage.shards import ShardFiles
-from flexbert.errors import UserError
+from flexbert.errors import UserError, import_extra
 from flexbert.system.files import atomic_write, cache_folder
 from flexbert.system.processes import ordered_map
 from flexbert.system.progress import phase
@@ -21,6 +27,7 @@ log = logging.getLogger(__name__)
 
 PAGE_BYTES = 1 << 18
 _BYTES_READ_UNASKED = 1 << 30
+_PATIENCE = 20.0
 
 
 def page_checksums(content: mds.Buffer) -> np.ndarray:
@@ -86,29 +93,108 @@ def write_checksums(files: ShardFiles, index: LengthIndex, workers: int) -> None
                     summing.advance()
 
 
-def find_document_checksums(files: ShardFiles, index: LengthIndex) -> Path | None:
-    """A small dataset that has only page checksums or MDS hashes gets them now."""
+def arrange_checks(files: ShardFiles, index: LengthIndex) -> None:
+    """Make local shards check what is read from them, by the best means that the dataset has.
 
-    def found() -> Path | None:
-        for path in (home / _documents_name(index) for home in _homes(index)):
-            with suppress(OSError):
-                if path.stat().st_size != 4 * index.meta.documents:
-                    raise UserError(f"{path} is damaged: it does not fit the shards. Copy it again, or delete it.")
-                return path
-        return None
-
+    That is each document's checksum. A dataset with only MDS hashes or page checksums gets those now if it is small.
+    If it is large, each shard is checked whole when it is first used, beside the training.
+    """
+    files.checksums_path = _find_document_checksums(index)
+    pages = index.folder / checksums_name(index)
     algorithm = next(iter(files.shards[0].raw.hashes), "")
-    has_hashes = algorithm and (find_spec("xxhash") or not algorithm.startswith("xxh"))
-    if (path := found()) or not (has_hashes or (index.folder / checksums_name(index)).exists()):
-        return path
+    if algorithm.startswith("xxh") and not files.checksums_path:
+        import_extra("xxhash", "data")
+    if files.checksums_path or not (algorithm or pages.exists()):
+        return
     if sum(shard.raw.size for shard in files.shards) <= _BYTES_READ_UNASKED:
         write_checksums(files, index, workers=1)
+        files.checksums_path = _find_document_checksums(index)
     else:
-        log.warning(
-            f"The documents of {files.origin} are not checked as they are read, since its {FOLDER_NAME} has no "
-            f"checksums of them. To add those, run once: flexbert index {files.origin} --checksums"
+        log.info(
+            f"Each shard of {files.origin} is checked once, beside the training. To check each document whenever it "
+            f"is read, run once: flexbert index {files.origin}"
         )
-    return found()
+        files.check_shards = BackgroundChecks(files, index)
+
+
+class BackgroundChecks:
+    """Checks each shard that is read from, in a thread. A marker file makes that happen once for the dataset.
+
+    A reader waits for its shards' checks, but only `_PATIENCE` seconds in all, since the first steps of a shuffled
+    run touch a thousand shards. Damage that is found after that stops the next read.
+    """
+
+    def __init__(self, files: ShardFiles, index: LengthIndex) -> None:
+        self.files, self.index = files, index
+        self._asked: set[int] = set()
+        self._pending: list[Future[None]] = []
+        self._process = os.getpid()
+
+    def __call__(self, numbers: set[int]) -> None:
+        if self._process != os.getpid():  # a fork has left the thread behind
+            self._asked, self._pending, self._process = set(), [], os.getpid()
+        checker = _checker_of(self._process)
+        self._pending += [checker.submit(partial(self._check, number)) for number in numbers - self._asked]
+        self._asked |= numbers
+        started = time.monotonic()
+        done, running = wait(self._pending, max(0, _PATIENCE - checker.waited), FIRST_EXCEPTION)
+        checker.waited += time.monotonic() - started
+        for check in done:
+            check.result()
+        self._pending = list(running)
+
+    @cached_property
+    def _pages(self) -> PageChecksums:
+        return PageChecksums(self.files, self.index.folder / checksums_name(self.index))
+
+    def _check(self, number: int) -> None:
+        with self.files.reading(number):
+            written = (self.files.folder / self.files.shards[number].raw.name).stat().st_mtime_ns
+        markers = [home / f"checked-{self.index.meta.fingerprint}/{number}-{written}" for home in _homes(self.index)]
+        if any(marker.exists() for marker in markers):
+            return
+        self._pages.load(number)
+        for marker in markers:
+            with suppress(OSError):  # the dataset's folder may be read-only
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+                return
+
+
+class _Checker:
+    """One thread for all of a process's checks. Unlike an executor's, it does not hold up the exit."""
+
+    def __init__(self) -> None:
+        self.waited = 0.0
+        self._queue: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
+        threading.Thread(target=self._run, name="checking shards", daemon=True).start()
+
+    def submit(self, check: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        self._queue.put((check, future))
+        return future
+
+    def _run(self) -> None:
+        while True:
+            check, future = self._queue.get()
+            try:
+                future.set_result(check())
+            except Exception as error:
+                future.set_exception(error)
+
+
+@cache
+def _checker_of(process: int) -> _Checker:
+    return _Checker()
+
+
+def _find_document_checksums(index: LengthIndex) -> Path | None:
+    for path in (home / _documents_name(index) for home in _homes(index)):
+        with suppress(OSError):
+            if path.stat().st_size != 4 * index.meta.documents:
+                raise UserError(f"{path} is damaged: it does not fit the shards. Copy it again, or delete it.")
+            return path
+    return None
 
 
 def _documents_name(index: LengthIndex) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from flexbert.data.order.line import WINDOW_BLOCKS
 from flexbert.data.storage import mds
-from flexbert.data.storage.checksums import find_document_checksums
+from flexbert.data.storage.checksums import BackgroundChecks, arrange_checks
 from flexbert.data.storage.index import Cut, LengthIndex, Meta, Size
 from flexbert.data.storage.indexing import open_index
 from flexbert.data.storage.remote_index import open_remote_index
@@ -39,7 +39,7 @@ class NoStreamingDataset:
         if not self.index.meta.tokens:
             raise UserError(f"The dataset in {files.origin} is empty: no document has a token. Check its conversion.")
         if files.is_plain:
-            files.checksums_path = find_document_checksums(files, self.index)
+            arrange_checks(files, self.index)
         elif not files.by_pages:
             _state_the_cost(files)
 
@@ -49,6 +49,7 @@ class NoStreamingDataset:
             "folder": str(self.files.folder),
             "index": str(self.index.folder),
             "checksums": self.files.checksums_path and str(self.files.checksums_path),
+            "checks_shards": self.files.check_shards is not None,
             "meta": asdict(self.index.meta),
             "size": self.index.size(cut),
         }
@@ -62,6 +63,8 @@ class NoStreamingDataset:
         dataset.files = ShardFiles(Path(findings["folder"]))
         dataset.files.raw_dtype = dataset.index.meta.raw_dtype
         dataset.files.checksums_path = findings["checksums"] and Path(findings["checksums"])
+        if findings["checks_shards"]:
+            dataset.files.check_shards = BackgroundChecks(dataset.files, dataset.index)
         dataset.origin = dataset.files.origin
         dataset.is_plain = dataset.files.is_plain = True
         return dataset

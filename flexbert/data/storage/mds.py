@@ -4,12 +4,16 @@ A shard is a uint32 count of samples, a uint32 offset for each and one for the e
 and the samples. A sample is a uint32 size for each column of varying size, then the columns.
 """
 
+import json
 import math
 import struct
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
+
+from flexbert.errors import UserError
 
 _DTYPE_CODES = {
     8: "uint8", 9: "int8", 16: "uint16", 17: "int16", 32: "uint32", 33: "int32", 64: "uint64", 65: "int64",
@@ -103,6 +107,18 @@ class Layout:
             return tokens[self.attention_mask.read(buffer, sample_start).reshape(len(tokens), -1).any(axis=1)]
         return tokens
 
+    def values(self, shard: bytes, sample_start: int, names: list[str]) -> dict[str, Any]:
+        """Return the named columns of a sample, which must hold text, numbers or JSON."""
+        varying = sum(size is None for _, _, size in self.columns)
+        sizes = iter(struct.unpack_from(f"<{varying}I", shard, sample_start))
+        values, end = {}, sample_start + 4 * varying
+        for name, encoding, size in self.columns:
+            start = end
+            end += next(sizes) if size is None else size
+            if name in names:
+                values[name] = _decode(name, encoding, shard[start:end])
+        return values
+
     def lengths(self, shard: Buffer, offsets: np.ndarray) -> np.ndarray:
         """Every sample's number of tokens; from the offset table alone, where that is enough."""
         ids = self.input_ids
@@ -120,6 +136,16 @@ class Layout:
 
 
 layout_of = cache(Layout)
+
+
+def _decode(column: str, encoding: str, content: bytes) -> Any:
+    if encoding.startswith("str"):
+        return content.decode(errors="surrogateescape")
+    if encoding.startswith(("int", "uint", "float")):
+        return np.frombuffer(content, "int64" if encoding == "int" else encoding).item()
+    if encoding == "json":
+        return json.loads(content)
+    raise UserError(f"The MDS column {column} is not text or a number. Tokenized MDS needs no preparing.")
 
 
 def sample_bounds(shard: Buffer, row: int) -> tuple[int, int]:

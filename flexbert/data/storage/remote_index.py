@@ -29,7 +29,7 @@ def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthInd
     if stored.get("listing") != files.listing or stored["raw_dtype"] != files.raw_dtype:
         log.warning(
             f"{files.origin} has no index that fits it, so a first start must download every shard. To avoid "
-            f"that, run `flexbert index --checksums` on a local copy and upload its {FOLDER_NAME} folder."
+            f"that, run `flexbert index` on a local copy and upload its {FOLDER_NAME} folder."
         )
         files.by_pages = False
         return open_index(files, workers)
@@ -41,7 +41,7 @@ def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthInd
     elif files.by_pages:
         log.warning(
             f"{files.origin} has no page checksums, so only sizes and structure are checked. Make them with "
-            "`flexbert index --checksums`, or set validate_hash to fetch and check whole shards."
+            "`flexbert index`, or set validate_hash to fetch and check whole shards."
         )
     return index
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
@@ -38,6 +38,7 @@ class ShardFiles:
         self.cache_limit = cache_limit
         self.raw_dtype = "uint8"
         self.checksums_path: Path | None = None  # of each document
+        self.check_shards: Callable[[set[int]], None] | None = None  # for a dataset that has none of those
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -100,6 +101,8 @@ class ShardFiles:
 
     def read(self, documents: np.ndarray) -> list[np.ndarray]:
         numbers, rows = self.places_of(documents)
+        if self.check_shards:
+            self.check_shards(set(numbers))
         # A map keeps an evicted file's space in use, so under a limit none outlives this call.
         opened = lru_cache(None)(_map) if self.cache_limit and not self.is_plain else _kept_map
         tokens = []
