@@ -25,7 +25,6 @@ global_train_batch_size: 128
 device_train_microbatch_size: auto
 eval_first: true
 eval_interval: 0.1dur
-spike_guard: {action: skip}
 
 save_folder: checkpoints/{run_name}
 save_interval: 30m

@@ -21,7 +21,6 @@ max_duration: 286_720_000sp
 global_train_batch_size: 4096
 device_train_microbatch_size: 128
 eval_interval: 2000ba
-spike_guard: {action: rollback}
 
 save_folder: checkpoints/{run_name}
 save_interval: 3500ba

@@ -41,7 +41,6 @@ device_train_microbatch_size: 32
 count_padding_tokens: false
 precision: fp32
 device: cpu
-spike_guard: {action: skip}
 
 eval_interval: 0.25dur
 console_log_interval: 0.1dur

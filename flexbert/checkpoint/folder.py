@@ -71,6 +71,13 @@ class RunFolder:
             self._spared_steps = Checkpoint.open(loaded).flexbert_state.get("spared_steps", [])
         self.tidy()
 
+    def discard_later_checkpoints(self, step: int) -> None:
+        """Delete the checkpoints that a rollback to `step` has undone. One that rotation may not remove is moved."""
+        for saved_at, path in list_checkpoints(self.path):
+            if saved_at > step and path.resolve() not in self._spared and _is_ours(path):
+                path.unlink()
+        self.set_aside_later_checkpoints(step, None, overwrite=True)
+
     def saved_steps(self) -> list[int]:
         return [step for step, _ in list_checkpoints(self.path)]
 
@@ -132,8 +139,10 @@ class RunFolder:
 
     def _too_old(self, saved: list[tuple[int, Name]], keep: int) -> list[Name]:
         steps = [step for step, _ in saved]
-        spared = {bisect_right(steps, step) - 1 for step in self._spared_steps}
+        spared = {max(0, bisect_right(steps, step) - 1) for step in self._spared_steps}
         older = saved[: -max(1, keep)] if keep >= 0 else []
+        if not older and len(steps) > 1 and steps[0] == 0:  # untrained weights, saved only to roll back to
+            older = saved[:1]
         return [name for place, (_, name) in enumerate(older) if place not in spared]
 
 

@@ -40,6 +40,11 @@ class RemoteRunFolder(RunFolder):
                 log.warning(f"Moving {self.remote / name} to superseded/")
                 self.remote.move(name, f"superseded/{name}")
 
+    def discard_later_checkpoints(self, step: int) -> None:
+        entries = self.remote.listing()
+        self._remove([name for saved_at, name in remote_checkpoints(entries) if saved_at > step], entries)
+        super().discard_later_checkpoints(step)
+
     def save(self, name: str, content: dict[str, Any]) -> None:
         super().save(name, content)
         entries = self.remote.listing()
@@ -64,7 +69,12 @@ class RemoteRunFolder(RunFolder):
         return fetch(self.remote, entries, name, self.path), self.remote / name
 
     def _rotate(self, entries: dict[str, Entry], newest: str) -> None:
-        for name in self._too_old(remote_checkpoints([*entries.keys() - {newest}, newest]), self.remote_keep):
+        saved = remote_checkpoints([*entries.keys() - {newest}, newest])
+        self._remove(self._too_old(saved, self.remote_keep), entries)
+
+    def _remove(self, names: list[str], entries: dict[str, Entry]) -> None:
+        """Delete those of these checkpoints that flexbert wrote, except `load_path`."""
+        for name in names:
             if name + _OURS in entries and self.remote / name != self.load_path:
                 self.remote.remove(name)
                 self.remote.remove(name + _OURS)

@@ -14,6 +14,7 @@ _HARMLESS = re.compile(
     r"|\w+_loader\.(num_workers|pin_memory|prefetch_factor|persistent_workers|timeout)"
     r"|\w+_loader\.dataset\.(streams\..+\.)?(local|remote|split|cache_limit|check_tokenizer|download_\w+|validate_hash))(\..*)?"
 )
+_NEW_DEFAULT = ("spike_guard.action", "warn", "auto")  # a run of 0.2.0 stored the default of its time
 
 
 def changes_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
@@ -21,7 +22,7 @@ def changes_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, st
     return {
         key: f"{key} was {_shown(old)} and is now {_shown(new)}"
         for key, old, new in _differing(before, now, ())
-        if not _HARMLESS.fullmatch(key)
+        if not _HARMLESS.fullmatch(key) and (key, old, new) != _NEW_DEFAULT
     }
 
 

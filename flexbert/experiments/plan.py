@@ -20,6 +20,7 @@ from flexbert.optim.schedules import Schedule
 from flexbert.system.progress import format_bytes
 from flexbert.training.inputs import Inputs
 from flexbert.training.run_plan import RunPlan
+from flexbert.training.spike_guard import MAX_SPARED_CHECKPOINTS, rolls_back
 from flexbert.watch.spikes import SpikeLog
 
 MANY_EPOCHS = 4
@@ -169,9 +170,10 @@ class Forecast:
         if not (folder := self.config.run_folder):
             return None
         saves, keep = self._times(self.config.save_interval), self.config.save_num_checkpoints_to_keep
-        most = saves if keep < 0 else min(saves, max(1, max(1, keep) + 1 - len(list_checkpoints(folder))))
-        if self.config.spike_guard and saves:  # it saves before the first step, and keeps one to go back to
-            most += 1
+        most = saves + 1 if saves and rolls_back(self.config) else saves  # one more before the first step
+        if keep >= 0:
+            at_once = max(1, keep) + MAX_SPARED_CHECKPOINTS + 1
+            most = min(most, max(1, at_once - len(list_checkpoints(folder))))
         size, free = self.footprint.checkpoint_bytes, shutil.disk_usage(nearest_existing(folder)).free
         return {"checkpoint": size, "saves": saves, "needed": most * size, "free": free}
 

@@ -154,7 +154,7 @@ class Suite:
 def _models_in(source: str, out: Path) -> dict[str, _Model]:
     """Each checkpoint of a run's folder, or the one model named, by a name that no other model in `out` has."""
     models = {}
-    for stored in map(read_model, [str(path) for _, path in list_checkpoints(Path(source))] or [source]):
+    for stored in map(read_model, [str(path) for step, path in list_checkpoints(Path(source)) if step] or [source]):
         path = Path(stored.origin).resolve()
         taken = {folder.name for folder in out.glob("*") if (theirs := _sources_in(folder)) and path not in theirs}
         name = Path(stored.origin).name.removesuffix(".pt") or path.name

@@ -1,4 +1,4 @@
-"""Going back to the last good checkpoint of a run that has diverged, or saying how to do that by hand."""
+"""Roll a diverged run back to its last good checkpoint, or tell the user how to recover."""
 
 import logging
 
@@ -18,11 +18,18 @@ class Diverged(FlexBertError):
 
 
 def roll_back(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunFolder | None, earliest: int) -> Start:
-    """On rank 0: record the decision, and return where to go on from. Before `earliest`, the data was another.
+    """Record a rollback and return the checkpoint to restore, or raise `Diverged`. Call it on rank 0.
 
-    Which steps are passed over does not depend on which good checkpoint there is, so kills do not change the run.
+    The steps that are passed over do not depend on which good checkpoint is found, so kills do not change the run.
+
+    Args:
+        config: The run's config.
+        guard: The guard that detected the trouble. The rollback is added to its log.
+        trouble: What went wrong, and since which step.
+        folder: The run's folder, if it has one.
+        earliest: The earliest step to go back to. The data settings were different before it.
     """
-    if folder and guard.rolls_back:
+    if folder and guard.rolls_back and trouble.may_roll_back:
         saved = [step for step in folder.saved_steps() if earliest <= step < trouble.began]
         trusted = [step for step in saved if step < trouble.began - config.spike_guard.look_back]
         found = folder.first_whole([*reversed(trusted), *saved[len(trusted) :]])
@@ -33,7 +40,7 @@ def roll_back(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: Ru
                 f"{rollback.first} to {rollback.last} (try {rollback.attempt} of {config.spike_guard.max_rollbacks})."
             )
             # In this order, a kill in between leaves a run that comes to the same decision again.
-            folder.set_aside_later_checkpoints(checkpoint.step, None, overwrite=True)
+            folder.discard_later_checkpoints(checkpoint.step)
             guard.log.rollbacks.append(rollback)
             guard.log.write(folder.path)
             return resume_from(checkpoint, config, url)
@@ -41,7 +48,7 @@ def roll_back(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: Ru
 
 
 def _advice(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunFolder | None) -> str:
-    """It names a new save_folder, since autoresume would take this one's newest weights, and their learning rate."""
+    """Return the error message. It names a new save_folder, since autoresume would load the diverged weights."""
     suspect = guard.first_suspect(trouble.began)
     found = folder and folder.first_whole([step for step in reversed(folder.saved_steps()) if 0 < step < suspect])
     settings = [f"optimizer.lr={config.optimizer.lr / 4:g}"]
@@ -53,9 +60,11 @@ def _advice(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunF
             f"{key}=false" for key in ("reset_time", "reset_data", "load_weights_only") if getattr(config, key)
         ]
     way = f"go on from step {found[0].step}" if found else "start again, as no checkpoint is from before the trouble,"
+    outcome = "Rolling back cannot mend that." if guard.rolls_back else "The weights were not updated."
+    if not trouble.may_roll_back:
+        outcome = "The final weights were not saved."
     lines = [
-        f"{trouble.cause[0].upper()}{trouble.cause[1:]}. "
-        + ("Rolling back cannot mend that." if guard.rolls_back else "The weights were not updated."),
+        f"{trouble.cause[0].upper()}{trouble.cause[1:]}. {outcome}",
         f"To {way} at a lower learning rate, add: {' '.join(settings)}",
     ]
     if not config.task:
@@ -64,4 +73,6 @@ def _advice(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunF
             f"If the data is at fault (see `{guard.batch_command(trouble.began)}`), pass over it with "
             f"skip_steps=[{trouble.began}-{trouble.clock.step}], or with {other_way}."
         )
+    if guard.diverged_at and not trouble.may_roll_back:
+        lines.append("If the loss is meant to rise, set spike_guard.allow_divergence=true.")
     return "\n".join(lines)

@@ -1,7 +1,7 @@
-"""Telling a spike from noise, and deciding whether to warn, skip the update or roll back.
+"""Detect loss spikes and divergence, and decide whether to warn, skip the update, roll back or stop.
 
-The host works out limits from the steps before, and the device compares a step with them, so a spike cancels its own
-update. Every rank has the same numbers, and so makes the same decisions.
+The host computes limits from the earlier steps and the device compares the current step with them, so a spike cancels
+its own update without a sync. Every rank sees the same reduced numbers, and so makes the same decisions.
 """
 
 import logging
@@ -21,16 +21,19 @@ from flexbert.watch.spikes import Rollback, Spike, SpikeLog
 
 log = logging.getLogger(__name__)
 
+MAX_SPARED_CHECKPOINTS = 3  # beyond save_num_checkpoints_to_keep
+
 _LEVEL_STEPS = 16
-_LEAST_LOSS_RISE, _LEAST_NORM_RISE = 0.03, math.log(2)  # a large batch has so little noise that any bump is unusual
+_MIN_LOSS_RISE, _MIN_NORM_RISE = 0.03, math.log(2)  # a large batch has so little noise that any bump is unusual
 _EARLY_LOSS_RISE, _EARLY_NORM_RISE = 1.0, math.log(10)  # until the noise is known
-_MOST_CREEP = 0.25  # how far the level may drift above its lowest
-_SPIKES_AT_THE_END = 3  # a run's last steps have no time for patience
+_MAX_DRIFT = 0.25  # how far the loss may drift above its lowest level
+_FINAL_STEPS = 3  # this many high losses at the end of a run count as lasting
+_FINAL_FINETUNING_STEPS = 8
 
 
 @dataclass
 class Trend:
-    """A figure's recent level, and its noise around that level. A falling loss is thus not taken for noise."""
+    """A metric's running median, and its noise around that median. A falling loss is thus not taken for noise."""
 
     values: list[float] = field(default_factory=list)
     errors: list[float] = field(default_factory=list)
@@ -42,6 +45,7 @@ class Trend:
 
     @property
     def noise(self) -> float | None:
+        """The standard deviation around the level, or None until there are enough steps."""
         if len(self.errors) < _LEVEL_STEPS:
             return None
         return math.sqrt(math.fsum(error * error for error in self.errors) / len(self.errors))
@@ -54,58 +58,77 @@ class Trend:
             self.lowest = min(self.lowest, self.level)
 
 
+@dataclass
+class Baseline:
+    """The losses that a run has shown it can reach. Unlike a `Trend`, it does not adapt to a lasting spike."""
+
+    first: float
+    lowest: float
+    noise: float = 0.0  # when the loss was lowest
+    recent: list[float] = field(default_factory=list)  # spikes included
+    diverged_at: int | None = None
+
+
 class Trouble(NamedTuple):
-    """Why a run cannot go on from its present weights."""
+    """Why a run cannot continue from its present weights."""
 
     cause: str
     began: int
-    clock: Clock  # of the step at which that became clear
+    clock: Clock  # of the step at which it was detected
+    may_roll_back: bool = True
 
 
 class SpikeGuard:
-    """Its state is part of the run's. A rollback restores all of it but the list of rollbacks."""
+    """Watches each step. Its state is stored in checkpoints, and a rollback restores all but the list of rollbacks."""
 
     def __init__(self, config: RunConfig, overflows_are_normal: bool = False) -> None:
         self._overflows_are_normal = overflows_are_normal
         self.options, self._command = config.spike_guard, config.command
-        self.skips = self.options.action != "warn"
-        self.rolls_back = self.options.action == "rollback" and bool(config.save_folder)
+        self._is_finetuning = bool(config.task)
+        corpus = config.train_loader.corpus
+        self._is_shuffled = not corpus or corpus.shuffle
+        self.skips, self.rolls_back = _action(config) != "warn", rolls_back(config)
         if self.options.action == "rollback" and not self.rolls_back:
             log.warning("spike_guard cannot roll back without a save_folder, so it will only skip.")
-        self._watches = self.skips or not config.task  # the loss of a few examples jumps as a matter of course
         self.log = SpikeLog()
         self.trouble: Trouble | None = None
         self._stage: Any = None
+        self._baseline: Baseline | None = None
         self._streak: list[tuple[float, float]]  # the loss and norm of each spike in a row, up to now
-        self._forget()
+        self._reset_trends()
 
     def enter(self, stage: Any) -> None:
-        """The config says that another `stage` has other losses, so the steps before are no guide."""
+        """Forget the earlier steps if `stage` has changed, since another mixture or objective has other losses."""
         if stage != self._stage:
             self._stage = stage
-            self._forget()
+            self._reset_trends()
+            if self._baseline and not self._baseline.diverged_at:
+                self._baseline.recent = []
 
     def is_spike(self, loss: Tensor, norm: Tensor) -> Tensor:
-        """On the device."""
+        """Return whether the loss or the gradient norm is a spike, as a tensor on the device."""
         loss_limit, log_norm_limit = self._limits()
         return (loss > loss_limit) | (norm.log() > log_norm_limit) | ~norm.isfinite()
 
     def observe(self, step: Step, norm: float, is_spike: bool, loss: float) -> dict[str, Any]:
-        """Take in a step that has been read. Returns the marks for its record, unless it sets `trouble`."""
-        marks = self._marks_after(range(step.before.step + 1, step.after.step))
+        """Record a finished step, and return the flags for its metrics. Set `trouble` if the run cannot continue."""
+        flags = self._rollback_count(range(step.before.step + 1, step.after.step))
         broken = step.not_finite()
         if broken and (broken != "gradient" or not (self.skips or self._overflows_are_normal)):
-            self._note_trouble(f"the {broken} is not finite at step {step.after.step}", step.after)
+            self._fail(f"the {broken} is not finite at step {step.after.step}", step.after)
         elif step.tally["targets"] and not (broken and self._overflows_are_normal):
-            marks |= self.judge(step.after, loss, norm, is_spike)
-        return marks
+            flags |= self.judge(step.after, loss, norm, is_spike)
+        if step.after.done >= 1:
+            self.check_final_loss(step.after)
+        return flags
 
     def judge(self, clock: Clock, loss: float, norm: float, is_spike: bool) -> dict[str, Any]:
-        """Learn from a step with a finite loss."""
+        """Record a step with a finite loss, and return the flags for its metrics."""
         step = clock.step
+        self._update_baseline(step, loss)
         if not is_spike:
             self._streak = []
-            self._add(loss, norm)
+            self._update_trends(loss, norm)
             return {}
 
         if not self._streak:
@@ -118,17 +141,32 @@ class SpikeGuard:
             f"A spike at step {step}: the loss is {loss:,.4f} and the gradient norm {norm:,.4f}{usual}. "
             f"{'Its update is skipped. ' * self.skips}See its documents with `{self.batch_command(step)}`."
         )
-        ends_badly = clock.done >= 1 and (len(self._streak) >= _SPIKES_AT_THE_END or self._attempts_before(step))
-        if len(self._streak) >= self.options.patience or (ends_badly and self.rolls_back):
-            self._answer_a_lasting_spike(spike, clock)
+        is_serious = len(self._streak) >= _FINAL_STEPS or self._attempts_before(step) or self.diverged_at
+        if len(self._streak) >= self.options.patience or (clock.done >= 1 and is_serious and self.rolls_back):
+            self._handle_lasting_spike(spike, clock)
         return {"spike": True} | ({"skipped": True} if self.skips else {})
 
+    def check_final_loss(self, clock: Clock) -> None:
+        """Set `trouble` if the run, which ends at `clock`, has diverged and not recovered."""
+        baseline = self._baseline
+        if baseline and baseline.diverged_at and not (self.trouble or self.options.allow_divergence):
+            cause = (
+                f"the run has diverged: its loss has been high since step {baseline.diverged_at}, and ends at "
+                f"{baseline.recent[-1]:,.4f} where it had reached {baseline.lowest:,.4f}"
+            )
+            self.trouble = Trouble(cause, baseline.diverged_at, clock, may_roll_back=False)
+
+    @property
+    def diverged_at(self) -> int | None:
+        """The step since which the loss has been far above its baseline, if it is now."""
+        return self._baseline.diverged_at if self._baseline else None
+
     def batch_command(self, step: int) -> str:
-        """Until a checkpoint records the batch-size warmup, the number of ranks decides it."""
+        """Return the command that shows a step's documents. The batch-size warmup may depend on the world size."""
         return self._command("batch", "--step", step, *(["--world-size", world_size()] if world_size() > 1 else []))
 
     def plan_rollback(self, trouble: Trouble, restored: int) -> Rollback | None:
-        """To a checkpoint of the step `restored`. None if going back is of no more use."""
+        """Return the steps to pass over after restoring the step `restored`, or None if a rollback will not help."""
         clock, first = trouble.clock, max(trouble.began - self.options.look_back, restored + 1)
         attempt = self._attempts_before(first) + 1
         last = clock.step + self.options.patience * (2 ** (attempt - 1) - 1)  # bad data may go on for a while
@@ -139,80 +177,152 @@ class SpikeGuard:
         return Rollback(first, last, trouble.cause, attempt)
 
     def first_suspect(self, step: int) -> int:
-        """Where the spikes and rollbacks that lead up to `step` began."""
-        for each in sorted(self._events, key=lambda each: -each.last):
-            if each.last + self.options.window >= step:
-                step = min(step, each.first)
+        """Return the first step of the chain of spikes and rollbacks that leads up to `step`."""
+        for event in sorted([*self.log.spikes, *self.log.rollbacks], key=lambda event: -event.last):
+            if event.last + self.options.window >= step:
+                step = min(step, event.first)
         return step
 
     def spared_steps(self, clock: Clock) -> list[int]:
-        """Rotation keeps the last checkpoint up to each. A spike may come of the update before it."""
-        steps = {each.first - back for each in self._events for back in (1, 2)}
-        if self.rolls_back and clock.done < 1:
-            steps.update(range(self._began(clock.step + 1) - self.options.look_back - 1, clock.step))
-        return sorted(steps)
+        """Return at most `MAX_SPARED_CHECKPOINTS` steps. Rotation keeps the last checkpoint up to each."""
+        if clock.done >= 1:
+            return []
+        steps, upcoming = [], clock.step + 1
+        suspect = self.first_suspect(self.diverged_at or upcoming)
+        if suspect < upcoming:
+            steps.append(suspect - 2)  # a spike may come from the update before it
+        if self.rolls_back:
+            # One that is old enough to roll back to, and the one that will replace it.
+            spacing = self.options.look_back + 1
+            newer = self._streak_start(upcoming) // spacing * spacing
+            steps += [newer - spacing, newer]
+        return steps
 
     def state_dict(self) -> dict[str, Any]:
         trends = {"loss": asdict(self._loss), "norm": asdict(self._norm)}
-        return {**self.log.to_dict(), **trends, "streak": self._streak, "stage": self._stage}
+        baseline = self._baseline and asdict(self._baseline)
+        return {**self.log.to_dict(), **trends, "baseline": baseline, "streak": self._streak, "stage": self._stage}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A checkpoint from before there was a guard gives an empty state."""
-        self.log, self.trouble = SpikeLog(), None
-        self._forget()
-        if state := deepcopy(state):
-            self.log, self._streak, self._stage = SpikeLog.from_dict(state), state["streak"], state["stage"]
-            self._loss, self._norm = Trend(**state["loss"]), Trend(**state["norm"])
-
-    @property
-    def _events(self) -> list[Spike | Rollback]:
-        return [*self.log.spikes, *self.log.rollbacks]
+        """Restore the state. It is empty in a checkpoint of upstream or of 0.1.0, and has no baseline in 0.2.0."""
+        self.log, self.trouble, self._baseline = SpikeLog(), None, None
+        self._reset_trends()
+        if not state:
+            return
+        state = deepcopy(state)
+        self.log, self._streak, self._stage = SpikeLog.from_dict(state), state["streak"], state["stage"]
+        self._loss, self._norm = Trend(**state["loss"]), Trend(**state["norm"])
+        if state.get("baseline"):
+            self._baseline = Baseline(**state["baseline"])
 
     def _limits(self) -> tuple[float, float]:
+        """Return the loss and the log gradient norm above which the next step is a spike."""
         loss, norm = self._loss, self._norm
-        if not (self._watches and loss.values):
+        # The loss of a few labelled examples jumps all the time, as does that of data in its stored order.
+        if not loss.values or (self._is_finetuning and not self.skips):
             return math.inf, math.inf
-        if loss.noise is None or norm.noise is None:
-            return loss.level + _EARLY_LOSS_RISE * abs(loss.level), norm.level + _EARLY_NORM_RISE
-        level = min(loss.level, loss.lowest + _MOST_CREEP * abs(loss.lowest))
-        return (
-            level + max(self.options.deviations * loss.noise, _LEAST_LOSS_RISE * abs(level)),
-            norm.level + max(self.options.deviations * norm.noise, _LEAST_NORM_RISE),
-        )
+        if self.options.action == "auto" and not self._is_shuffled:
+            return max(self._divergence_limit(), self._loss_limit(loss.level)), math.inf
+        if norm.noise is None:
+            return self._loss_limit(loss.level), norm.level + _EARLY_NORM_RISE
+        level = min(loss.level, loss.lowest + _MAX_DRIFT * abs(loss.lowest))
+        return self._loss_limit(level), norm.level + max(self.options.deviations * norm.noise, _MIN_NORM_RISE)
 
-    def _answer_a_lasting_spike(self, spike: Spike, clock: Clock) -> None:
+    def _loss_limit(self, level: float) -> float:
+        if self._loss.noise is None:
+            return level + _EARLY_LOSS_RISE * abs(level)
+        return level + max(self.options.deviations * self._loss.noise, _MIN_LOSS_RISE * abs(level))
+
+    def _divergence_limit(self) -> float:
+        """Return the loss above which the run counts as diverged."""
+        baseline = self._baseline
+        if baseline is None:
+            return math.inf
+        if self._is_finetuning:
+            return baseline.first + 2 * abs(baseline.first) + 1
+        level = baseline.lowest if self._is_shuffled else baseline.first
+        return level + max(1, _MAX_DRIFT * abs(level), self.options.deviations * baseline.noise)
+
+    def _update_baseline(self, step: int, loss: float) -> None:
+        baseline = self._baseline
+        if baseline is None or not baseline.recent:
+            baseline = self._reset_baseline(loss)
+        baseline.recent = [*baseline.recent, loss][-_FINAL_FINETUNING_STEPS:]
+        if self._loss.lowest < baseline.lowest:
+            baseline.lowest, baseline.noise = self._loss.lowest, self._loss.noise or 0.0
+
+        limit = self._divergence_limit()
+        if self._is_finetuning:
+            is_high = median(baseline.recent) > limit
+        else:
+            is_high = min(baseline.recent[-_FINAL_STEPS:]) > limit or loss > limit + abs(limit)
+        baseline.diverged_at = (baseline.diverged_at or step) if is_high else None
+
+    def _reset_baseline(self, loss: float) -> Baseline:
+        first = max(loss, self._baseline.first) if self._baseline else loss
+        self._baseline = Baseline(first, lowest=loss, recent=[loss])
+        return self._baseline
+
+    def _handle_lasting_spike(self, spike: Spike, clock: Clock) -> None:
+        """Fail, so that the run rolls back; or accept the spike as the new level."""
         losses, norms = zip(*self._streak, strict=True)
-        if not all(map(math.isfinite, norms[len(norms) // 2 :])):
-            self._note_trouble(f"the gradient is not finite at steps {spike.first} to {spike.last}", clock)
-        elif self.rolls_back and median(losses) > self._limits()[0]:
-            self._note_trouble(f"the loss has stayed high since step {spike.first}, at up to {spike.loss:,.4f}", clock)
+        loss, later_norms = median(losses), norms[len(norms) // 2 :]
+        if not all(map(math.isfinite, later_norms)):
+            self._fail(f"the gradient is not finite at steps {spike.first} to {spike.last}", clock)
+            return
+        if self.options.action == "auto" and self._comes_from_the_data(spike, loss):
+            log.warning(
+                f"The loss is high from step {spike.first} on the weights from before the spike too. So the data has "
+                "changed, and the run accepts the new level."
+            )
+            self._reset_baseline(loss)
+        elif self.rolls_back and loss > self._limits()[0]:
+            self._fail(f"the loss has stayed high since step {spike.first}, at up to {spike.loss:,.4f}", clock)
+            return
         else:
             log.warning(
-                f"The spike has lasted since step {spike.first}, so the run takes it as the new level. If the data "
+                f"The spike has lasted since step {spike.first}, so the run accepts it as the new level. If the data "
                 "has not changed, the run may have diverged: the last checkpoint from before it is kept."
             )
-            self._forget()
-            self._add(median(losses), median(norms[len(norms) // 2 :]))
+        self._reset_trends()
+        self._update_trends(loss, median(later_norms))
 
-    def _note_trouble(self, cause: str, clock: Clock) -> None:
-        self.trouble = Trouble(cause, self._began(clock.step), clock)
+    def _comes_from_the_data(self, spike: Spike, loss: float) -> bool:
+        """Return whether the loss jumped right after a rollback, with no update since the last normal step."""
+        follows_rollback = any(rollback.last + 1 == spike.first for rollback in self.log.rollbacks)
+        return follows_rollback and bool(self._loss.values) and loss > self._loss_limit(self._loss.level)
 
-    def _marks_after(self, passed_over: range) -> dict[str, int]:
-        """For the record of the step that follows these."""
-        follows_one = any(rollback.last in passed_over for rollback in self.log.rollbacks)
-        return {"rollbacks": sum(each.last < passed_over.stop for each in self.log.rollbacks)} if follows_one else {}
+    def _fail(self, cause: str, clock: Clock) -> None:
+        self.trouble = Trouble(cause, self._streak_start(clock.step), clock)
 
-    def _began(self, step: int) -> int:
+    def _rollback_count(self, passed_over: range) -> dict[str, int]:
+        """Return the metric `rollbacks`, if a rollback passed over the steps just before this one."""
+        if not any(rollback.last in passed_over for rollback in self.log.rollbacks):
+            return {}
+        return {"rollbacks": sum(rollback.last < passed_over.stop for rollback in self.log.rollbacks)}
+
+    def _streak_start(self, step: int) -> int:
         return self.log.spikes[-1].first if self._streak else step
 
     def _attempts_before(self, step: int) -> int:
         last = self.log.rollbacks[-1] if self.log.rollbacks else None
         return last.attempt if last and step <= last.last + self.options.window else 0
 
-    def _add(self, loss: float, norm: float) -> None:
+    def _update_trends(self, loss: float, norm: float) -> None:
         self._loss.add(loss, self.options.window)
         self._norm.add(math.log(max(norm, 1e-30)), self.options.window)
 
-    def _forget(self) -> None:
+    def _reset_trends(self) -> None:
         self._loss, self._norm = Trend(), Trend()
         self._streak = []
+
+
+def rolls_back(config: RunConfig) -> bool:
+    """Return whether the run can roll back, and therefore saves a checkpoint before its first step."""
+    return _action(config) == "rollback" and bool(config.save_folder)
+
+
+def _action(config: RunConfig) -> str:
+    if config.spike_guard.action == "auto":
+        return "warn" if config.task else "rollback"
+    return config.spike_guard.action

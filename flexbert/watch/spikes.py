@@ -1,4 +1,4 @@
-"""`spikes.json`: the spikes that a run has met, and the rollbacks that it has made."""
+"""`spikes.json`: the log of a run's loss spikes and rollbacks."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -33,7 +33,7 @@ class Rollback:
     first: int
     last: int
     cause: str
-    attempt: int  # from 1, among those that answer the same trouble
+    attempt: int  # from 1, among rollbacks that follow one another closely
 
     def __str__(self) -> str:
         return f"passed over steps {self.first} to {self.last}, because {self.cause}"
@@ -64,7 +64,7 @@ class SpikeLog:
             raise UserError(f"{folder / NAME} is damaged. Delete it: the checkpoints hold a copy.") from None
 
     def write(self, folder: Path) -> None:
-        """A run that has met no spike has no file."""
+        """Write the log into `folder`, or remove the file if the log is empty."""
         try:
             if self.spikes or self.rollbacks:
                 write_json(folder / NAME, self.to_dict())

@@ -203,7 +203,7 @@ def test_a_remote_run_keeps_a_checkpoint_to_roll_back_to(project, s3, bucket):
     settings = [*ROLLBACK, f"save_folder=s3://{bucket}/run"]
     log = project.train(*settings, "max_duration=32ba", fault=partial(faults.plant, damage={22})).log
     assert "Rolling back to step 20" in log
-    assert {"run/spikes.json", "run/superseded/ep1-ba24-rank0.pt"} <= set(s3.keys(bucket))
+    assert "run/spikes.json" in s3.keys(bucket) and not any("ba24" in key for key in s3.keys(bucket))
     shutil.rmtree("checkpoints")
     project.train(*settings)
     project.train(*QUICK, "skip_steps=[21-26]", "run_name=by-hand")

@@ -1,7 +1,6 @@
 """The spike guard: in real runs, and on made-up curves."""
 
 import json
-import math
 import re
 import shlex
 import shutil
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+import flexbert
 from flexbert.config.duration import Duration
 from flexbert.config.timeline import Clock, Timeline
 from flexbert.training.spike_guard import SpikeGuard
@@ -66,16 +66,74 @@ def test_a_lasting_shift_becomes_the_new_level_and_a_creeping_rise_is_caught(pro
     assert 600 < spikes_in(project, losses, norms)[0] < 850
 
 
-def test_a_loss_that_explodes_is_named_and_the_checkpoint_before_it_is_kept(project):
+def test_a_run_that_ends_diverged_fails_each_time_and_keeps_the_checkpoint_from_before(project):
     project.train(*QUICK, "max_duration=4ba")
-    log = project.train(*QUICK, "optimizer.lr=50", "restart_override=true", "global_train_batch_size=7").log
+    settings = [*QUICK, "optimizer.lr=50", "restart_override=true", "global_train_batch_size=7"]
+    log = project.start(*settings).failed(6, "The run has diverged", "go on from step 4").log
     assert "A spike at step 6" in log and "may have diverged" in log
     shown = command(*shlex.split(re.search(r"`flexbert (batch config.yaml --step 6 .*)`", log)[1]))
     assert project.column("batch_digest")[5] in shown
     assert max(project.column("loss")) > 1000 and not marked(project, "skipped")
-    assert project.checkpoints()[0] == 4 and math.isfinite(project.column("loss")[-1])
-    project.train(*QUICK, "optimizer.lr=50", "restart_override=true", "max_duration=41ba")
-    assert project.checkpoints()[0] == 4
+    project.start(*settings).failed(6, "The run has diverged")
+    assert project.checkpoints() == [4, 36] and command("status", "run").startswith("failed")
+    assert flexbert.train("config.yaml", *settings, "spike_guard.allow_divergence=true").step == 40
+
+
+class Spoiler(flexbert.Callback):
+    """Scales the head up after each step of `up`, and down after each of `down`. It also counts the checkpoints."""
+
+    def __init__(self, up, down=()):
+        self.up, self.down, self.most = up, down, 0
+
+    def after_step(self, run):
+        run.model.head.norm.weight.data.mul_(64 if run.step in self.up else 1 / 64 if run.step in self.down else 1)
+
+    def after_save(self, run):
+        self.most = max(self.most, len(list(run.folder.rglob("ep*.pt"))))
+
+
+def test_by_default_a_run_heals_itself_within_the_disk_space_that_plan_gave(project):
+    settings = [*QUICK, "spike_guard={action: auto, patience: 4, window: 16}", "max_duration=90ba", "save_interval=2ba"]
+    disk = json.loads(command("plan", "config.yaml", *settings, "--json"))["disk"]
+    spoiler = Spoiler(up={20, 25, 30, 35, 50, 80}, down={21, 26, 31, 36})
+    run = flexbert.train("config.yaml", *settings, callbacks=[spoiler])
+    assert len(SpikeLog.read(run.folder).rollbacks) == 2 and run.metrics["loss"] < project.column("loss")[0]
+    assert spoiler.most + 1 == disk["needed"] // disk["checkpoint"] == 5  # one more is being written
+    assert [path.name.split("-")[1] for path in run.folder.rglob("ep*.pt")] == ["ba90"]
+
+
+def test_by_default_a_rise_that_comes_from_the_data_is_accepted(project):
+    settings = [*QUICK, "spike_guard={action: auto, patience: 4, look_back: 2}", "save_num_checkpoints_to_keep=-1"]
+    log = project.train(*settings, fault=partial(faults.plant, spikes=range(23, 99))).log
+    assert log.count("Rolling back") == 1 and "the data has changed" in log
+    assert marked(project, "skipped") == [27, 28, 29, 30] and project.checkpoints()[0] == 4
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "ending", "diverged"),
+    [
+        (True, [2.6] * 50, False),
+        (True, [6.0] * 300, True),  # lasting, so the spike limits adapt to it
+        (True, [6.0] * 300 + [2.5] * 20, False),
+        (True, [6.0] * 2, False),
+        (True, [50.0], True),
+        (True, np.linspace(2.5, 5, 2000), True),
+        (False, [6.0] * 300, False),  # harder data
+        (False, [15.0] * 300, True),
+    ],
+)
+def test_which_endings_count_as_diverged(project, shuffle, ending, diverged):
+    guard = SpikeGuard(project.config("spike_guard.action=auto", f"train_loader.dataset.shuffle={shuffle}"))
+    guard.rolls_back = False
+    losses = np.concatenate([np.linspace(10, 2.4, 300), [2.4] * 200, ending])
+    losses += np.random.default_rng(0).normal(0, 0.02, len(losses))
+    timeline = Timeline(*[Duration(len(losses), "ba")] * 2)
+    for step, loss in enumerate(losses.tolist(), 1):
+        guard.judge(Clock(timeline, step), loss, 1.0, bool(guard.is_spike(torch.tensor(loss), torch.tensor(1.0))))
+    guard.load_state_dict(guard.state_dict())
+    guard.check_final_loss(Clock(timeline, len(losses)))
+    assert bool(guard.trouble) == diverged
+    assert shuffle or diverged or not guard.log.spikes
 
 
 @pytest.mark.parametrize("late", [False, True])

@@ -83,7 +83,6 @@ global_eval_batch_size: 1024
 eval_interval: 1000ba
 seed: 17
 precision: amp_bf16
-spike_guard: {action: rollback}
 
 console_log_interval: 100ba
 callbacks:
