@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _DOCUMENTS_SAMPLED, _FEWEST_TO_JUDGE = 32, 8
 _NEARLY_ALL = 0.9
+_MASKED = "hold the tokenizer's mask token, so they may be masked already, or from another tokenizer"
+_PADDED = "are padded, and no attention_mask column says so: the padding will be trained on and counted"
 _SOURCES_SHOWN, _TOKENS_SHOWN = 3, 40
 _SOURCES_ALWAYS_SAMPLED = 20  # more would slow a resume, or cost a remote or compressed source a whole shard each
 
@@ -49,6 +51,11 @@ def check_sources(
         if not (documents := list(filter(len, source.files.read(np.unique(numbers))))):
             continue
         doubt = _judge(documents, tokenizer, backend, config, source.origin)
+        if doubt in (_MASKED, _PADDED) and not is_a_restart:
+            raise UserError(
+                f"The documents of {source.origin} {doubt}. {_sample(documents, backend)} Write the data again; or "
+                "if this is meant, set the dataset's check_tokenizer: false."
+            )
         if doubt and doubt not in told:
             told.add(doubt)
             log.warning(f"The documents of {source.origin} {doubt}. {_sample(documents, backend)}")
@@ -105,10 +112,10 @@ def _judge(
                 "made the data. If it is the right one, set the dataset's check_tokenizer: false."
             )
     if inside[tokenizer.mask_token_id] > len(documents):
-        return "hold the tokenizer's mask token, so they may be masked already, or from another tokenizer"
+        return _MASKED
     is_padding = tokenizer.pad_token_id not in framing
     if is_padding and inside[tokenizer.pad_token_id] > len(documents):
-        return "are padded, and no attention_mask column says so: the padding will be trained on and counted"
+        return _PADDED
     if prefix and first != prefix[0] and config.eos_token_id is None and config.bos_token_id is None:
         return f"do not begin with {backend.id_to_token(prefix[0])}, so they may be from another tokenizer"
     return None

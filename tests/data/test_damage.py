@@ -68,6 +68,8 @@ def test_verify_claims_no_more_than_it_can_know_of_data_without_checksums(projec
     flip(Path("data/train/shard.00000.mds"), -4)
     for _ in range(2):
         assert "has changed since it was indexed" in command("inspect", "data/train", "--verify", code=2)
+    with pytest.raises(UserError, match="has changed since it was indexed"):
+        train()
 
 
 def test_index_writes_checksums_by_default(project):

@@ -39,6 +39,7 @@ def test_one_changed_token_changes_the_fingerprint(folder):
     before = NoStreamingDataset(folder).index.meta.fingerprint
     documents = make_documents(300)
     documents[150][1] ^= 1
+    shutil.rmtree(folder / "flexbert-index")
     assert NoStreamingDataset(write_dataset(folder, documents)).index.meta.fingerprint != before
 
 

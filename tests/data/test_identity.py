@@ -159,8 +159,12 @@ def test_data_from_others_is_refused_if_it_has_another_tokenizers_frame(project,
 )
 def test_data_from_others_is_shown_with_any_doubt(project, caplog, frame, said):
     write_dataset(project.folder / "theirs/train", map(frame, make_documents(40)))
-    train("data_local=theirs")
-    assert said in caplog.text
+    if "masked" in said or "padding" in said:
+        with pytest.raises(UserError, match=f"{said}.*check_tokenizer: false"):
+            train("data_local=theirs")
+    else:
+        train("data_local=theirs")
+        assert said in caplog.text
 
 
 def test_a_tokenizer_that_never_adds_its_special_tokens_is_pointed_out(project):

@@ -38,8 +38,12 @@ def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
         checksums = _checksums_that_still_apply(files, homes)
         if checksums:  # or damage would pass for new data
             PageChecksums(files, checksums).check_all(workers)
+        elif index and (index.meta.listing, index.meta.raw_dtype) == (files.listing, files.raw_dtype):
+            for number in range(len(files.shards)):
+                files.measure(number)  # names the shard, if the damage is to its structure
+            raise _changed_shard(files, index)
         elif index:
-            log.warning(f"The shards in {files.origin} have changed since they were indexed.")
+            log.info(f"The dataset in {files.origin} was written again since it was indexed.")
         index = _build(files, home, workers, checksums)
         _remember_fit(index, stamp)
         return index
@@ -50,10 +54,14 @@ def check_against_index(files: ShardFiles) -> None:
     index = _load(files.folder / FOLDER_NAME)
     if files.is_plain and index and index.meta.listing == files.listing and _probe(files) != index.meta.probe:
         PageChecksums(files, index.folder / checksums_name(index)).check_all(usable_cores())
-        raise UserError(
-            f"A shard in {files.origin} has changed since it was indexed, although {INDEX_NAME} has not. Copy the "
-            f"shards again. If you have changed them on purpose, delete {index.folder}."
-        )
+        raise _changed_shard(files, index)
+
+
+def _changed_shard(files: ShardFiles, index: LengthIndex) -> UserError:
+    return UserError(
+        f"A shard in {files.origin} has changed since it was indexed, although {INDEX_NAME} has not. Copy the "
+        f"shards again. If you have changed them on purpose, delete {index.folder}."
+    )
 
 
 def _checksums_that_still_apply(files: ShardFiles, homes: list[Path]) -> Path | None:

@@ -38,10 +38,16 @@ def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthInd
     index = RemoteIndex(files, Meta(**stored))
     if path := index.download(checksums_name(index)):
         files.checksums = np.frombuffer(map_file(path), "<u4")
+    elif files.by_pages and files.shards[0].raw.hashes:
+        log.warning(
+            f"{files.origin} has no page checksums, so its shards are fetched whole, to check their hashes. To avoid "
+            f"that, run `flexbert index` on a local copy and upload its {FOLDER_NAME} folder."
+        )
+        files.by_pages = False
     elif files.by_pages:
         log.warning(
-            f"{files.origin} has no page checksums, so only sizes and structure are checked. Make them with "
-            "`flexbert index`, or set validate_hash to fetch and check whole shards."
+            f"{files.origin} has no checksums, so only sizes and structure are checked. To add them, run "
+            f"`flexbert index` on a local copy and upload its {FOLDER_NAME} folder."
         )
     return index
 
