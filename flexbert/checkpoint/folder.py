@@ -1,25 +1,36 @@
-"""A run's folder, which rank 0 alone writes to: its lock, and the coming and going of checkpoints."""
+"""A run's folder, which only rank 0 writes to: locking it, and saving, rotating and setting aside checkpoints."""
 
 import io
 import logging
 import shutil
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 import torch
 
-from flexbert.checkpoint.format import LATEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints
+from flexbert.checkpoint.format import (
+    BEST_NAME,
+    LATEST_NAME,
+    SCORES_NAME,
+    Checkpoint,
+    DamagedCheckpoint,
+    list_checkpoints,
+)
 from flexbert.errors import FlexBertError, UserError
-from flexbert.system.files import atomic_write, point_link, remove_partial_files
+from flexbert.system.files import atomic_write, point_link, remove_partial_files, writing
 from flexbert.system.locks import Held, Lock
 from flexbert.system.progress import activity
+from flexbert.watch import metrics_file, spikes
 
 log = logging.getLogger(__name__)
 
 Name = TypeVar("Name", Path, str)
 LOCK_NAME = ".lock"
 LOCK_PATIENCE_SECONDS = 5  # a killed job's processes take a moment to go
+RECORDS = (metrics_file.NAME, spikes.NAME)  # files that a run rewrites when it goes back
 
 
 class RunFolder:
@@ -34,25 +45,32 @@ class RunFolder:
         self._lock = Lock(path / LOCK_NAME)
 
     def lock(self) -> None:
-        """Held until `unlock`, or until this process ends."""
+        """Create the folder, and keep other jobs out of it until `unlock` or the end of this process."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(LOCK_PATIENCE_SECONDS)
-            self._has_locked = True
-            remove_partial_files(self.path)
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock.acquire(LOCK_PATIENCE_SECONDS)
+                self._has_locked = True
+                remove_partial_files(self.path)
         except Held as holder:
             raise UserError(
                 f"Another job is running in {self.path} ({holder}). Stop it, or choose another save_folder."
             ) from None
-        except OSError as error:
-            raise UserError(f"Cannot write to the save_folder {self.path}: {error.strerror}.") from None
 
     def unlock(self) -> None:
-        self._lock.release()
+        if self._has_locked:
+            self._lock.release()
 
     def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
-        """Ensure that no checkpoint after `step` is left to be overwritten, or resumed by mistake."""
-        later = [path for saved_at, path in list_checkpoints(self.path) if saved_at > step]
+        """Move to `superseded/` whatever training on from `step` would replace, or would later resume by mistake.
+
+        Args:
+            step: The step that the run goes on from.
+            loaded: The checkpoint that it starts from, if any.
+            overwrite: Whether checkpoints may be moved. If not, finding one is an error.
+        """
+        saved = list_checkpoints(self.path)
+        later = [path for saved_at, path in saved if saved_at > step]
         damaged = []
         while later and _is_damaged(later[-1]):
             damaged.append(later.pop())
@@ -63,10 +81,23 @@ class RunFolder:
                 f"{self.path} already holds later checkpoints, up to {later[-1].name}. Set autoresume: true "
                 "to go on from there, choose another save_folder, or set save_overwrite: true."
             )
+        is_new_run = step == 0
+        if loaded and self._is_elsewhere(loaded):  # so the rest are another run's, which rotation would remove
+            is_new_run = True
+            if any(0 < saved_at < step for saved_at, _ in saved) and not overwrite:
+                raise UserError(
+                    f"{self.path} already holds checkpoints, and this run starts from {loaded}. Set autoresume: true "
+                    "to go on from them, choose another save_folder, or set save_overwrite: true."
+                )
+            later = [path for _, path in saved if path not in damaged]
         for path in damaged:
             log.warning(f"Setting the damaged {path.name} aside as {path.name}.damaged")
             path.replace(path.with_name(f"{path.name}.damaged"))
-        self._set_aside(later)
+        results = [self.path / name for name in (BEST_NAME, SCORES_NAME) if is_new_run]
+        results = [path for path in results if path.exists() and not (loaded and loaded.samefile(path))]
+        last = next(metrics_file.read_backwards(self.path), {})
+        if later or results or (is_new_run and last.get("done", 0) >= 1):
+            self._set_aside([*later, *results], copies=[self.path / name for name in RECORDS])
         if loaded:
             self._spared_steps = Checkpoint.open(loaded).flexbert_state.get("spared_steps", [])
         self.tidy()
@@ -78,11 +109,14 @@ class RunFolder:
                 path.unlink()
         self.set_aside_later_checkpoints(step, None, overwrite=True)
 
+    def _is_elsewhere(self, checkpoint: Path) -> bool:
+        return not checkpoint.parent.resolve().is_relative_to(self.path.resolve())
+
     def saved_steps(self) -> list[int]:
         return [step for step, _ in list_checkpoints(self.path)]
 
     def first_whole(self, steps: list[int]) -> tuple[Checkpoint, str | None] | None:
-        """Of these steps' checkpoints, with its URL if it is a copy."""
+        """Return the first undamaged checkpoint of these steps, with its URL if it is a copy of a remote one."""
         for step in steps:
             path, url = self._find(step)
             try:
@@ -94,38 +128,37 @@ class RunFolder:
     def _find(self, step: int) -> tuple[Path, str | None]:
         return dict(list_checkpoints(self.path))[step], None
 
-    def _set_aside(self, paths: list[Path]) -> None:
-        if paths:
-            log.warning(f"Moving {len(paths)} checkpoints to {self.path / 'superseded'}")
-            (self.path / "superseded").mkdir(exist_ok=True)
+    def _set_aside(self, paths: list[Path], copies: Sequence[Path] = ()) -> None:
+        """Move `paths` to a new folder for superseded files, with a copy of those `copies` that exist."""
+        target = self.path / free_superseded_name(lambda name: (self.path / name).exists())
+        log.info(f"Keeping what this run replaces in {target}")
+        with writing(target):
+            target.mkdir()
+            for path in filter(Path.exists, copies):
+                shutil.copy(path, target)
             (self.path / LATEST_NAME).unlink(missing_ok=True)
-        for path in paths:
-            path.replace(self.path / "superseded" / path.name)
+            for path in paths:
+                path.replace(target / path.name)
 
     def spare(self, path: Path) -> None:
+        """Never remove the checkpoint at `path` in rotation."""
         self._spared.add(path.resolve())
 
     def save(self, name: str, content: dict[str, Any]) -> None:
+        """Write a checkpoint that a run can resume from, and rotate the older ones."""
         self.write(name, content)
         self._spared_steps = content["state"]["flexbert"]["spared_steps"]
         self.tidy()
 
     def write(self, name: str, content: dict[str, Any]) -> None:
+        """Write a checkpoint, with no rotation."""
         if self._has_locked and not self._lock.is_held:
             raise UserError(f"Another job has taken over {self.path} while this one was suspended, so this one ends.")
-        try:
-            with atomic_write(self.path / name) as file:
-                torch.save(content, cast(IO[bytes], _ReportingWriter(file)))
-        except (OSError, RuntimeError) as error:
-            cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps it
-            raise FlexBertError(
-                f"Cannot save {self.path / name}: {getattr(cause, 'strerror', None) or cause}. "
-                f"The disk has {shutil.disk_usage(self.path).free / 1e9:.1f} GB free. Earlier checkpoints are "
-                "intact: make room, or lower save_num_checkpoints_to_keep, and run again."
-            ) from None
+        with atomic_write(self.path / name) as file:
+            torch.save(content, cast(IO[bytes], _ReportingWriter(file)))
 
     def tidy(self) -> None:
-        """Point the link at the newest checkpoint, and remove those of ours that are too old."""
+        """Point the `latest` link at the newest checkpoint, and remove old ones that flexbert wrote."""
         saved = list_checkpoints(self.path)
         if saved:
             point_link(self.path / LATEST_NAME, saved[-1][1].name)
@@ -144,6 +177,12 @@ class RunFolder:
         if not older and len(steps) > 1 and steps[0] == 0:  # untrained weights, saved only to roll back to
             older = saved[:1]
         return [name for place, (_, name) in enumerate(older) if place not in spared]
+
+
+def free_superseded_name(is_taken: Callable[[str], bool]) -> str:
+    """Return the first of `superseded`, `superseded/2`, `superseded/3` ... that is not taken."""
+    names = chain(["superseded"], (f"superseded/{number}" for number in count(2)))
+    return next(name for name in names if not is_taken(name))
 
 
 class _ReportingWriter(io.RawIOBase):

@@ -4,17 +4,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from flexbert.checkpoint.fetch import fetch, remote_checkpoints
-from flexbert.checkpoint.folder import RunFolder
+from flexbert.checkpoint.fetch import fetch, record_version, remote_checkpoints
+from flexbert.checkpoint.folder import RECORDS, RunFolder, free_superseded_name
 from flexbert.checkpoint.format import BEST_NAME, LATEST_NAME, SCORES_NAME, WANDB_ID_NAME, list_checkpoints
 from flexbert.config.run import RunConfig
 from flexbert.system.remote import Entry, Remote, filesystem_of, is_url
-from flexbert.watch import metrics_file, spikes
 
 log = logging.getLogger(__name__)
 
 _OURS = ".flexbert"  # an empty file beside each checkpoint that rotation may remove
-_COMPANIONS = (metrics_file.NAME, spikes.NAME, WANDB_ID_NAME, BEST_NAME, SCORES_NAME)
+_COMPANIONS = (*RECORDS, WANDB_ID_NAME, BEST_NAME, SCORES_NAME)
 
 
 class RemoteRunFolder(RunFolder):
@@ -25,20 +24,32 @@ class RemoteRunFolder(RunFolder):
         self.load_path = load_path
 
     def lock(self) -> None:
+        """Lock the local folder, and bring it in line with the remote one."""
         super().lock()
         entries = self.remote.listing()
-        self._set_aside([path for _, path in list_checkpoints(self.path) if path.name not in entries])
+        never_uploaded = [path for _, path in list_checkpoints(self.path) if path.name not in entries]
+        if never_uploaded:
+            self._set_aside(never_uploaded)
         for name in entries.keys() & _COMPANIONS:
-            (self.path / name).unlink(missing_ok=True)
             fetch(self.remote, entries, name, self.path)
 
     def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
-        # It has seen a copy of the newest whole one, and would object.
+        # The local folder has a copy of the newest whole checkpoint, so this raises if that may not be moved.
         super().set_aside_later_checkpoints(step, loaded, overwrite)
-        for saved_at, name in remote_checkpoints(self.remote.listing()):
-            if saved_at > step:
-                log.warning(f"Moving {self.remote / name} to superseded/")
-                self.remote.move(name, f"superseded/{name}")
+        entries = self.remote.listing()
+        later = [name for saved_at, name in remote_checkpoints(entries) if saved_at > step]
+        if not later:
+            return
+        target = free_superseded_name(lambda name: any(each.startswith(f"{name}/") for each in entries))
+        log.info(f"Keeping what this run replaces in {self.remote / target}")
+        for name in entries.keys() & RECORDS:
+            self.remote.upload(self.path / name, f"{target}/{name}")
+        results = entries.keys() & {BEST_NAME, SCORES_NAME} if step == 0 else ()
+        for name in [*results, *later]:
+            self.remote.move(name, f"{target}/{name}")
+
+    def _is_elsewhere(self, checkpoint: Path) -> bool:
+        return False  # every local file is a copy, so its place says nothing of which run wrote it
 
     def discard_later_checkpoints(self, step: int) -> None:
         entries = self.remote.listing()
@@ -57,7 +68,9 @@ class RemoteRunFolder(RunFolder):
         for note_name, text in ((name + _OURS, ""), (f"{LATEST_NAME}.symlink", key)):  # the link, as Composer has it
             note.write_text(text)
             self.remote.upload(note, note_name)
-
+        entries = self.remote.listing()
+        if name in entries:  # a restart on this node then needs no download
+            record_version(self.path / name, entries[name])
         self._rotate(entries, newest=name)
 
     def saved_steps(self) -> list[int]:
@@ -81,6 +94,7 @@ class RemoteRunFolder(RunFolder):
 
 
 def run_folder_of(config: RunConfig) -> RunFolder | None:
+    """Return the local or remote folder that a config saves to, or None if it saves nothing."""
     if not config.save_folder or not config.run_folder:
         return None
     keep = config.save_num_checkpoints_to_keep

@@ -13,7 +13,7 @@ import torch
 
 from flexbert.checkpoint.folder import RunFolder
 from flexbert.checkpoint.format import step_of
-from flexbert.errors import FlexBertError, UserError
+from flexbert.errors import FileError, FlexBertError, UserError
 from flexbert.system.progress import activity, format_seconds
 from flexbert.system.ranks import is_sharded, on_rank_zero, rank
 from flexbert.watch import slurm
@@ -24,13 +24,13 @@ _PLAIN_TYPES = (int, float, bool, str, bytes, type(None), timedelta)
 
 
 class Buffers:
-    """Host memory that one copy after another uses, since getting fresh pages takes longer than filling them."""
+    """Host buffers that every snapshot reuses, since allocating memory takes longer than filling it."""
 
     def __init__(self) -> None:
         self._kept: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def lender(self, make: Callable[..., torch.Tensor] = torch.empty) -> Callable[[torch.Tensor], torch.Tensor]:
-        """For one copy: each call gives another buffer, like its argument. Two threads may each have a lender."""
+        """Return a function that hands out, for one snapshot, a different buffer shaped like each tensor given."""
         lent: Counter[tuple[Any, ...]] = Counter()
 
         def lend(like: torch.Tensor) -> torch.Tensor:
@@ -43,7 +43,7 @@ class Buffers:
 
 
 def snapshot(state: Mapping[str, Any], buffers: Buffers | None = None) -> dict[str, Any]:
-    """A collective. Rank 0 gets a copy in the host's memory, with whole tensors, which training cannot change."""
+    """Copy `state` to rank 0's host memory, with sharded tensors made whole. Call it on all ranks."""
     lend = (buffers or Buffers()).lender()
     tensors: dict[int, torch.Tensor | None] = {}  # tied weights stay tied
 
@@ -83,26 +83,26 @@ class Saver:
 
     @property
     def is_done(self) -> bool:
-        """On rank 0: whether a checkpoint has become whole, and the other ranks have yet to hear of it."""
+        """Whether a write has finished and the other ranks have not been told yet. Only rank 0 knows."""
         return self.is_writing and self._write is not None and self._write.done() and not self.error
 
     @property
     def error(self) -> FlexBertError | None:
-        """On rank 0, as soon as a write has failed."""
+        """The error of the last write, as soon as it has failed. Only rank 0 knows."""
         try:
             return self._write.result() if self._write and self._write.done() else None
         except FlexBertError as error:
             return error
 
     def reserve(self, optimizer: torch.optim.Optimizer) -> None:
-        """Once the optimizer has its state, the thread gets the memory for a copy, so the first save is quick too."""
+        """Allocate the snapshot's buffers in the background, so the first save is quick. Call it after a step."""
         if rank() == 0 and not self._has_reserved:
             self._has_reserved, lend = True, self.buffers.lender(torch.zeros)  # zeros touch every page
             values = [each for weight, state in optimizer.state.items() for each in (weight, *state.values())]
             self._thread.submit(lambda: [lend(each) for each in values if torch.is_tensor(each)])
 
     def write(self, name: str, state: dict[str, Any], first: Callable[[], None] | None = None) -> None:
-        """`first` must succeed before the checkpoint may appear."""
+        """Start writing the snapshot `state` as the checkpoint `name`. `first` runs before it, and must succeed."""
 
         def store() -> None:
             started, activity.writing = time.monotonic(), str(self.folder.path / name)
@@ -114,9 +114,8 @@ class Saver:
                     return self.folder.write(name, content)  # no run goes on from it, so rotation ignores it
                 self.folder.save(name, content)
             except OSError as error:
-                raise FlexBertError(
-                    f"Cannot save {activity.writing}: {error.strerror}. Check its filesystem."
-                ) from None
+                cause = FileError.from_os_error(error, f"save {activity.writing}")
+                raise FlexBertError(f"{cause} Earlier checkpoints are intact.") from None
             finally:
                 activity.writing = None
             if step_of(name):
@@ -128,10 +127,10 @@ class Saver:
             self._write = self._thread.submit(store)
 
     def wait(self) -> None:
-        """A collective: it returns when the checkpoint is whole, or raises on every rank."""
+        """Wait until the checkpoint is written, or raise its error. Call it on all ranks."""
         self.is_writing = False
         on_rank_zero(lambda: self._write and self._write.result())
 
     def close(self) -> None:
-        """However training ends, a write that has begun is finished."""
+        """Wait for a write that has begun. Call it however training ends."""
         self._thread.shutdown()

@@ -36,10 +36,7 @@ def init(
     if taken := [name for name in sources if (folder / name).exists()]:
         raise UserError(f"{folder / taken[0]} already exists. Move it, or name another folder.")
     templates = files("flexbert") / "templates"
-    try:
-        write_files(folder, {name: (templates / source).read_text("utf-8") for name, source in sources.items()})
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
+    write_files(folder, {name: (templates / source).read_text("utf-8") for name, source in sources.items()})
     print(f"Wrote {', '.join(str(folder / name) for name in sources)}")
     print(f"Set the config's data, then check it: flexbert doctor {folder / 'config.yaml'}")
 

@@ -1,44 +1,73 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Writing files: whole or not at all, never over the user's own, and with a message when the disk or path is wrong."""
 
+import errno
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from flexbert.errors import FlexBertError, UserError
+from flexbert.errors import FileError, FlexBertError, UserError, is_outage, os_error_in
 
 PARTIAL_SUFFIX = ".partial"
 
 
 @contextmanager
-def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Open a file that appears at `path` whole or not at all. If `durable`, it also survives a power cut."""
-    partial = _partial_name(path)
+def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or a wrong path in the block into a `FileError` that names `path`."""
     try:
-        with partial.open("wb") as file:
-            yield file
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    if durable:
-        _sync_folder(path.parent)
+        yield
+    except FlexBertError:
+        raise
+    except Exception as error:
+        cause = os_error_in(error)
+        if cause is None or (is_outage(error) and cause.errno != errno.ESTALE):
+            raise
+        if cause.errno in (errno.EEXIST, errno.ENOTDIR):
+            blocker = next((each for each in (path, *path.parents) if os.path.isfile(each)), None)
+            cause = OSError(cause.errno, f"{blocker} is a file, not a folder") if blocker else cause
+        raise FileError.from_os_error(cause, f"write {path}") from None
+
+
+@contextmanager
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Open a file that appears at `path` whole or not at all. For a path that the user named, see `write_output`.
+
+    Args:
+        path: The file to create or replace.
+        durable: Also sync it to disk, so that it survives a power cut.
+    """
+    partial = _partial_name(path)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+        if durable:
+            _sync_folder(path.parent)
 
 
 def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
+    """Write `value` as JSON, by `atomic_write`."""
     with atomic_write(path, durable=durable) as file:
         file.write(json.dumps(value, indent=1, sort_keys=True).encode())
 
 
 def write_files(folder: Path, files: dict[str, str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    """Create `folder`, and write each text of `files` in it under its name."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         with atomic_write(folder / Path(name).name) as file:  # a stored name must not lead out of the folder
             file.write(text.encode())
@@ -46,42 +75,86 @@ def write_files(folder: Path, files: dict[str, str]) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which appears at `path` whole or not at all."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} already exists. Choose another name, or remove it.")
-    partial = _partial_name(path.absolute())
+    """Yield a folder to fill, which then appears at `path` whole or not at all. `path` must be new or empty."""
+    with writing(path):
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} already exists. Choose another name, or remove it.")
+        target = path.resolve()
+        partial = _partial_name(target)
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            partial.replace(target)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def check_output(path: Path, inputs: Iterable[str | Path] = ()) -> None:
+    """Raise unless a command may write `path`, and create its folder. Call it before long work, to fail early.
+
+    A command replaces only its own earlier output, and only if nobody has changed that since.
+
+    Args:
+        path: The file that the user named.
+        inputs: The files that the command reads. None of them is replaced, even if it was an output once.
+    """
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not os.access(path.parent, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        if not path.exists():
+            return
+        if any(os.path.exists(each) and path.samefile(each) for each in inputs):
+            raise UserError(f"{path} is also an input. Choose another --out.")
+        if not path.is_file():
+            raise UserError(f"{path} is not a regular file. Choose another --out.")
+        if path.stat().st_size and not _receipt_of(path).exists():
+            raise UserError(f"{path} already exists, and would be lost. Choose another --out, or remove it.")
+
+
+@contextmanager
+def write_output(path: Path, inputs: Iterable[str | Path] = ()) -> Iterator[IO[bytes]]:
+    """Open a command's output file as `atomic_write` does, if `check_output` allows it."""
+    check_output(path, inputs)
+    old_receipt = _receipt_of(path) if path.exists() else None
+    with atomic_write(path.resolve() if path.is_symlink() else path) as file:
+        yield file
+    with suppress(OSError):  # without its receipt, the file only counts as the user's
+        if old_receipt:
+            old_receipt.unlink(missing_ok=True)
+        receipt = _receipt_of(path)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
+        receipt.touch()
+
+
+@contextmanager
+def suppress_missing() -> Iterator[None]:
+    """Ignore that a file is missing. NFS reports one that another node has removed as a stale handle."""
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        partial.replace(path)
+        yield
     except OSError as error:
-        raise FlexBertError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if not isinstance(error, FileNotFoundError) and error.errno != errno.ESTALE:
+            raise
 
 
 def point_link(link: Path, target: str) -> None:
     """Create or move a symbolic link, with no moment at which it is missing."""
     partial = _partial_name(link)
-    partial.symlink_to(target)
-    partial.replace(link)
-    _sync_folder(link.parent)
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Clear away what killed writers left. The caller must be the folder's only writer."""
-    for path in partial_files(folder):
-        path.unlink(missing_ok=True)
+    with writing(link):
+        partial.symlink_to(target)
+        partial.replace(link)
+        _sync_folder(link.parent)
 
 
 def is_writable(folder: Path) -> bool:
-    """Creates the folder if it can."""
+    """Create `folder` if possible, and return whether files can be written in it."""
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def cache_folder() -> Path:
+    """Return `FLEXBERT_CACHE`, or else `flexbert` in the user's cache folder."""
     return _cache_folder(*map(os.environ.get, ("FLEXBERT_CACHE", "XDG_CACHE_HOME", "HOME")))
 
 
@@ -91,16 +164,31 @@ def _cache_folder(chosen: str | None, caches: str | None, home: str | None) -> P
 
 
 def partial_files(folder: Path) -> Iterator[Path]:
-    return folder.glob(f".*{PARTIAL_SUFFIX}")
+    """Yield the files in `folder` that are being written, or whose writers were killed."""
+    return folder.glob(f".*.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}")
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Remove the files that killed writers left. The caller must be the folder's only writer."""
+    for path in filter(Path.is_file, partial_files(folder)):
+        with suppress_missing():
+            path.unlink()
 
 
 def final_name(name: str) -> str:
-    """The name that a file has once it is whole."""
+    """Return the name that a partial file will have once it is whole."""
     return name[1:].rsplit(".", 2)[0] if name.endswith(PARTIAL_SUFFIX) else name
 
 
 def _partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+
+def _receipt_of(path: Path) -> Path:
+    """Return the empty file in the cache which says that `path`, as it is now, was written by `write_output`."""
+    status = path.stat()
+    identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns))
+    return cache_folder() / "outputs" / hashlib.blake2b(identity.encode(), digest_size=12).hexdigest()
 
 
 def _sync_folder(folder: Path) -> None:

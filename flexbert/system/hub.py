@@ -1,4 +1,4 @@
-"""Asking the Hugging Face hub once for each node, because it answers a job's many ranks with 429."""
+"""Loading from the Hugging Face hub once for each node, because it answers a job's many ranks with 429."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,20 +6,29 @@ from pathlib import Path
 from typing import TypeVar
 
 from flexbert.system.node import once_per_node
+from flexbert.system.remote import retry
 
 Result = TypeVar("Result")
 
 
 def from_the_hub(what: str, name: str | Path, load: Callable[..., Result], is_a_restart: bool = False) -> Result:
-    """`load(name)`, for a function that takes `local_files_only`. Ranks that come later read the first one's cache.
+    """Return `load(name)`, retrying outages. One rank of the node downloads, and the others read its cache.
 
-    A restart reads the cache too, if this node has one: it holds what the run began with.
+    Args:
+        what: The part that is loaded, such as "tokenizer".
+        name: A model on the hub, or a local folder.
+        load: A function such as `from_pretrained`, which takes `local_files_only`.
+        is_a_restart: Prefer this node's cache, which holds what the run began with.
     """
-    loaded = []
     if Path(name).is_dir():
         return load(name)
     if is_a_restart:
         with suppress(OSError):
             return load(name, local_files_only=True)
-    once_per_node([what, str(name)], lambda: loaded.append(load(name)))
+    loaded = []
+
+    def download() -> None:
+        loaded.append(retry(f"the hub for {name}, which is not a local folder", lambda: load(name)))
+
+    once_per_node([what, str(name)], download)
     return loaded[0] if loaded else load(name, local_files_only=True)

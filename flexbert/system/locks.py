@@ -22,14 +22,14 @@ from pathlib import Path
 
 import psutil
 
-from flexbert.system.files import partial_files
+from flexbert.system.files import partial_files, suppress_missing
 from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 
 RENEWAL_SECONDS = 1.0
 LEASE_SECONDS = 60.0  # a holder on another node that is silent for this long is taken for dead
-_WATCH_RENEWALS = 5  # however old its last sign of life: clocks differ, and filesystems pause
+_WATCH_RENEWALS = 5  # even an expired lease is watched for this many renewals, since clocks differ between nodes
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Holder:
         return cls(socket.gethostname(), container, os.getpid(), time.time(), job, attempt)
 
     def is_alive(self) -> bool | None:
-        """None if that cannot be told from here."""
+        """Return whether the process still runs, or None if this machine cannot tell."""
         me = self.this_process()
         if (self.host, self.container) != (me.host, me.container):
             was_requeued = self.job is not None and self.job == me.job and self.attempt < me.attempt
@@ -81,25 +81,29 @@ class Lock:
 
     @property
     def is_held(self) -> bool:
-        """False also once another node has taken this process for dead, as after a long suspension."""
-        return self._file.exists()
+        """Whether this claim has the lock. It loses it if another node takes it for dead, as in a long suspension."""
+        with suppress_missing():
+            self._file.stat()
+            return True
+        return False
 
     def acquire(self, patience: float = float("inf")) -> None:
-        """Wait for the lock. Raises `Held` once its holder is known to be alive after `patience` seconds."""
-        started = heard_at = time.monotonic()
-        last_sign, announced, written = None, False, 0
-        while not self._take():
+        """Wait for the lock. Raise `Held` if its holder is known to be alive after `patience` seconds."""
+        started = renewal_seen_at = time.monotonic()
+        last_renewal, announced, written = None, False, 0
+        while not self._try_to_take():
             now = time.monotonic()
-            if seen := self._look():
+            if seen := self._read_holder():
                 file, holder, renewed = seen
                 alive = holder.is_alive() if holder else None
-                if (file, renewed) != last_sign:
-                    alive = True if alive is None and last_sign else alive
-                    last_sign, heard_at = (file, renewed), now
-                silence = now - heard_at
+                if (file, renewed) != last_renewal:
+                    alive = True if alive is None and last_renewal else alive
+                    last_renewal, renewal_seen_at = (file, renewed), now
+                silence = now - renewal_seen_at
                 expired = max(silence, time.time() - renewed) > LEASE_SECONDS
                 if alive is False or (alive is None and expired and silence > _WATCH_RENEWALS * RENEWAL_SECONDS):
-                    file.unlink(missing_ok=True)
+                    with suppress_missing():
+                        file.unlink()
                     continue
                 if alive and now - started >= patience:
                     raise Held(str(holder))
@@ -116,12 +120,13 @@ class Lock:
 
     def release(self) -> None:
         self._released.set()
-        self._file.unlink(missing_ok=True)
+        with suppress_missing():
+            self._file.unlink()
         with suppress(OSError):  # the next holder may be in already
             self.folder.rmdir()
 
-    def _take(self) -> bool:
-        with suppress(FileNotFoundError):
+    def _try_to_take(self) -> bool:
+        with suppress_missing():
             if self._holders():  # looking is cheaper than trying
                 return False
         claim = self.folder.with_name(f".{self._file.name}.claim")
@@ -134,7 +139,7 @@ class Lock:
         except OSError as error:
             shutil.rmtree(claim, ignore_errors=True)
             # NFS may repeat a rename that has succeeded, and report the failure of the second.
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE):
                 raise
             return self.is_held
         return True
@@ -142,17 +147,14 @@ class Lock:
     def _holders(self) -> list[Path]:
         return list(self.folder.iterdir())
 
-    def _look(self) -> tuple[Path, Holder | None, float] | None:
-        """The holder's file, what it says, and when it was last renewed."""
-        try:
+    def _read_holder(self) -> tuple[Path, Holder | None, float] | None:
+        """Return the holder's file, its content and the time of its last renewal; or None if the lock is free."""
+        content = None
+        with suppress_missing(), suppress(IndexError):
             file = self._holders()[0]
             with file.open("rb") as opened:  # opening makes NFS ask its server
                 renewed, content = os.fstat(opened.fileno()).st_mtime, opened.read()
-        except (FileNotFoundError, IndexError):
-            return None
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
+        if content is None:
             return None
         try:
             return file, Holder(**json.loads(content)), renewed

@@ -11,26 +11,26 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from flexbert.system.files import write_json
+from flexbert.system.files import suppress_missing, write_json
 from flexbert.system.locks import Holder, locked
 
 _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")
 
 
 def this_launch() -> list[str | None]:
-    """Alike in all ranks of a job. A later job with a fixed port may have it too."""
+    """Return values that all ranks of this launch share. A later job with a fixed port may have the same."""
     return [os.environ.get(name) for name in _LAUNCH_VARIABLES]
 
 
 def once_per_node(key: object, work: Callable[[], Any]) -> Any:
-    """The first rank to come does the work, and the node's others get its result. Both are plain JSON values."""
+    """Return `work()`, which only the node's first rank to ask for `key` calls. Key and result must be JSON values."""
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) == 1:
         return work()
     path = _node_folder() / hashlib.blake2b(json.dumps([this_launch(), key]).encode(), digest_size=8).hexdigest()
     rank = os.environ.get("LOCAL_RANK")
     with locked(path):
         shared = None
-        with suppress(FileNotFoundError, ValueError):
+        with suppress_missing(), suppress(ValueError):
             shared = json.loads(path.read_bytes())
         # A result is stale if it is from an earlier job, or if this rank has had it and is asking again.
         if not shared or rank in shared["ranks"] or not Holder(**shared["worker"]).is_alive():
@@ -44,15 +44,15 @@ def once_per_node(key: object, work: Callable[[], Any]) -> Any:
 
 
 def keep_compiler_caches_apart() -> None:
-    """Triton's is in the home folder by default, where the ranks of all nodes replace each other's files."""
-    torchs_own = os.path.join(tempfile.gettempdir(), "torchinductor_")  # importing its compiler sets the variables
+    """Give each rank its own Triton and Inductor caches. In a shared one, ranks replace each other's files."""
+    default = os.path.join(tempfile.gettempdir(), "torchinductor_")  # importing its compiler sets the variables
     for variable, name in (("TRITON_CACHE_DIR", "triton"), ("TORCHINDUCTOR_CACHE_DIR", "inductor")):
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get(variable, torchs_own).startswith(torchs_own):
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get(variable, default).startswith(default):
             os.environ[variable] = str(_node_folder() / f"{name}{os.environ.get('LOCAL_RANK', 0)}")
 
 
 def _node_folder() -> Path:
-    """Named for the host, since even TMPDIR is shared on some clusters."""
+    """Return this node's scratch folder. Its name has the host's, since some clusters share even TMPDIR."""
     folder = Path(tempfile.gettempdir()) / f"flexbert-{os.getuid()}-{socket.gethostname()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder

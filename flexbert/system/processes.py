@@ -16,25 +16,25 @@ from flexbert.errors import FlexBertError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_adopted: Callable[[Any], Any]  # in a worker, the function that it runs
+_worker_function: Callable[[Any], Any]  # in a worker, the function that it runs
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which under Slurm are fewer than the machine's."""
+    """Return the number of cores that this process may use. Under Slurm it is less than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """Like `map`, in `workers` processes. It reads only a little ahead, so memory stays flat."""
+    """Yield `function(item)` for each item in order, from `workers` processes. Few items are in memory at a time."""
     if workers <= 1:
         yield from map(function, items)
         return
     # Forked workers inherit the function, so however much it holds, it is never pickled.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (function, os.getpid()))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function, os.getpid()))
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(_call_adopted, item))
+            pending.append(pool.submit(_call_in_worker, item))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
@@ -45,19 +45,19 @@ def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], worke
         pool.shutdown(cancel_futures=True)
 
 
-def _adopt(function: Callable[[Any], Any], parent: int) -> None:
-    global _adopted
-    _adopted = function
+def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
+    global _worker_function
+    _worker_function = function
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # how the pool ends its workers
     follow_parent(parent)
 
 
-def _call_adopted(item: Any) -> Any:
-    return _adopted(item)
+def _call_in_worker(item: Any) -> Any:
+    return _worker_function(item)
 
 
 def follow_parent(parent: int, outlives_sigterm: bool = False) -> None:
-    """Leave requests to stop to the parent, and exit as soon as it is gone."""
+    """Make this worker ignore stop signals (SIGTERM too, if `outlives_sigterm`), and exit when `parent` is gone."""
 
     def watch() -> None:
         while os.getppid() == parent:

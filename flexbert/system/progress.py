@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from flexbert.redact import redact
+
 log = logging.getLogger(__name__)
 
 REMINDER_SECONDS = 10.0
@@ -52,7 +54,7 @@ class _Formatter(logging.Formatter):
             self.formatTime(record, "%Y-%m-%d %H:%M:%S"),
             f"[rank {rank}]" if rank else "",
             f"{record.levelname.lower()}:" if record.levelno >= logging.WARNING else "",
-            record.getMessage(),
+            redact(record.getMessage()),
         ]
         return " ".join(filter(None, parts))
 

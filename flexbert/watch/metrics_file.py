@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one line for each step, however often the run restarts."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from itertools import islice
@@ -8,60 +9,73 @@ from pathlib import Path
 from statistics import median
 from typing import IO, Any
 
-from flexbert.errors import FlexBertError
+from flexbert.system.files import writing
+
+log = logging.getLogger(__name__)
 
 NAME = "metrics.jsonl"
 
 
 class MetricsFile:
     def __init__(self, folder: Path, last_step: int) -> None:
-        """Drops the lines after `last_step`: those steps are about to be trained again."""
+        """Open the file for appending, and drop the lines after `last_step`: those steps will be trained again."""
         self.path = folder / NAME
-        self._file = self.path.open("a+b", buffering=0)
-        self._file.truncate(next((end for end, record in _backwards(self._file) if record["step"] <= last_step), 0))
+        with writing(self.path):
+            self._file = self.path.open("a+b", buffering=0)
+            ends = (end for end, record in _lines_backwards(self._file) if record and record["step"] <= last_step)
+            self._file.truncate(next(ends, 0))
 
     def append(self, record: dict[str, Any]) -> None:
         line = json.dumps(record).encode() + b"\n"
-        try:
+        with writing(self.path):
             while line:
                 line = line[self._file.write(line) :]
-        except OSError as error:
-            raise self._explain(error) from None
 
     def sync(self) -> None:
-        try:
+        with writing(self.path):
             os.fsync(self._file.fileno())
-        except OSError as error:
-            raise self._explain(error) from None
-
-    def _explain(self, error: OSError) -> FlexBertError:
-        return FlexBertError(f"Cannot write {self.path}: {error.strerror}. Make room on its disk, and run again.")
 
 
 def read_backwards(folder: Path) -> Iterator[dict[str, Any]]:
-    """The steps' records, newest first."""
-    if (folder / NAME).exists():
-        with (folder / NAME).open("rb") as file:
-            yield from (record for _, record in _backwards(file))
+    """Yield the records of a run's steps, newest first. Damaged lines, as a power cut leaves them, are skipped."""
+    path = folder / NAME
+    if not path.is_file():
+        return
+    has_warned = False
+    with path.open("rb") as file:
+        for _, record in _lines_backwards(file):
+            if record:
+                yield record
+            elif not has_warned:
+                has_warned = True
+                log.warning(f"{path} has damaged lines. Their steps are left out.")
 
 
 def recent_speed(folder: Path) -> float | None:
-    """In tokens a second. It is a median, since a job's first steps are slow."""
+    """Return a run's recent tokens per second. It is a median, since a job's first steps are slow."""
     speeds = [record["tokens_per_second"] for record in islice(read_backwards(folder), 100)]
     return median(speeds) if speeds else None
 
 
-def _backwards(file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line's end and content, from the last. A resume must not read a million lines."""
+def _lines_backwards(file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Yield each line's end offset and record (None if damaged), from the last. A resume reads only the file's tail."""
     start = end = file.seek(0, os.SEEK_END)
     text = b""
     while end > 0:
         while start > 0 and b"\n" not in text[:-1]:
-            size = min(start, 1 << 13)
+            size = min(start, max(1 << 13, len(text)))
             start = file.seek(start - size)
-            text = file.read(size) + text
+            text = file.read(size).ljust(size, b"\0") + text  # a restarted job may have just truncated the file
         cut = text.rfind(b"\n", 0, len(text) - 1) + 1
         text, line = text[:cut], text[cut:]
-        if line.startswith(b'{"step"') and line.endswith(b"}\n"):  # a kill or a power cut may leave part of one
-            yield end, json.loads(line)
+        if line.endswith(b"\n"):  # otherwise it is still being written, or its writer was killed
+            yield end, _parse(line)
         end -= len(line)
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line.rpartition(b"\0")[2])  # a whole line may follow a stretch of zeros
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("step"), int) else None

@@ -12,7 +12,8 @@ from types import TracebackType
 from typing import NoReturn
 
 from flexbert.config.run import RunConfig
-from flexbert.errors import ExitCode, FlexBertError
+from flexbert.errors import ExitCode, FlexBertError, explain, summarize
+from flexbert.redact import redact
 from flexbert.system.progress import activity, format_seconds
 from flexbert.watch.alarm import ANSWER_SECONDS, Alarm
 from flexbert.watch.diagnosis import is_lost_contact
@@ -53,8 +54,9 @@ class Watchdog:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self.owns_process and isinstance(error, Exception) and not isinstance(error, FlexBertError):
-            self._crashed(error)
+        raised = error
+        if self.owns_process and isinstance(error, Exception):
+            error = self._explain(error) or self._crashed(error)
         self._done.set()
         self.stop.wake()
         self._thread.join()
@@ -64,8 +66,19 @@ class Watchdog:
         else:
             self.stop.give_back_signals()
         self.beat.exit_code = getattr(error, "exit_code", ExitCode.CRASHED if error else ExitCode.FINISHED)
-        self.beat.error = str(error) if error else None
+        self.beat.error = redact(str(error)) if error else None
         self.alarm.publish()
+        if error and error is not raised:
+            raise error from None
+
+    def _explain(self, error: Exception) -> FlexBertError | None:
+        """Return the message for an error that needs no crash report."""
+        explained = explain(error)
+        if isinstance(error, FlexBertError) or explained is None:
+            return explained
+        # Which path the user got wrong is checked where it is used. Elsewhere, a missing file may be gone for a moment.
+        is_crash = explained.exit_code == ExitCode.USER_ERROR or is_lost_contact(summarize(error))
+        return None if is_crash else explained
 
     def own_the_run(self) -> None:
         """This job holds the folder's lock and will train, so its heartbeat is the one that `flexbert status` shows."""
@@ -142,9 +155,9 @@ class Watchdog:
             self.alarm.end_the_job("The job has lost a rank.")
 
     def _crashed(self, error: Exception) -> NoReturn:
-        self.beat.error = f"{type(error).__name__}: {str(error).strip()}"
+        self.beat.error = redact(f"{type(error).__name__}: {str(error).strip()}")
         self.beat.stacks[MAIN] = describe(traceback.extract_tb(error.__traceback__))
         if is_lost_contact(self.beat.error):
             self.alarm.end_the_job(f"Rank {self.beat.rank} lost contact with the others: {self.beat.error[:200]}")
-        traceback.print_exception(error)
+        print(redact("".join(traceback.format_exception(error))), file=sys.stderr, flush=True)
         self.alarm.end_the_job(f"Rank {self.beat.rank} has crashed.")

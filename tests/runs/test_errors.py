@@ -39,7 +39,7 @@ def test_a_token_past_the_vocabulary_in_the_evaluation_data(project):
 
 def test_a_full_disk_at_a_save(project):
     project.start(ranks=2, fault=partial(faults.before_step, 6, faults.fill_the_disk)).failed(
-        1, "Cannot save run/ep0-ba8-rank0.pt", "make room"
+        1, "Cannot save run/ep0-ba8-rank0.pt", "Make room"
     )
     assert open_checkpoint(project.folder / "run/latest-rank0.pt", verify=True).step == 4
     assert project.checkpoints() == [4] and not list(project.folder.glob("run/.*.partial"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from flexbert.errors import FlexBertError
-from flexbert.system.files import atomic_write, final_name
+from flexbert.system.files import atomic_write, final_name, suppress_missing
 from flexbert.system.locks import locked
 
 Result = TypeVar("Result")
@@ -34,13 +34,13 @@ class Cache:
         """Read an item, which one process fetches if it is not there."""
         path = self.folder / name
         try:
-            with suppress(FileNotFoundError):  # another process may evict it at any moment
+            with suppress_missing():  # another process may evict it at any moment
                 if self.limit:
                     os.utime(path)
                 return read(path)
             self._locks.mkdir(parents=True, exist_ok=True)
             with locked(self._locks / name):
-                with suppress(FileNotFoundError):
+                with suppress_missing():
                     return read(path)
                 content = fetch()
                 if not self.limit:
@@ -57,10 +57,9 @@ class Cache:
     def _make_room(self, stripe: int, size: int, limit: int) -> None:
         """The count rises before the write, so a kill leaves it too high, which the next eviction mends."""
         count = self._locks / f"stripe{stripe}-of-{self.limit}.bytes"
-        try:
+        used = limit
+        with suppress_missing(), suppress(ValueError):
             used = int(count.read_text())
-        except (FileNotFoundError, ValueError):
-            used = limit
         if used + size > limit:
             used = self._evict(stripe, down_to=int(0.9 * limit) - size)
         count.write_text(str(used + size))
@@ -69,14 +68,15 @@ class Cache:
         """Returns the bytes that are left. What killed writers left behind counts too, and goes in its turn."""
         items = []
         for entry in os.scandir(self.folder):
-            with suppress(FileNotFoundError):
+            with suppress_missing():
                 if self._stripe_of(final_name(entry.name)) == stripe and entry.is_file():
                     items.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         used = sum(size for _, size, _ in items)
         for _, size, path in sorted(items):
             if used <= down_to:
                 break
-            Path(path).unlink(missing_ok=True)
+            with suppress_missing():
+                os.unlink(path)
             used -= size
         return used
 

@@ -1,0 +1,75 @@
+"""Keeping secrets out of what is stored or shown: checkpoints, logs, trackers and error messages."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+HIDDEN = "***"
+_MIN_LENGTH = 8  # a shorter value could be part of any word, so it is hidden only under its own key
+
+_SECRET_VARIABLE = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|AUTH|WEBHOOK)($|_)", re.I)
+_SECRET_KEY = re.compile(
+    r"(^|[-_])(token|(api|access|account|private|secret)[-_]?key|secret|password|passwd|authorization|webhook(_url)?)$",
+    re.I,
+)
+_TOKENIZER_KEY = re.compile(r"(bos|cls|end|eos|mask|pad|sep|special|start|unk)_token$")
+_URL_LOGIN = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)|(https?://)[^/\s:@]+(?=@)")
+_URL_QUERY = re.compile(r"([?&][\w-]*(?:token|key|secret|password|pwd|credential|signature|sig)=)[^&\s'\"]+", re.I)
+
+_from_configs: dict[str, str] = {}  # each secret that a config holds, and what is shown in its place
+
+
+def redact(value: Any) -> Any:
+    """Return a copy of a text, or of nested dicts and lists, without its secrets.
+
+    A secret is a login or a signature in a URL, the value of a key such as `api_key`, or the value of an environment
+    variable with a name such as `HF_TOKEN`. The last is shown as `${oc.env:HF_TOKEN}`, and the others as `***`.
+    """
+    return _redact(value, "", _from_configs | _from_environment())
+
+
+def remember_secrets(config: Any) -> None:
+    """Note the values of a config's secret keys, so that `redact` also finds them inside messages."""
+    for key, text in _texts_in(config):
+        if _is_secret_key(key) and len(text) >= _MIN_LENGTH:
+            _from_configs.setdefault(text, HIDDEN)
+
+
+def _redact(value: Any, key: str, secrets: dict[str, str]) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _redact(each, str(name), secrets) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_redact(each, key, secrets) for each in value)
+    if not isinstance(value, str) or re.fullmatch(r"\$\{oc\.env:\w+\}", value):
+        return value
+    if value and _is_secret_key(key):
+        return secrets.get(value, HIDDEN)
+    for secret in sorted(secrets, key=len, reverse=True):
+        value = value.replace(secret, secrets[secret])
+    value = _URL_LOGIN.sub(lambda match: (match[1] or match[2]) + HIDDEN, value)
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", value)
+
+
+def _is_secret_key(key: str) -> bool:
+    return bool(_SECRET_KEY.search(key)) and not _TOKENIZER_KEY.search(key)
+
+
+def _from_environment() -> dict[str, str]:
+    return {
+        value: f"${{oc.env:{name}}}"
+        for name, value in os.environ.items()
+        if len(value) >= _MIN_LENGTH and _SECRET_VARIABLE.search(name) and not os.path.exists(value)
+    }
+
+
+def _texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each string in nested dicts and lists, with the key that holds it."""
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            yield from _texts_in(each, str(name))
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from _texts_in(each, key)
+    elif isinstance(value, str):
+        yield key, value

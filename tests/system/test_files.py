@@ -1,0 +1,114 @@
+"""What we write replaces nothing of the user's, explains its failures, survives damage and holds no secret."""
+
+import json
+import random
+import resource
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import flexbert
+from flexbert.errors import FileError, UserError
+from flexbert.redact import redact, remember_secrets
+from flexbert.system.files import atomic_folder, write_files, write_output
+from flexbert.watch.metrics_file import MetricsFile, read_backwards
+from tests.support.project import command, contents_of
+
+QUICK = ["config.yaml", "train_loader.num_workers=0", "eval_interval=0", "autoresume=false"]
+
+
+def write(path, text, inputs=()):
+    with write_output(path, inputs) as file:
+        file.write(text.encode())
+
+
+def test_an_output_replaces_only_an_earlier_output_that_is_unchanged(tmp_path):
+    out, link = tmp_path / "new/out.csv", tmp_path / "link.csv"
+    write(out, "first")
+    write(out, "second")
+    link.symlink_to(out)
+    with pytest.raises(UserError, match="is also an input"):
+        write(out, "third", inputs=[link])
+    assert out.read_text() == "second"
+    out.write_text("corrected by hand")
+    for path in (out, link):
+        with pytest.raises(UserError, match="would be lost"):
+            write(path, "fourth")
+    assert out.read_text() == "corrected by hand"
+
+
+def test_a_full_disk_is_a_message_whichever_library_meets_it(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(FileError, match=r"Cannot write .*model: File too large. Make room") as raised:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        try:
+            with atomic_folder(tmp_path / "model") as folder:
+                save_file({"weight": torch.zeros(1000)}, folder / "model.safetensors")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.exit_code == 1 and not list(tmp_path.iterdir())
+
+
+def test_a_file_in_place_of_a_folder_is_the_users_mistake(project):
+    (project.folder / "notes").write_text("mine")
+    with pytest.raises(FileError, match="notes is a file, not a folder") as raised:
+        write_files(project.folder / "notes/deeper", {"a.txt": ""})
+    assert raised.value.exit_code == 2
+    project.start("save_folder=notes").failed(2, "notes is a file, not a folder")
+    assert "notes is a file" in command("init", "notes", code=2)
+
+
+def test_every_run_that_is_overwritten_is_kept_with_its_metrics(project):
+    earlier = []
+    for seed in (1, 2, 3):
+        flexbert.train(*QUICK, "max_duration=2ba", f"seed={seed}", "save_overwrite=true")
+        earlier += [(project.folder / "run" / name).read_bytes() for name in ("ep0-ba2-rank0.pt", "metrics.jsonl")]
+    assert len(set(earlier)) == 6 and set(earlier) <= set(contents_of("run").values())
+
+    flexbert.train(*QUICK, "max_duration=3ba", "run_name=other")
+    with pytest.raises(UserError, match="run already holds checkpoints"):  # or rotation would remove them
+        flexbert.train(*QUICK, "load_path=other", "save_num_checkpoints_to_keep=1")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_damage_to_the_metrics_loses_only_the_lines_that_it_touches(tmp_path, seed):
+    chance = random.Random(seed)
+    lines = [json.dumps({"step": step, "text": "x" * chance.randrange(3000)}).encode() + b"\n" for step in range(1, 21)]
+    content = bytearray(b"".join(lines))
+    start = chance.randrange(len(content) - 4096)
+    content[start : start + 4096] = chance.choice([bytes(4096), chance.randbytes(4096)])
+    (tmp_path / "metrics.jsonl").write_bytes(content)
+    intact = [step for step, line in enumerate(lines, start=1) if b"\n" + line in b"\n" + content]
+    assert [record["step"] for record in read_backwards(tmp_path)] == intact[::-1]
+    MetricsFile(tmp_path, last_step=15).append({"step": 16})
+    assert [record["step"] for record in read_backwards(tmp_path)][::-1] == [s for s in intact if s <= 15] + [16]
+
+
+def test_a_run_with_damaged_metrics_resumes_and_is_reported(project):
+    flexbert.train(*QUICK, "max_duration=4ba")
+    path = project.folder / "run/metrics.jsonl"
+    path.write_bytes(path.read_bytes().replace(b'{"step": 3, "tok', b'{"step": 3\0\0\0\0\0\0'))
+    assert json.loads(command("status", "run", "--json"))["step"] == 4
+    assert flexbert.train(*QUICK, "max_duration=5ba", "autoresume=true").step == 5
+    assert json.loads(command("report", "run", "--json"))["scores"]["run"]["step"] == 5
+
+
+def test_secrets_are_hidden_and_nothing_else_is(monkeypatch):
+    monkeypatch.setenv("LAB_API_KEY", "from-the-environment")
+    remember_secrets({"logger": {"hf_token": "typed-in-the-file"}})
+    shown = {
+        "--key from-the-environment": "--key ${oc.env:LAB_API_KEY}",
+        "rejected typed-in-the-file": "rejected ***",
+        "postgresql://ann:p@ss@db/runs": "postgresql://ann:***@db/runs",
+        "https://ghp123@git.example/a": "https://***@git.example/a",
+        "https://store/a?v=2&X-Amz-Signature=abc&part=1": "https://store/a?v=2&X-Amz-Signature=***&part=1",
+    }
+    assert redact(list(shown)) == list(shown.values())
+    assert redact({"settings": {"api_key": "k", "password": None}}) == {
+        "settings": {"api_key": "***", "password": None}
+    }
+    plain = {"mask_token": "[MASK]", "tokenizer_name": "bert", "remote": "hf://lab/model@v2/a", "key": "text"}
+    plain |= {"load_path": "abfs://container@account/run", "tracking_uri": "http://host:5000/a@b"}
+    assert redact(plain) == plain
+    assert str(UserError("Cannot open ftp://ann:pw@host")) == "Cannot open ftp://ann:***@host"
