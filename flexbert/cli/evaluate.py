@@ -58,7 +58,7 @@ def evaluate(
         key = next(iter(reading))
         raise UserError(f"--{key.replace('_', '-')} is for --test. To set it for every task, pass task.{key}=VALUE.")
 
-    from flexbert.experiments.suite import Suite
+    from flexbert.experiments.suite import run_suite
     from flexbert.experiments.task_plans import plans_for
 
     source: str | None = checkpoint
@@ -71,15 +71,14 @@ def evaluate(
         out, overrides = out or folder, []
     if not out:
         raise UserError("Name a folder for the runs with --out. To score a fine-tuned model instead, pass --test FILE.")
-    suite = Suite(out, plans, overrides or [])
-    rows = suite.run(source)
+    rows, errors = run_suite(source, plans, out, overrides or [])
     if as_json:
         print(json.dumps(rows))
     else:
         _print_means(rows)
-    if suite.failures:
-        headline = f"{len(suite.failures)} runs failed; the same command tries them again."
-        raise FlexBertError("\n".join([headline, *suite.failures[:5]]))
+    if errors:
+        headline = f"{len(errors)} runs failed; the same command tries them again."
+        raise FlexBertError("\n".join([headline, *errors[:5]]))
 
 
 def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple[str | None, Any, Path | None]:

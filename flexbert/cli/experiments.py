@@ -67,22 +67,24 @@ def sweep(
         raise UserError("Slurm decides a run's devices. In place of --devices, pass --sbatch '--gpus-per-node=N'.")
     import_extra("matplotlib.figure", "plots")  # now, and not after the last run
     with quick_imports():
-        from flexbert.experiments.sweep import run_here, submit, trials_of, unfinished
+        from flexbert.experiments.jobs import run_jobs, submit_array
+        from flexbert.experiments.sweep import grid_jobs, unfinished
         from flexbert.watch.metrics_file import read_backwards
 
-    trials = trials_of(config, overrides, out := out.expanduser())
-    left = unfinished(trials, out)
+    out = out.expanduser()
+    jobs = grid_jobs(config, overrides, out)
+    left = unfinished(jobs, out)
     if slurm and left:
-        job = submit(left, trials, slurm, sbatch)
+        array = submit_array({jobs.index(job): job for job in left}, out, slurm, sbatch)
         print(
-            f"Submitted {len(left)} of {len(trials)} runs as job {job}. They write report.txt and report.png in {out}."
+            f"Submitted {len(left)} of {len(jobs)} runs as job {array}. They write report.txt and report.png in {out}."
         )
         return
-    failures = run_here(left, devices) if left else []
-    if any(next(read_backwards(trial.folder), None) for trial in trials):
+    errors = run_jobs(left, "Sweeping", devices)
+    if any(next(read_backwards(job.folder), None) for job in jobs):
         report([out])
-    if failures:
-        raise FlexBertError("\n  ".join([f"{len(failures)} of {len(trials)} runs did not finish.", *failures]))
+    if errors:
+        raise FlexBertError("\n  ".join([f"{len(errors)} of {len(jobs)} runs did not finish.", *errors.values()]))
 
 
 def report(

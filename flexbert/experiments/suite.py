@@ -1,15 +1,9 @@
 """`flexbert evaluate`: a fine-tuning run for each checkpoint, task and seed, on the devices that are free."""
 
 import json
-import logging
-import os
-import queue
 import statistics
-import subprocess
-import sys
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,29 +12,25 @@ from flexbert.config.load import read_yaml
 from flexbert.convert.read import read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.records.record import free_name
-from flexbert.errors import FlexBertError
+from flexbert.errors import UserError
 from flexbert.experiments.benchmarks import BENCHMARKS
 from flexbert.experiments.done import Done
-from flexbert.experiments.gpus import free_gpus
+from flexbert.experiments.jobs import Job, run_jobs
 from flexbert.experiments.run_config import CONFIG_NAME, save_config, with_checked_overrides
-from flexbert.experiments.task_plans import Start, TaskPlan
+from flexbert.experiments.task_plans import TaskPlan, TaskRun
 from flexbert.system.files import write_json
-from flexbert.system.progress import phase
-
-log = logging.getLogger(__name__)
 
 
 class _Model(NamedTuple):
-    origin: str | None  # None where the plans say how the model starts
+    origin: str | None  # None where upstream's YAML file says how the model starts
     width: int
     digest: str
 
 
-@dataclass(frozen=True)
-class Trial:
+class _Trial(NamedTuple):
     """One fine-tuning run."""
 
-    model: str  # a name for the checkpoint
+    model: str
     task: str
     seed: int
 
@@ -48,115 +38,94 @@ class Trial:
         return out / self.model / self.task / f"seed{self.seed}"
 
 
-@dataclass
-class Suite:
-    """The runs that one folder holds."""
+def run_suite(
+    source: str | None, plans: dict[str, TaskPlan], out: Path, overrides: list[str]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Fine-tune on each task with each seed, except where that is already done, and write results.json.
 
-    out: Path
-    plans: dict[str, TaskPlan]
-    overrides: list[str]
+    Args:
+        source: A model, or a run's folder for all its checkpoints. None if the plans name the model.
+        plans: The tasks, by name.
+        out: The folder for the runs and the results.
+        overrides: `key=value` changes to every run's config.
 
-    def run(self, source: str | None) -> list[dict[str, Any]]:
-        """Returns and saves a row for each checkpoint, task and evaluation set."""
-        plans, self._models = self.plans, _models_in(source, self.out) if source else {"model": _Model(None, 0, "")}
-        self._devices: queue.Queue[str | None] = queue.Queue()
-        devices: list[str | None] = [*free_gpus()]
-        for device in devices or [None]:
-            self._devices.put(device)
+    Returns:
+        A row of scores for each checkpoint, task and evaluation set; and the error of each run that failed.
+    """
+    models = _models_in(source, out) if source else {"model": _Model(None, 0, "")}
+    trials = [_Trial(model, task, seed) for model in models for task in plans for seed in plans[task].seeds]
+    warm_starts = {}
+    for trial in trials:
+        if first := plans[trial.task].warm_start:
+            warm_starts[trial] = _Trial(trial.model, first, (plans[first].seeds or plans[trial.task].seeds)[0])
+    keeps_best = {plan.warm_start for plan in (*BENCHMARKS.values(), *plans.values())}
 
-        trials = [Trial(model, task, seed) for model in self._models for task in plans for seed in plans[task].seeds]
-        starts = {
-            trial: Trial(trial.model, first, (plans[first].seeds or plans[trial.task].seeds)[0])
-            for trial in trials
-            if (first := plans[trial.task].warm_start)
-        }
-        runs: dict[Trial, Future[None]] = {}
-        # Warm starts are queued first, so nothing waits for a run that has no thread.
-        order = list(dict.fromkeys([*starts.values(), *sorted(trials, key=starts.__contains__)]))
-        # Every run is checked before any starts, so that a refused command changes nothing.
-        configs = {trial: self._config(trial, starts.get(trial)) for trial in order}
-        marks = {
-            trial: Done.of(trial.folder(self.out), configs[trial], self._models[trial.model].digest) for trial in order
-        }
-        are_done = {trial: marks[trial].holds(trial in starts.values(), self.overrides) for trial in order}
-        with phase("Fine-tuning", len(order), "runs") as running, ThreadPoolExecutor(self._devices.qsize()) as pool:
-            for trial in order:
-                started = runs[starts[trial]] if trial in starts else None
-                work = (self._run, trial, configs[trial], marks[trial], started)
-                runs[trial] = pool.submit(lambda: None) if are_done[trial] else pool.submit(*work)
-                runs[trial].add_done_callback(lambda _: running.advance())
+    # Every run is checked before any starts, so that a refused command changes nothing.
+    jobs: dict[_Trial, Job] = {}
+    configs = {}
+    for trial in dict.fromkeys([*warm_starts.values(), *sorted(trials, key=warm_starts.__contains__)]):
+        folder, model, warm_start = trial.folder(out), models[trial.model], warm_starts.get(trial)
+        checkpoint = str(warm_start.folder(out) / BEST_NAME) if warm_start else model.origin
+        config = plans[trial.task].config(TaskRun(folder, checkpoint, model.width, trial.seed))
+        configs[trial] = with_checked_overrides(folder, config, overrides)
+        done = Done.of(folder, configs[trial], model.digest)
+        if not done.holds(trial in warm_starts.values(), overrides):
+            after = jobs.get(warm_start) if warm_start else None
+            finish = partial(_finish, done, keep_best=trial.task in keeps_best)
+            jobs[trial] = Job(folder, [str(folder.absolute() / CONFIG_NAME)], after, finish)
 
-        self.failures = [str(error) for run in runs.values() if (error := run.exception())]
-        rows = self._summary([trial for trial in trials if not runs[trial].exception()])
-        if rows:
-            self._save_results(rows)
-        return rows
+    for trial, job in jobs.items():
+        save_config(job.folder, configs[trial])
+    errors = run_jobs(list(jobs.values()), "Fine-tuning")
+    rows = _summarize([trial for trial in trials if jobs.get(trial) not in errors], out)
+    if rows:
+        _save_results(rows, out)
+    return rows, list(errors.values())
 
-    def _run(self, trial: Trial, config: dict[str, Any], done: Done, started: Future[None] | None) -> None:
-        folder = trial.folder(self.out)
-        if started and started.exception():
-            raise FlexBertError(f"{folder} did not run, because its warm start failed.")
 
-        device = self._devices.get()
-        try:
-            self._train(save_config(folder, config), device)
-        finally:
-            self._devices.put(device)
-        done.write()
-        is_warm_start = any(
-            each.warm_start == trial.task for plans in (BENCHMARKS, self.plans) for each in plans.values()
-        )
-        for path in folder.glob("*.pt"):
-            if not (is_warm_start and path.name == BEST_NAME):
-                path.unlink()
-        log.info(f"Finished {folder}")
+def _finish(done: Done, keep_best: bool) -> None:
+    """Mark a run as done, and delete its checkpoints."""
+    done.write()
+    for path in done.folder.glob("*.pt"):
+        if not (keep_best and path.name == BEST_NAME):
+            path.unlink()
 
-    def _train(self, config: Path, device: str | None) -> None:
-        # Each run is a job of one rank, whatever launched this process.
-        environment = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "WORLD_SIZE"))}
-        if device:
-            environment["CUDA_VISIBLE_DEVICES"] = device
-        command = [sys.executable, "-m", "flexbert.main", str(config.absolute())]
-        path = config.with_name("log.txt")
-        with path.open("a") as output:
-            run = subprocess.run(command, env=environment, stdout=output, stderr=output, stdin=subprocess.DEVNULL)
-        if run.returncode:
-            raise FlexBertError(f"{path} ends: {path.read_text().rsplit('error: ', 1)[-1].strip()[-400:]}")
 
-    def _config(self, trial: Trial, start: Trial | None) -> dict[str, Any]:
-        folder, model = trial.folder(self.out), self._models[trial.model]
-        checkpoint = str(start.folder(self.out) / BEST_NAME) if start else model.origin
-        config = self.plans[trial.task].config(Start(folder, checkpoint, model.width, trial.seed))
-        return with_checked_overrides(folder, config, self.overrides)
+def _summarize(trials: list[_Trial], out: Path) -> list[dict[str, Any]]:
+    """Return the scores over the seeds, with their mean and standard deviation."""
+    scores = defaultdict(list)
+    for trial in trials:
+        best = json.loads((trial.folder(out) / SCORES_NAME).read_text())
+        for name, metrics in best["sets"].items():
+            scores[trial.model, trial.task, name, best["metric"]].append(metrics[best["metric"]])
+    return [
+        {"checkpoint": model, "task": task, "set": name, "metric": metric, "scores": values}
+        | {"mean": statistics.mean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
+        for (model, task, name, metric), values in scores.items()
+    ]
 
-    def _save_results(self, rows: list[dict[str, Any]]) -> None:
-        """Beside those of other checkpoints and tasks, from earlier commands."""
-        path, new = self.out / "results.json", {(row["checkpoint"], row["task"]) for row in rows}
-        try:
-            earlier = [row for row in json.loads(path.read_bytes()) if (row["checkpoint"], row["task"]) not in new]
-        except (OSError, ValueError):
-            earlier = []
-        write_json(path, earlier + rows)
 
-    def _summary(self, trials: list[Trial]) -> list[dict[str, Any]]:
-        scores = defaultdict(list)
-        for trial in trials:
-            best = json.loads((trial.folder(self.out) / SCORES_NAME).read_text())
-            for name, metrics in best["sets"].items():
-                scores[trial.model, trial.task, name, best["metric"]].append(metrics[best["metric"]])
-        return [
-            {"checkpoint": model, "task": task, "set": name, "metric": metric, "scores": values}
-            | {"mean": statistics.mean(values), "std": statistics.stdev(values) if len(values) > 1 else None}
-            for (model, task, name, metric), values in scores.items()
-        ]
+def _save_results(rows: list[dict[str, Any]], out: Path) -> None:
+    """Write results.json, keeping its rows for other checkpoints and tasks."""
+    path, new = out / "results.json", {(row["checkpoint"], row["task"]) for row in rows}
+    try:
+        earlier = [row for row in json.loads(path.read_bytes()) if (row["checkpoint"], row["task"]) not in new]
+    except (OSError, ValueError):
+        earlier = []
+    write_json(path, earlier + rows)
 
 
 def _models_in(source: str, out: Path) -> dict[str, _Model]:
-    """Each checkpoint of a run's folder, or the one model named, by a name that no other model in `out` has."""
+    """Return each trained checkpoint of a run's folder, or the one model named, by a name that is unique in `out`."""
+    saved = list_checkpoints(Path(source))
+    trained = [str(path) for step, path in saved if step > 0]
+    if saved and not trained:
+        raise UserError(f"{source} holds only the untrained weights of step 0. Wait for the run's first checkpoint.")
     models = {}
-    for stored in map(read_model, [str(path) for step, path in list_checkpoints(Path(source)) if step] or [source]):
+    for stored in map(read_model, trained or [source]):
         path = Path(stored.origin).resolve()
-        taken = {folder.name for folder in out.glob("*") if (theirs := _sources_in(folder)) and path not in theirs}
+        sources = {folder.name: _sources_in(folder) for folder in out.glob("*")}
+        taken = {name for name, theirs in sources.items() if theirs and path not in theirs}
         name = Path(stored.origin).name.removesuffix(".pt") or path.name
         name = free_name(f"{path.parent.name}-{name}", taken) if name in taken else name
         width = stored.config.hidden_size if stored.config else (stored.hf_config or {}).get("hidden_size", 0)
@@ -165,6 +134,6 @@ def _models_in(source: str, out: Path) -> dict[str, _Model]:
 
 
 def _sources_in(folder: Path) -> set[Path]:
-    """What the runs of one model's folder started from."""
+    """Return the checkpoints that the runs in one model's folder started from."""
     named = (read_yaml(path).model.get("pretrained_checkpoint") for path in folder.glob(f"*/*/{CONFIG_NAME}"))
     return {Path(each).resolve() for each in named if each}

@@ -26,7 +26,7 @@ _TUNING_KEYS = (
 )
 
 
-class Start(NamedTuple):
+class TaskRun(NamedTuple):
     """What differs between a task's runs."""
 
     folder: Path
@@ -38,7 +38,7 @@ class Start(NamedTuple):
 class TaskPlan(NamedTuple):
     """A task's runs. One with no seeds is only run for another to start from."""
 
-    config: Callable[[Start], dict[str, Any]]
+    config: Callable[[TaskRun], dict[str, Any]]
     seeds: list[int]
     warm_start: str | None = None
 
@@ -69,7 +69,7 @@ def upstream_plans(file: BenchmarkFile, data: Path | None) -> dict[str, TaskPlan
     }
 
 
-def _benchmark(name: str, data: Path | None, start: Start, tuning: Tuning | None = None) -> dict[str, Any]:
+def _benchmark(name: str, data: Path | None, start: TaskRun, tuning: Tuning | None = None) -> dict[str, Any]:
     row = BENCHMARKS[name]
     lr, weight_decay, epochs = tuning or (row.large if row.large and start.width >= _LARGE_WIDTH else row.base)
 
@@ -110,7 +110,7 @@ def _own_task(named: str, data: Path | None) -> tuple[str, dict[str, Any]]:
     return name, {key: values[key] for key in _TUNING_KEYS if key in values}
 
 
-def _own(settings: dict[str, Any], start: Start) -> dict[str, Any]:
+def _own(settings: dict[str, Any], start: TaskRun) -> dict[str, Any]:
     """With the defaults of `flexbert finetune`."""
     config = task_config(
         start.folder, start.checkpoint, {}, {"lr": 5e-5, **settings.get("optimizer", {})}, 3, 32, start.seed
@@ -118,7 +118,7 @@ def _own(settings: dict[str, Any], start: Start) -> dict[str, Any]:
     return config | literal({key: settings[key] for key in settings.keys() - {"optimizer"}})
 
 
-def _upstream(file: BenchmarkFile, name: str, data: Path | None, start: Start) -> dict[str, Any]:
+def _upstream(file: BenchmarkFile, name: str, data: Path | None, start: TaskRun) -> dict[str, Any]:
     """With the defaults of upstream's job for the task. Like it, this scores the last weights, and not the best."""
     task, tuning = file.tasks[name], UPSTREAM_GLUE.get(name, BENCHMARKS[name].base)
     config, given = _benchmark(name, data, start, tuning), task.trainer_kwargs

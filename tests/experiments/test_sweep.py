@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import flexbert
-from flexbert.experiments.sweep import trials_of
+from flexbert.experiments.sweep import grid_jobs
 from tests.data.test_prepare import bytes_in
 from tests.support.corpus import make_documents, write_dataset
 from tests.support.project import command
@@ -16,7 +16,7 @@ SWEEP = ["sweep", "config.yaml", "max_duration=5ba", "train_loader.num_workers=0
 
 def finish_the_first_of(grid):
     """In this process, which spares a test the imports of another."""
-    flexbert.train(*trials_of(Path("config.yaml"), [*SWEEP[2:], grid], Path("sweep"))[0].arguments)
+    flexbert.train(*grid_jobs(Path("config.yaml"), [*SWEEP[2:], grid], Path("sweep"))[0].arguments)
 
 
 @pytest.fixture
@@ -79,9 +79,9 @@ def test_other_settings_or_inputs_are_refused_and_nothing_changes(project, start
 
 def test_commas_in_brackets_or_quotes_make_no_axis_and_every_folder_has_its_own_name():
     overrides = ["optimizer.betas=[0.9,0.98],[0.9,0.99]", "a.path=x/y,x_y", "note='a,b'", "b={c: 1, d: 2}"]
-    trials = trials_of(Path("c.yaml"), overrides, Path("out"))
-    assert len({trial.folder for trial in trials}) == 4 and {trial.folder.parent for trial in trials} == {Path("out")}
-    assert trials[-1].arguments[:5] == ["c.yaml", "optimizer.betas=[0.9,0.99]", "a.path=x_y", *overrides[2:]]
+    jobs = grid_jobs(Path("c.yaml"), overrides, Path("out"))
+    assert len({job.folder for job in jobs}) == 4 and {job.folder.parent for job in jobs} == {Path("out")}
+    assert jobs[-1].arguments[:5] == ["c.yaml", "optimizer.betas=[0.9,0.99]", "a.path=x_y", *overrides[2:]]
 
 
 @pytest.mark.parametrize("overrides", [["seed=1"], ["seed=1,1"], ["seed=1,"], ["seed=1,2", "save_folder=x"], ["seed"]])

@@ -13,7 +13,7 @@ import yaml
 import flexbert
 from flexbert.config.load import load_benchmark_file, load_config
 from flexbert.errors import UserError
-from flexbert.experiments.task_plans import Start, upstream_plans
+from flexbert.experiments.task_plans import TaskRun, upstream_plans
 from tests.finetune.conftest import write_task
 from tests.finetune.test_answers import questions, write_squad
 from tests.finetune.test_evaluate import in_the_fork_server, write_splits  # noqa: F401
@@ -169,5 +169,6 @@ def test_upstreams_glue_file_runs_as_it_is(project, in_the_fork_server):  # noqa
     del alone.tasks["mnli"]
     assert upstream_plans(alone, None)["rte"].warm_start is None
     assert (
-        upstream_plans(alone, None)["rte"].config(Start(Path("out"), None, 0, 3))["run_name"] == "trial_task=rte_seed=3"
+        upstream_plans(alone, None)["rte"].config(TaskRun(Path("out"), None, 0, 3))["run_name"]
+        == "trial_task=rte_seed=3"
     )

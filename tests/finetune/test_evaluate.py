@@ -13,9 +13,9 @@ import pytest
 from flexbert.config.load import load_config
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.experiments import suite
+from flexbert.experiments import jobs
 from flexbert.experiments.benchmarks import BENCHMARKS
-from flexbert.experiments.task_plans import Start, plans_for
+from flexbert.experiments.task_plans import TaskRun, plans_for
 from flexbert.finetune.examples import open_examples
 from flexbert.finetune.metrics import deciding_metric
 from tests.support.project import command, contents_of
@@ -76,15 +76,15 @@ def in_the_fork_server(project, monkeypatch):
         started.append(arguments[3])
         job = project.start(*arguments[4:], config=arguments[3]).wait()
         stdout.write(job.log)
-        return subprocess.CompletedProcess(arguments, job.codes[0])
+        return job.codes[0]
 
-    monkeypatch.setattr(suite, "free_gpus", list)
-    monkeypatch.setattr(suite.subprocess, "run", run)
+    monkeypatch.setattr(jobs, "free_gpus", list)
+    monkeypatch.setattr(subprocess, "call", run)
     return started
 
 
 def config_of(task, data, width=768):
-    return load_config(plans_for([task], [1], data)[task].config(Start(Path("out"), "published", width, 1)))
+    return load_config(plans_for([task], [1], data)[task].config(TaskRun(Path("out"), "published", width, 1)))
 
 
 @pytest.mark.parametrize("task", BENCHMARKS)
@@ -110,6 +110,7 @@ def test_the_hubs_loading_code_and_the_large_models_settings(project):
 
 def test_a_runs_folder_several_seeds_the_warm_start_and_no_run_twice(project, in_the_fork_server):
     project.train("max_duration=8ba")
+    shutil.copy("run/ep0-ba4-rank0.pt", "run/ep0-ba0-rank0.pt")  # as a run keeps it to roll back to
     write_splits(project.folder / "sets", "mnli")
     arguments = ["evaluate", "run", "--out", "scores", "--tasks", "rte", "--seeds", 2, "--data", "sets"]
     assert "4 runs failed" in command(*arguments, code=1) and len(in_the_fork_server) == 2 + 4
@@ -131,16 +132,16 @@ def test_a_runs_folder_several_seeds_the_warm_start_and_no_run_twice(project, in
 
 
 def test_a_real_subprocess_on_each_free_gpu(project, monkeypatch):
-    """The cards are made up, so torch finds none of them and trains on the CPU."""
+    """The GPUs are made up, so torch finds none of them and trains on the CPU."""
     smi = project.folder / "nvidia-smi"
     smi.write_text("#!/bin/sh\nprintf '0, GPU-a, 70000\\n1, GPU-b, 4\\n2, GPU-c, 4\\n'")
     smi.chmod(0o755)
     monkeypatch.setenv("PATH", str(project.folder), prepend=":")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert suite.free_gpus() == ["GPU-b", "GPU-c"]
+    assert jobs.free_gpus() == ["GPU-b", "GPU-c"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     with pytest.raises(UserError, match="Every GPU is in use"):
-        suite.free_gpus()
+        jobs.free_gpus()
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     write_splits(project.folder / "sets", "sst2")
