@@ -58,8 +58,8 @@ def evaluate(
         key = next(iter(reading))
         raise UserError(f"--{key.replace('_', '-')} is for --test. To set it for every task, pass task.{key}=VALUE.")
 
+    from flexbert.experiments.benchmarks import plans_for
     from flexbert.experiments.suite import run_suite
-    from flexbert.experiments.task_plans import plans_for
 
     source: str | None = checkpoint
     if not is_yaml(checkpoint):
@@ -84,7 +84,7 @@ def evaluate(
 def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple[str | None, Any, Path | None]:
     """The checkpoint, the tasks' plans, and the folder that the file names. The overrides are to the file."""
     from flexbert.config.load import load_benchmark_file
-    from flexbert.experiments.task_plans import upstream_plans
+    from flexbert.experiments.benchmarks import upstream_plans
 
     file = load_benchmark_file(path, overrides)
     folder = file.save_finetune_checkpoint_folder

@@ -23,7 +23,17 @@ def task_config(
     batch_size: int,
     seed: int,
 ) -> dict[str, Any]:
-    """Paths and names in it stay text, whatever they look like."""
+    """Return the config of a fine-tuning run. Paths and names in it are escaped, so none is interpolated.
+
+    Args:
+        out: The run's folder.
+        checkpoint: The pretrained model.
+        task: The `task` section.
+        optimizer: Keys of the `optimizer` section, over the defaults for AdamW.
+        epochs: How long to train.
+        batch_size: The global batch size.
+        seed: The run's seed.
+    """
     config = {
         "run_name": out.resolve().name,
         "model": {"name": "flex_bert", "pretrained_checkpoint": checkpoint},
@@ -48,7 +58,7 @@ def task_config(
 
 
 def with_checked_overrides(out: Path, config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A run that `out` holds goes on only with the flags that it had. A `key=value` changes it on purpose."""
+    """Return the config with its overrides. Raise if `out` holds a run that was started with other flags."""
     merged = with_overrides(config, overrides)
     if merged["save_folder"] != config["save_folder"]:
         raise UserError("--out names the run's folder. Remove save_folder=.")

@@ -13,11 +13,10 @@ from flexbert.convert.read import read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.records.record import free_name
 from flexbert.errors import UserError
-from flexbert.experiments.benchmarks import BENCHMARKS
+from flexbert.experiments.benchmarks import BENCHMARKS, TaskPlan, TaskRun
 from flexbert.experiments.done import Done
 from flexbert.experiments.jobs import Job, run_jobs
 from flexbert.experiments.run_config import CONFIG_NAME, save_config, with_checked_overrides
-from flexbert.experiments.task_plans import TaskPlan, TaskRun
 from flexbert.system.files import write_json
 
 

@@ -13,7 +13,7 @@ import yaml
 import flexbert
 from flexbert.config.load import load_benchmark_file, load_config
 from flexbert.errors import UserError
-from flexbert.experiments.task_plans import TaskRun, upstream_plans
+from flexbert.experiments.benchmarks import TaskRun, upstream_plans
 from tests.finetune.conftest import write_task
 from tests.finetune.test_answers import questions, write_squad
 from tests.finetune.test_evaluate import in_the_fork_server, write_splits  # noqa: F401

@@ -14,8 +14,7 @@ from flexbert.config.load import load_config
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
 from flexbert.experiments import jobs
-from flexbert.experiments.benchmarks import BENCHMARKS
-from flexbert.experiments.task_plans import TaskRun, plans_for
+from flexbert.experiments.benchmarks import BENCHMARKS, TaskRun, plans_for
 from flexbert.finetune.examples import open_examples
 from flexbert.finetune.metrics import deciding_metric
 from tests.support.project import command, contents_of
