@@ -94,21 +94,27 @@ def report(
 ) -> None:
     """Compare runs: print the settings that differ and the final scores, and draw their curves by tokens."""
     with quick_imports():
-        from flexbert.experiments.compare import curves_of, differing_settings, read_runs
+        from flexbert.experiments.compare import curves_of, differing_settings, read_runs, scores_at_equal_tokens
         from flexbert.experiments.plots import plot_curves
 
     runs = read_runs(run_folders)
     settings, scores = differing_settings(runs), {run.name: run.scores() for run in runs}
+    curves = curves_of(runs)
+    at_equal_tokens = scores_at_equal_tokens(curves)
     if not as_json:
         # For one run, standard output is only the picture's path, which scripts take.
         with redirect_stdout(sys.stdout if len(runs) > 1 else sys.stderr):
-            _print_comparison(settings, scores)
-    out = out or (run_folders[0] if len(run_folders) == 1 else Path()) / "report.png"
-    plot_curves(curves_of(runs), out)
-    print(json.dumps({"settings": settings, "scores": scores, "picture": str(out)}) if as_json else out)
+            _print_comparison("Run", settings, scores)
+            if len(at_equal_tokens) > 1:
+                _print_comparison("At equal tokens", {}, at_equal_tokens)
+    own_report = run_folders[0] / "report.png"
+    out = out or (own_report if len(run_folders) == 1 else Path("report.png"))
+    plot_curves(curves, out, in_run_folder=out == own_report)
+    found = {"settings": settings, "scores": scores, "at_equal_tokens": at_equal_tokens, "picture": str(out)}
+    print(json.dumps(found) if as_json else out)
 
 
-def _print_comparison(settings: dict[str, dict[str, Any]], scores: dict[str, dict[str, float]]) -> None:
+def _print_comparison(title: str, settings: dict[str, dict[str, Any]], scores: dict[str, dict[str, float]]) -> None:
     def shown(key: str, score: float) -> str:
         return f"{min(1, score):.0%}" if key == "done" else format(score, "," if isinstance(score, int) else ".4f")
 
@@ -118,8 +124,9 @@ def _print_comparison(settings: dict[str, dict[str, Any]], scores: dict[str, dic
     }
     for name, own in scores.items():
         for key, score in own.items():
-            rows.setdefault(key.removeprefix("metrics/"), {})[name] = shown(key, score)
-    table = [["Run", *scores], *([key, *(row.get(name, "") for name in scores)] for key, row in rows.items())]
+            label = "loss (smoothed)" if key == "loss" else key.removeprefix("metrics/")
+            rows.setdefault(label, {})[name] = shown(key, score)
+    table = [[title, *scores], *([key, *(row.get(name, "") for name in scores)] for key, row in rows.items())]
     header, *body = table if len(scores) <= _RUNS_SIDE_BY_SIDE else zip(*table, strict=True)
     print_table(header, body)
 

@@ -1,7 +1,8 @@
-"""`flexbert report`: what runs' folders hold, how their settings differ, and which run follows which."""
+"""`flexbert report`: read runs' folders, compare their settings and scores, and find which run follows which."""
 
 import json
 import logging
+import math
 import os
 from array import array
 from bisect import bisect_left
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, step_of, whole_checkpoints
+from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
 from flexbert.config.section import parse
 from flexbert.data.order.phase import DataPhase
@@ -24,6 +26,8 @@ from flexbert.watch.spikes import SpikeLog
 log = logging.getLogger(__name__)
 
 _NAMES = ("run_name", "save_folder")  # they differ between any two runs, and say nothing
+_SMOOTHED_SHARE, _SMOOTHED_STEPS = 0.02, 10
+_EQUAL_TOKENS = 0.99  # packed runs of one length differ by a few documents
 
 
 class RunRecord:
@@ -35,13 +39,14 @@ class RunRecord:
         if not self.last:
             raise UserError(f"{folder / NAME} has no steps yet. Name the save_folder of a run that has trained.")
         self._read_metrics()
+        self.best = json.loads((folder / SCORES_NAME).read_bytes()) if (folder / SCORES_NAME).exists() else None
         checkpoint = next(whole_checkpoints(folder, verify=False), None)
         stored = checkpoint.flexbert_state if checkpoint else {}
         self.settings: dict[str, Any] = with_defaults(stored["config"]) if stored else {}
         self.phases = [DataPhase.from_dict(phase) for phase in stored.get("eras", [])]
 
     def _read_metrics(self) -> None:
-        """Into flat arrays, since a run may have millions of steps."""
+        """Read metrics.jsonl into flat arrays, since a run may have millions of steps."""
         columns: defaultdict[str, array] = defaultdict(lambda: array("d"))
         wanted: dict[str, bool] = {}
         for record in read_backwards(self.folder):
@@ -64,14 +69,21 @@ class RunRecord:
         return float(np.interp(step, self.steps, self.tokens))
 
     def scores(self) -> dict[str, float]:
-        """The last of each. A fine-tuning run also has those of its best checkpoint."""
+        """Return the smoothed final loss, the last evaluation's scores, and a fine-tuning run's best score."""
         scores: dict[str, float] = {key: self.last[key] for key in ("step", "tokens", "done") if key in self.last}
-        scored = [key for key in self.series if key == "loss" or key.startswith(("metrics/", "probe/"))]
-        scores |= {key: float(self.series[key][-1, 1]) for key in scored}
-        if (self.folder / SCORES_NAME).exists():
-            best = json.loads((self.folder / SCORES_NAME).read_bytes())
-            scores[f"best/{best['metric']}"] = best[best["metric"]]
+        scores["loss"] = smoothed_loss(self.series["loss"])
+        scores |= {key: float(points[-1, 1]) for key, points in self.series.items() if _is_score(key)}
+        if self.best:
+            scores[f"best/{self.best['metric']}"] = self.best[self.best["metric"]]
         return scores
+
+    def best_point(self, offset: float) -> dict[str, tuple[float, float]]:
+        """Return the best checkpoint's tokens (plus `offset`) and score, by the key of the metric that chose it."""
+        if not self.best:
+            return {}
+        metric, first_set = self.best["metric"], _deciding_set(self.best)
+        key = f"metrics/eval/{metric}" if first_set == DEFAULT_SOURCE else f"metrics/eval/{first_set}/{metric}"
+        return {key: (offset + self.tokens_at(self.best["step"]), self.best[metric])}
 
     def events(self) -> Iterator[Event]:
         yield from (Event(tokens, "restart") for tokens in self.restarts if tokens > self.tokens[0])
@@ -86,7 +98,7 @@ class RunRecord:
                 yield Event(self.tokens_at(step), ", ".join(changes))
 
     def step_loaded_from(self, other: "RunRecord") -> float | None:
-        """The step of `other` that this run started from, if it did."""
+        """Return the step of `other` that this run started from, or None if it started elsewhere."""
         named = self.settings.get("load_path") or self.settings.get("model", {}).get("pretrained_checkpoint")
         if not named or other is self:
             return None
@@ -98,8 +110,8 @@ class RunRecord:
             return None
         if self.steps[0] > 1:  # its clock went on
             return self.steps[0] - 1
-        if source.name == BEST_NAME and (other.folder / SCORES_NAME).exists():
-            return json.loads((other.folder / SCORES_NAME).read_bytes())["step"]
+        if source.name == BEST_NAME and other.best:
+            return other.best["step"]
         return step_of(source.name) or other.steps[-1]
 
     @property
@@ -114,7 +126,7 @@ class RunRecord:
         return sorted(step for step in steps if self._corpus and self.steps[0] <= step < last)
 
     def _data_at(self, step: int) -> tuple[dict[str, float], float]:
-        """The sources' weights, and the masking rate."""
+        """Return the sources' weights and the masking rate at a step."""
         phase = next((phase for phase in reversed(self.phases) if phase.steps_before < step), self.phases[0])
         position, rate = phase.position_after(step - 1), self._corpus["mlm_probability"]
         for change in self._corpus["schedule"]:
@@ -124,7 +136,7 @@ class RunRecord:
 
 
 def read_runs(paths: list[Path]) -> list[RunRecord]:
-    """A folder of runs, such as a sweep's, stands for them all. Each is named by what tells its path from the rest."""
+    """Read runs' folders, or folders of runs such as a sweep's. A run's name is its path below their common parent."""
     folders = []
     for path in paths:
         inside = [] if (path / NAME).exists() else sorted(each.parent for each in path.glob(f"*/{NAME}"))
@@ -137,8 +149,51 @@ def read_runs(paths: list[Path]) -> list[RunRecord]:
     return runs
 
 
+def smoothed_loss(points: np.ndarray) -> float:
+    """Return the mean loss over the last 2% of the tokens, or over 10 steps if that is more.
+
+    Args:
+        points: [steps, 2], the tokens and the loss. Of a very short run, at most the last quarter is used.
+    """
+    first, last = points[0, 0], points[-1, 0]
+    recent = int((points[:, 0] > last - _SMOOTHED_SHARE * (last - first)).sum())
+    count = max(recent, min(_SMOOTHED_STEPS, math.ceil(len(points) / 4)))
+    return float(points[-count:, 1].mean())
+
+
+def scores_at_equal_tokens(curves: list[Curve]) -> dict[str, dict[str, float]]:
+    """Return each curve's scores at the point where the shortest ends, or nothing if all have the same length.
+
+    A score between two evaluations is interpolated. One that no evaluation precedes, or none follows, is left out.
+    """
+    ends = [curve.series["loss"][-1, 0] for curve in curves]
+    tokens = min(ends)
+    if tokens >= _EQUAL_TOKENS * max(ends):
+        return {}
+    table = {}
+    for curve in curves:
+        losses = curve.series["loss"]
+        if losses[0, 0] > tokens:  # a branch that starts later
+            continue
+        scores = {"tokens": int(tokens), "loss": smoothed_loss(losses[losses[:, 0] <= tokens])}
+        for key, points in curve.series.items():
+            if _is_score(key) and points[0, 0] <= tokens <= points[-1, 0]:
+                scores[key] = float(np.interp(tokens, *points.T))
+        table[curve.name] = scores
+    return table
+
+
+def _is_score(key: str) -> bool:
+    return key.startswith(("metrics/", "probe/"))
+
+
+def _deciding_set(best: dict[str, Any]) -> str:
+    """Return the evaluation set that chose the best checkpoint. metrics.json repeats its scores at the top level."""
+    return next(name for name, scores in best["sets"].items() if scores[best["metric"]] == best[best["metric"]])
+
+
 def differing_settings(runs: list[RunRecord]) -> dict[str, dict[str, Any]]:
-    """By key, then by run."""
+    """Return the value in each run, by run name, of each key on which the runs differ."""
     flat = {run.name: flatten(run.settings) for run in runs if run.settings}
     keys = dict.fromkeys(key for settings in flat.values() for key in settings if key not in _NAMES)
     table = {key: {name: settings.get(key) for name, settings in flat.items()} for key in keys}
@@ -146,7 +201,7 @@ def differing_settings(runs: list[RunRecord]) -> dict[str, dict[str, Any]]:
 
 
 def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With the keys that an override would name."""
+    """Return nested settings as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
@@ -154,7 +209,10 @@ def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def curves_of(runs: list[RunRecord]) -> list[Curve]:
-    """A stage is drawn from where it left its parent. An only child that starts at its parent's end joins it."""
+    """Return the curves to draw. A run that starts from another of the runs is drawn from that point on.
+
+    If it is the only one to do so, and starts at the other's end, the two become one curve.
+    """
     parents = {run: (other, step) for run in runs for other in runs if (step := run.step_loaded_from(other))}
     curves: dict[RunRecord, Curve] = {}
     offsets: dict[RunRecord, float] = {}
@@ -173,10 +231,11 @@ def curves_of(runs: list[RunRecord]) -> list[Curve]:
         if parent in curves and is_only_child and step == parent.steps[-1]:
             curve = curves[run] = curves[parent]
             curve.name += f" → {run.name}"
+            curve.best |= run.best_point(offsets[run])
             curve.events += [Event(offsets[parent] + parent.tokens_at(step), "new stage"), *events]
             curve.series |= {key: np.vstack([curve.series.get(key, new[:0]), new]) for key, new in series.items()}
         else:
-            curves[run] = Curve(run.name, series, events)
+            curves[run] = Curve(run.name, series, events, run.best_point(offsets[run]))
 
     for run in runs:
         place(run)
@@ -184,7 +243,7 @@ def curves_of(runs: list[RunRecord]) -> list[Curve]:
 
 
 def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """An earlier release stored fewer keys."""
+    """Return stored settings with the defaults of the keys that their release did not have."""
     try:
         return parse(RunConfig, settings, "A checkpoint").to_dict()
     except UserError:  # it names a plug-in, and a report imports none

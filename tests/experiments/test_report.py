@@ -41,10 +41,19 @@ def test_it_gives_the_settings_that_differ_and_the_final_scores(trained, monkeyp
     assert found["settings"]["optimizer.lr"] == {"first": 3e-3, "other": 1e-3}
     for name in ("first", "other"):
         last = trained.metrics(f"runs/{name}")[-1]
-        for key in ("step", "tokens", "loss", "metrics/eval/loss", "metrics/eval/masked_accuracy"):
+        for key in ("step", "tokens", "metrics/eval/loss", "metrics/eval/masked_accuracy"):
             assert found["scores"][name][key] == last[key]
+    losses, short = trained.column("loss", "runs/first"), trained.metrics("runs/other")[-1]
+    assert found["scores"]["first"]["loss"] == pytest.approx(np.mean(losses[-3:]))
+    longer, shorter = found["at_equal_tokens"]["first"], found["at_equal_tokens"]["other"]
+    reached = sum(tokens <= short["tokens"] for tokens in trained.column("tokens", "runs/first"))
+    assert (longer["tokens"], longer["loss"]) == (short["tokens"], losses[reached - 1])
+    assert (shorter["loss"], shorter["metrics/eval/loss"]) == (short["loss"], short["metrics/eval/loss"])
+    initial, tenth = trained.metrics("runs/first")[0]["initial/metrics/eval/loss"], trained.metrics("runs/first")[9]
+    slope = (tenth["metrics/eval/loss"] - initial) / tenth["tokens"]
+    assert longer["metrics/eval/loss"] == pytest.approx(initial + slope * short["tokens"])
     picture = Path("both.svg").read_text()
-    assert all(text in picture for text in ("Gradient norm", "Epochs by source", "tiny", "new mixture, masking 15%"))
+    assert all(text in picture for text in ("Evaluation loss", "Epochs by source", "tiny", "new mixture, masking 15%"))
 
 
 def test_a_stage_joins_the_run_that_it_follows_and_a_branch_leaves_it(trained):
@@ -69,3 +78,38 @@ def test_events_stand_at_their_steps(trained):
     drawn = np.diff([0, *trained.column("data/tiny/tokens", "runs/first")])
     last = np.flatnonzero(drawn == drawn[0])[-1]  # of the steps under the old shares
     assert curve.events == [(tokens[2], "skipped spike", 9.0), (tokens[last], "new mixture, masking 15%", None)]
+
+
+def write_made_up_run(folder, level):
+    """Two evaluation sets, a probe, and a best checkpoint at step 20."""
+    folder.mkdir()
+    with (folder / "metrics.jsonl").open("w") as file:
+        for step in range(1, 41):
+            record = {"step": step, "tokens": 100 * step, "loss": level / step, "lr": 0.1, "tokens_per_second": 9}
+            if step % 10 == 0:
+                for name, shift in (("dev", 0), ("ood", -0.2)):
+                    record |= {f"metrics/eval/{name}/f1": 0.9 - abs(step - 20) / 50 / level + shift}
+                    record |= {f"metrics/eval/{name}/loss": level / step - shift}
+                record |= {"probe/topic/accuracy": step / 50 / level, "probe/topic/standard_error": 0.03}
+            print(json.dumps(record), file=file)
+    best = {"metric": "f1", "f1": 0.9, "step": 20, "sets": {"dev": {"f1": 0.9}, "ood": {"f1": 0.7}}}
+    (folder / "metrics.json").write_text(json.dumps(best))
+
+
+def test_colours_styles_the_best_checkpoint_and_error_bars(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    write_made_up_run(tmp_path / "a", 1)
+    write_made_up_run(tmp_path / "b", 2)
+    assert json.loads(command("report", tmp_path, "--json"))["at_equal_tokens"] == {}
+    panels = {axes.get_title("left"): axes for axes in figures[0].axes}
+
+    def drawn(title, marker):
+        return [line for line in panels[title].lines if line.get_marker() == marker and len(line.get_xdata())]
+
+    for title in ("Evaluation loss", "Evaluation f1"):
+        looks = [(line.get_color(), line.get_linestyle()) for line in drawn(title, "o")]
+        assert looks == [("C0", "-"), ("C0", "--"), ("C1", "-"), ("C1", "--")]
+    assert [line.get_xydata().tolist() for line in drawn("Evaluation f1", "*")] == [[[2000, 0.9]]] * 2
+    bar = panels["probe/topic/accuracy"].collections[0].get_segments()[0]
+    assert bar.ravel().tolist() == pytest.approx([1000, 0.17, 1000, 0.23])
