@@ -36,11 +36,10 @@ def inspect(
     from flexbert.data.identity import Identity
     from flexbert.data.prepare.job import SUMMARY_NAME
     from flexbert.data.provenance import stored_identity
-    from flexbert.data.storage.dataset import NoStreamingDataset
+    from flexbert.data.storage.dataset import NoStreamingDataset, describe_dataset, verify_dataset
     from flexbert.data.storage.indexing import check_against_index
     from flexbert.data.storage.manifest import find_splits
     from flexbert.data.storage.shards import ShardFiles
-    from flexbert.data.storage.survey import describe_dataset, verify_dataset
     from flexbert.data.tokenizer import fast_backend, load_tokenizer
 
     for folder in find_splits(path):

@@ -12,7 +12,7 @@ from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
 
 if TYPE_CHECKING:
-    from flexbert.data.prepare.sampling import Input
+    from flexbert.data.prepare.vocabulary import Input
 
 Inputs = Annotated[
     list[str], Argument(help="Files, folders, globs, URLs, or dataset:NAME:CONFIG:SPLIT.", metavar="INPUT...")
@@ -98,8 +98,7 @@ def tokenizer(
     """Train a byte-level BPE tokenizer, or extend a tokenizer, and show its tokens per word on each input."""
     from flexbert.config.recipe import TextInputs
     from flexbert.config.section import parse
-    from flexbert.data.prepare.sampling import TextSample
-    from flexbert.data.prepare.vocabulary import extend_tokenizer, train_tokenizer
+    from flexbert.data.prepare.vocabulary import TextSample, extend_tokenizer, train_tokenizer
 
     if extend and nfc:
         raise UserError("An extended tokenizer normalizes text as it did before. Leave out --nfc.")
@@ -134,7 +133,7 @@ def _weights(text: str | None) -> list[float] | None:
 def _print_tokens_per_word(inputs: list["Input"], new: Any, old: Any) -> None:
     """A word is what lies between spaces. For scripts that use none, the characters per token say more."""
 
-    def figures(texts: list[str]) -> list[str]:
+    def ratios_of(texts: list[str]) -> list[str]:
         words, characters = sum(len(text.split()) for text in texts), sum(map(len, texts))
         tokens, *before = (
             sum(map(len, each.encode_batch_fast(texts, add_special_tokens=False))) for each in (new, old) if each
@@ -144,7 +143,7 @@ def _print_tokens_per_word(inputs: list["Input"], new: Any, old: Any) -> None:
 
     total = sum(each.characters for each in inputs)
     header = ["Input", "Share", "Characters per token", "Tokens per word", *(["Before"] if old else [])]
-    print_table(header, ([each.name, f"{each.characters / total:.1%}", *figures(each.excerpt)] for each in inputs))
+    print_table(header, ([each.name, f"{each.characters / total:.1%}", *ratios_of(each.excerpt)] for each in inputs))
 
 
 def _array_task() -> tuple[int, int]:

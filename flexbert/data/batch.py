@@ -27,7 +27,7 @@ class Microbatch:
 
     @property
     def targets(self) -> int:
-        """Its weight in the step."""
+        """The number of targets, which is its weight in the step."""
         return len(self.inputs["labels"]) if self.samples else 0
 
     def to(self, device: torch.device) -> "Microbatch":
@@ -66,7 +66,7 @@ class StepBatch:
 
     @classmethod
     def single(cls, arrays: Arrays) -> Microbatch:
-        """A microbatch that belongs to no step."""
+        """Return a microbatch that belongs to no step."""
         return cls.pack([arrays], [len(arrays["cu_seqlens"]) - 1]).microbatches()[0]
 
     def pin_memory(self) -> "StepBatch":
@@ -74,7 +74,7 @@ class StepBatch:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of this rank's real samples."""
+        """The lengths of this rank's samples, without fillers."""
         parts = [each.packing.host_cu_seqlens.diff().numpy() for each in self.microbatches() if each.samples]
         return np.concatenate([np.empty(0, np.int32), *parts])
 

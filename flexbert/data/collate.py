@@ -88,7 +88,8 @@ class DocumentCollator:
             files = self.files[number]
             for place, document in zip(places.tolist(), files.read(samples["index"][places]), strict=True):
                 pieces[place] = document[starts[place] : starts[place] + longest]
-                if (found := len(pieces[place])) != lengths[place]:
+                found = len(pieces[place])
+                if found != lengths[place]:
                     raise UserError(
                         f"{self._locate(samples[place])} is {'shorter' if found < lengths[place] else 'longer'} than "
                         "the index says. Restore the shard if it is damaged, or else delete the flexbert-index folder."

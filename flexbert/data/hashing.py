@@ -18,7 +18,7 @@ def key_of(*parts: int | str) -> np.uint64:
 
 
 def draw(key: np.uint64 | np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Outputs number `indices` of splitmix64 seeded with `key`. Under one key, no two are equal."""
+    """Return outputs number `indices` of splitmix64 seeded with `key`. Under one key, no two are equal."""
     state = indices.astype(np.uint64)
     state += np.uint64(1)
     state *= GOLDEN_GAMMA
@@ -32,5 +32,5 @@ def draw(key: np.uint64 | np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def digest_of(value: object) -> str:
-    """Of plain values only. Some digests are stored, so the name of a class must not enter one."""
+    """Return a short hash of a JSON value. Some digests are stored, so the name of a class must not enter one."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()

@@ -1,7 +1,9 @@
-"""One rank's batches: read, masked and packed ahead of need by worker processes."""
+"""Load one rank's batches: worker processes read, mask and pack them ahead of need."""
 
 import multiprocessing
 import os
+import signal
+import threading
 import time
 import traceback
 import warnings
@@ -9,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
+from multiprocessing.process import BaseProcess
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -20,7 +24,6 @@ from flexbert.data.batch import Arrays, StepBatch
 from flexbert.data.collate import Collator
 from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan
-from flexbert.data.workers import check_alive, defer_deaths
 from flexbert.errors import FlexBertError
 from flexbert.system.processes import follow_parent
 from flexbert.system.progress import LOADING, WAITING, activity
@@ -89,8 +92,8 @@ class Loader(Iterator[StepBatch]):
                 others = set(multiprocessing.active_children())
                 self._pass = self._start()
                 self._workers = set(multiprocessing.active_children()) - others
-                defer_deaths()
-            check_alive(self._workers)
+                _defer_worker_errors()
+            _check_alive(self._workers)
             batch = next(self._pass, None)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # or they would keep the workers from `close`
@@ -109,7 +112,7 @@ class Loader(Iterator[StepBatch]):
         self.steps = steps
 
     def close(self) -> None:
-        """The next batch is the first again."""
+        """Stop the workers. The next batch is then the first again."""
         if self._pass is not None:
             self._pass = None  # torch ends its workers when their iterator goes
             for worker in self._workers:  # one that is stuck ignores torch's SIGTERM, and Python would wait for it
@@ -129,7 +132,7 @@ class Loader(Iterator[StepBatch]):
                     self.batches,
                     batch_size=None,
                     sampler=self.steps,
-                    collate_fn=_handed_over,
+                    collate_fn=_to_shared_memory,
                     num_workers=workers,
                     prefetch_factor=ahead if workers else None,
                     timeout=self.config.timeout if workers else 0,
@@ -141,8 +144,8 @@ class Loader(Iterator[StepBatch]):
             )
 
 
-def _handed_over(batch: Any) -> StepBatch | FlexBertError:
-    """A worker moves it to shared memory. Left to torch, that happens in a thread that swallows its error."""
+def _to_shared_memory(batch: Any) -> StepBatch | FlexBertError:
+    """Move a worker's batch to shared memory. Left to torch, that happens in a thread that swallows its error."""
     try:
         if get_worker_info():
             batch.buffer.share_memory_()
@@ -156,3 +159,35 @@ def _handed_over(batch: Any) -> StepBatch | FlexBertError:
 
 def _start_worker(parent: int, worker_id: int) -> None:
     follow_parent(parent, outlives_sigterm=True)
+
+
+@dataclass(frozen=True)
+class _OnlyWhileLoading:
+    handler: Callable[[int, FrameType | None], object]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.handler(number, frame)
+        except RuntimeError:
+            if activity.doing == LOADING:  # otherwise `_check_alive` finds it, before the next batch
+                raise
+
+
+def _defer_worker_errors() -> None:
+    """Make a worker's death an error only where a batch is asked for. Call it once workers have started.
+
+    Torch raises that error from a SIGCHLD handler, inside whatever code is running. There it would pass for that
+    code's own failure: a whole checkpoint would be called damaged, or a good kernel broken.
+    """
+    handler = signal.getsignal(signal.SIGCHLD)
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and callable(handler) and not isinstance(handler, _OnlyWhileLoading):
+        signal.signal(signal.SIGCHLD, _OnlyWhileLoading(handler))
+
+
+def _check_alive(workers: Iterable[BaseProcess]) -> None:
+    for worker in workers:
+        code = worker.exitcode
+        if code:
+            how = f"was ended by a signal: {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
+            raise RuntimeError(f"DataLoader worker (pid {worker.pid}) {how}.")

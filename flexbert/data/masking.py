@@ -45,7 +45,7 @@ class Words:
 
     @classmethod
     def of(cls, backend: Any) -> "Words":
-        """Each token is decoded as it stands in mid-text, so it does not matter how the tokenizer marks a space."""
+        """Find which tokens join up, by decoding each in mid-text, whatever mark the tokenizer has for a space."""
         vocabulary = backend.get_vocab()
         if backend.decoder is None and type(backend.model).__name__ != "WordLevel":
             raise UserError("The tokenizer has no decoder, so its words are unknown. Add one, or set masking: tokens.")
@@ -55,12 +55,13 @@ class Words:
         texts = [pair[skipped:] or "\n" for pair in pairs]  # a special token has no text
         left = np.array([not (text[0].isspace() or _stands_alone(text[0])) for text in texts])
         right = np.array([not (text[-1] == "\n" or _stands_alone(text[-1])) for text in texts])
-        if suffix := getattr(backend.model, "end_of_word_suffix", None):
+        suffix = getattr(backend.model, "end_of_word_suffix", None)
+        if suffix:
             right[[number for token, number in vocabulary.items() if token.endswith(suffix)]] = False
         return cls(left, right)
 
     def starts(self, tokens: np.ndarray, position_ids: np.ndarray) -> np.ndarray:
-        """The place of each word's first token."""
+        """Return the place of each word's first token."""
         starts = position_ids == 0
         starts[1:] |= ~(self.joins_right[tokens[:-1]] & self.joins_left[tokens[1:]])
         return np.flatnonzero(starts)
@@ -87,7 +88,7 @@ class Masker:
     def __call__(
         self, tokens: np.ndarray, draws: np.ndarray, rate: float, position_ids: np.ndarray | None = None
     ) -> Masked:
-        """`draws` has 64 random bits for each token. The top ones choose targets, and the lowest 16 what they show."""
+        """Mask `tokens` at `rate`. The top bits of a token's draw choose it, and the lowest 16 what it shows."""
         shared = draws
         if self.words:
             assert position_ids is not None
@@ -107,7 +108,7 @@ class Masker:
 
 
 def _starts_a_span(draws: np.ndarray, position_ids: np.ndarray) -> np.ndarray:
-    """For each word. Spans have geometric lengths, by bits 16 to 31 of the draws, and a long one is cut up."""
+    """Return whether each word starts a span. Lengths are geometric, by bits 16 to 31 of the draws, and capped."""
     starts = (position_ids == 0) | ((draws >> np.uint64(16)).astype(np.uint16) < NEW_SPAN_PROBABILITY * 2**16)
     words = np.arange(len(starts))
     return (words - np.maximum.accumulate(words * starts)) % LONGEST_SPAN == 0

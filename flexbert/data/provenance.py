@@ -32,9 +32,11 @@ _SOURCES_ALWAYS_SAMPLED = 20  # more would slow a resume, or cost a remote or co
 def check_sources(
     sources: Mapping[str, NoStreamingDataset], tokenizer: Tokenizer, config: DatasetConfig, is_a_restart: bool
 ) -> None:
+    """Raise an error if a source was not made with `tokenizer`. On a restart, fewer sources are sampled."""
     backend, checked, unknown, told = fast_backend(tokenizer), set[str | None](), [], set[str]()
     for source in sources.values():
-        if (identity := stored_identity(source.files)) is None:
+        identity = stored_identity(source.files)
+        if identity is None:
             unknown.append(source)
         elif identity not in checked:
             checked.add(identity)
@@ -48,23 +50,24 @@ def check_sources(
         activity.ticks += 1
         in_first_shard = source.files.shards[0].samples
         numbers = np.linspace(0, min(in_first_shard, 4 * _DOCUMENTS_SAMPLED) - 1, _DOCUMENTS_SAMPLED, dtype=int)
-        if not (documents := list(filter(len, source.files.read(np.unique(numbers))))):
+        documents = list(filter(len, source.files.read(np.unique(numbers))))
+        if not documents:
             continue
-        doubt = _judge(documents, tokenizer, backend, config, source.origin)
+        doubt = _check_special_tokens(documents, tokenizer, backend, config, source.origin)
         if doubt in (_MASKED, _PADDED) and not is_a_restart:
             raise UserError(
-                f"The documents of {source.origin} {doubt}. {_sample(documents, backend)} Write the data again; or "
+                f"The documents of {source.origin} {doubt}. {_preview(documents, backend)} Write the data again; or "
                 "if this is meant, set the dataset's check_tokenizer: false."
             )
         if doubt and doubt not in told:
             told.add(doubt)
-            log.warning(f"The documents of {source.origin} {doubt}. {_sample(documents, backend)}")
+            log.warning(f"The documents of {source.origin} {doubt}. {_preview(documents, backend)}")
         elif place < _SOURCES_SHOWN:
-            log.info(f"{source.origin} does not name its tokenizer. {_sample(documents, backend)}")
+            log.info(f"{source.origin} does not name its tokenizer. {_preview(documents, backend)}")
 
 
 def stored_identity(files: ShardFiles) -> str | None:
-    """As JSON. Version 0.1.0 stored none, but left the tokenizer itself beside the splits."""
+    """Return the identity of a dataset's tokenizer as JSON, or None. Version 0.1.0 left the tokenizer beside it."""
     if isinstance(files, RemoteShardFiles):
         return files.texts.get(FILE_NAME)
     with suppress(FileNotFoundError):
@@ -86,29 +89,29 @@ def _identity_in(path: Path) -> str:
     return _identities[hash(text)]
 
 
-def _judge(
+def _check_special_tokens(
     documents: list[np.ndarray], tokenizer: Tokenizer, backend: Any, config: DatasetConfig, origin: str
 ) -> str | None:
-    """Raises if the documents are framed by another tokenizer's special tokens. Returns any lesser doubt."""
+    """Raise an error if another tokenizer's special tokens frame the documents. Return any lesser problem."""
     prefix, suffix = special_ends(backend)
-    first, last = _marker(documents, 0), _marker(documents, -1)
+    first, last = _common_id(documents, 0), _common_id(documents, -1)
     inside = Counter(np.concatenate([document[1:-1] for document in documents]).tolist())
-    misfits = {tokenizer.pad_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id}
+    never_framing = {tokenizer.pad_token_id, tokenizer.mask_token_id, tokenizer.unk_token_id}
     framing = {*prefix, *suffix, config.bos_token_id, config.eos_token_id}
     framing |= {getattr(tokenizer, f"{role}_token_id") for role in ("cls", "sep", "bos", "eos")}
-    framing |= backend.get_added_tokens_decoder().keys() - misfits  # such as a language's tag
+    framing |= backend.get_added_tokens_decoder().keys() - never_framing  # such as a language's tag
 
     if first is not None and len(documents) >= _FEWEST_TO_JUDGE:
         # Where texts were joined, a start follows an end. Text that is cut to a length may have lost its end.
         stands_apart = inside[first] <= (0 if last is None else inside[last])
-        is_foreign = first not in framing and (first in misfits or last not in framing - {None})
+        is_foreign = first not in framing and (first in never_framing or last not in framing - {None})
         is_swapped = [last, first] == prefix + suffix and first != last
-        is_a_word = first not in misfits and last is None and first < backend.get_vocab_size()
+        is_a_word = first not in never_framing and last is None and first < backend.get_vocab_size()
         if stands_apart and ((is_foreign and not is_a_word) or is_swapped):
             ours = f"begins a text with the id {prefix[0]}" if prefix else "has no such special token"
             raise UserError(
                 f"{origin} seems to be made with another tokenizer: its documents begin with the id {first}, and "
-                f"this one {ours}. {_sample(documents, backend)} Set model.tokenizer_name to the tokenizer that "
+                f"this one {ours}. {_preview(documents, backend)} Set model.tokenizer_name to the tokenizer that "
                 "made the data. If it is the right one, set the dataset's check_tokenizer: false."
             )
     if inside[tokenizer.mask_token_id] > len(documents):
@@ -121,12 +124,12 @@ def _judge(
     return None
 
 
-def _marker(documents: list[np.ndarray], place: int) -> int | None:
-    """The id that nearly all documents have there."""
+def _common_id(documents: list[np.ndarray], place: int) -> int | None:
+    """Return the id that nearly all documents have at `place`, or None."""
     ((token, count),) = Counter(int(document[place]) for document in documents).most_common(1)
     return token if count >= _NEARLY_ALL * len(documents) else None
 
 
-def _sample(documents: list[np.ndarray], backend: Any) -> str:
+def _preview(documents: list[np.ndarray], backend: Any) -> str:
     ids = documents[0][:_TOKENS_SHOWN].astype(np.int64).clip(0, 2**31).tolist()
     return f"With this one, the first reads: {backend.decode(ids, skip_special_tokens=False)!r}"

@@ -43,10 +43,15 @@ Sources = Mapping[str, Source]
 def open_sources(
     loader: LoaderConfig, tokenizer: Callable[[], Tokenizer] | None = None, workers: int | None = None
 ) -> dict[str, NoStreamingDataset]:
-    """`tokenizer` is called only for data that is still text.
+    """Open the datasets of `loader`, by name.
 
     One rank of each node checks every local source, so that a mistake shows before the model is built. The others
-    take its word, and open a source when a step first needs it.
+    open a source when a step first needs it.
+
+    Args:
+        loader: The loader's config.
+        tokenizer: Returns the tokenizer. It is called only for data that is still text.
+        workers: The processes that index or tokenize; one for each core by default.
     """
     config, locations = loader.dataset, loader.dataset.locations
     cut = Cut(config.max_seq_len, split=config.long_documents == "split")
@@ -64,11 +69,11 @@ def open_sources(
 
     def check_local_sources() -> dict[str, Any]:
         open_all([name for name, location in locations.items() if location.remote in (None, location.local)])
-        return {name: source.findings(cut) for name, source in sources.items() if source.is_plain}
+        return {name: source.summary(cut) for name, source in sources.items() if source.is_plain}
 
-    for name, findings in once_per_node(["sources", config.to_dict()], check_local_sources).items():
+    for name, summary in once_per_node(["sources", config.to_dict()], check_local_sources).items():
         if name not in sources:
-            sources[name] = NoStreamingDataset.from_findings(findings, cut)
+            sources[name] = NoStreamingDataset.from_summary(summary, cut)
     open_all([name for name in locations if name not in sources])
     return {name: sources[name] for name in locations}
 
@@ -80,7 +85,8 @@ def _open_files(location: Location, dataset: DatasetConfig) -> ShardFiles:
         return ShardFiles(local, dataset.cache_limit)
     if local:
         with suppress(UserError):  # a whole local copy needs no network
-            if (files := ShardFiles(local, dataset.cache_limit)).stamp:
+            files = ShardFiles(local, dataset.cache_limit)
+            if files.stamp:
                 return files
     remote = Remote(url, location.download_retry or 0, location.download_timeout or 60)
     folder = local or cache_folder() / "remote" / digest_of(url)
@@ -88,12 +94,13 @@ def _open_files(location: Location, dataset: DatasetConfig) -> ShardFiles:
 
 
 def _tokenized(files: ShardFiles, tokenizer: Tokenizer, workers: int, checks: bool) -> Path:
-    """Text is tokenized once for each tokenizer, by the first process to come."""
+    """Return the folder of a text dataset's tokens. The first process to come tokenizes it, once for a tokenizer."""
     some = range(0, len(files.shards), 1 + len(files.shards) // 16)
     probes = [files.probe(number).hex() for number in some] if files.is_plain else []
     name = f"flexbert-tokens-{digest_of((files.listing, probes, fast_backend(tokenizer).to_str()))}"
     homes = [files.folder / name, cache_folder() / "tokens" / name]
-    if not (out := next((home for home in homes if (home / SUMMARY_NAME).exists()), None)):
+    out = next((home for home in homes if (home / SUMMARY_NAME).exists()), None)
+    if not out:
         out = next(filter(is_writable, homes), homes[-1])
         with phase(f"Tokenizing {files.origin} once, into {out}"), locked(out / ".first-come.lock"):
             allow: Any = ["numbers"] if checks else ["numbers", "unknown_tokens"]

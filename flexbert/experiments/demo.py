@@ -12,8 +12,7 @@ from pathlib import Path
 
 from flexbert.config.recipe import Recipe, TextInputs
 from flexbert.data.prepare.job import Job
-from flexbert.data.prepare.sampling import TextSample
-from flexbert.data.prepare.vocabulary import train_tokenizer
+from flexbert.data.prepare.vocabulary import TextSample, train_tokenizer
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import FlexBertError, UserError
 from flexbert.system.processes import usable_cores

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 import flexbert
-from flexbert.data.prepare import long_texts
+from flexbert.data.prepare import encoder
 from flexbert.data.storage import checksums, mds, shards
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.errors import UserError
@@ -263,15 +263,15 @@ def trained(kind):
 
 @pytest.mark.parametrize("kind", ["bytes", "prefixed", "wordpiece", "unigram"])
 def test_a_long_text_gets_the_same_ids_in_pieces_as_whole(kind, monkeypatch):
-    monkeypatch.setattr(long_texts, "PIECE", 2000)
-    monkeypatch.setattr(long_texts, "_MARGIN", 700)
+    monkeypatch.setattr(encoder, "PIECE", 2000)
+    monkeypatch.setattr(encoder, "_MARGIN", 700)
     tokenizer = trained(kind)
 
     @settings(max_examples=12)
     @given(st.integers(0, 1000), st.lists(st.sampled_from(WORDS), min_size=1, max_size=8))
     def check(seed, words):
         text = "".join(random.Random(seed).choices(words, k=4000))[:7000]
-        found = long_texts.encode_in_pieces(tokenizer, text, np.dtype("uint16"))
+        found = encoder.encode_in_pieces(tokenizer, text, np.dtype("uint16"))
         assert found.tolist() == tokenizer.encode(text, add_special_tokens=False).ids
 
     check()

@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flexbert.data.hashing import draw
-from flexbert.data.order.interleaving import _head_start
 from flexbert.data.order.line import Order
-from flexbert.data.order.mixture import windows_of
+from flexbert.data.order.mixture import _head_start, windows_of
 from flexbert.data.order.phase import DataPhase
 from flexbert.data.order.plan import Plan
 from flexbert.data.storage.index import IndexInMemory

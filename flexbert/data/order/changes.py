@@ -40,7 +40,8 @@ def carry_on(
 
     cursors, fingerprints = last.cursors, last.fingerprints
     if last.order != wanted.order:
-        if dropped := sorted(set(cursors) - set(sources)):
+        dropped = sorted(set(cursors) - set(sources))
+        if dropped:
             log.warning(f"Forgetting the place in {', '.join(dropped)}, which this run no longer reads.")
         cursors = {
             name: line_of(name, sources, wanted, unseen).continuing(line_of(name, sources, last, unseen), cursors[name])

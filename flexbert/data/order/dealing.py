@@ -1,4 +1,4 @@
-"""Sharing a step's samples among ranks and microbatches. Every rank works out the same answer."""
+"""Divide a step's samples among ranks and microbatches. Every rank computes the same answer."""
 
 import heapq
 import math
@@ -11,29 +11,30 @@ TOLERANCE = 1.01
 def deal(
     lengths: np.ndarray, world_size: int, microbatch_tokens: int, costs: np.ndarray | None = None
 ) -> list[list[np.ndarray]]:
-    """For each rank, for each microbatch, its places in `lengths`.
+    """Return, for each rank and each of its microbatches, the places of its samples in `lengths`.
 
     Ranks get equal `costs`, which are integers that grow with the lengths, or else equal tokens. All get the same
     number of microbatches: the fewest that keeps each within 1% of `microbatch_tokens`, since users tune that size
     to fill their memory.
     """
-    hands = _to_lightest(np.argsort(-lengths, kind="stable"), lengths if costs is None else costs, world_size)
+    shares = _balance(np.argsort(-lengths, kind="stable"), lengths if costs is None else costs, world_size)
     limit = microbatch_tokens * TOLERANCE
-    count = max(1, math.ceil(max(lengths[hand].sum() for hand in hands) / limit))
+    count = max(1, math.ceil(max(lengths[share].sum() for share in shares) / limit))
     while True:
-        dealt = [_to_lightest(hand, lengths, count) for hand in hands]
+        dealt = [_balance(share, lengths, count) for share in shares]
         if all(len(part) <= 1 or lengths[part].sum() <= limit for parts in dealt for part in parts):
             return dealt
         count += 1
 
 
-def _to_lightest(longest_first: np.ndarray, lengths: np.ndarray, count: int) -> list[np.ndarray]:
+def _balance(longest_first: np.ndarray, lengths: np.ndarray, count: int) -> list[np.ndarray]:
+    """Divide samples into `count` bins, by giving each in turn to the bin with the least load."""
     if count == 1:
         return [longest_first]
-    # An entry is load * count + pile, because a heap of plain integers is the fastest.
-    loads, piles = list(range(count)), []
+    # An entry is load * count + bin, because a heap of plain integers is the fastest.
+    loads, bins = list(range(count)), []
     for weight in (lengths[longest_first].astype(np.int64) * count).tolist():
-        piles.append(heapq.heapreplace(loads, loads[0] + weight))
-    pile_of = np.array(piles, np.int64) % count
-    ends = np.cumsum(np.bincount(pile_of, minlength=count))
-    return np.split(longest_first[np.argsort(pile_of, kind="stable")], ends[:-1])
+        bins.append(heapq.heapreplace(loads, loads[0] + weight))
+    bin_of = np.array(bins, np.int64) % count
+    ends = np.cumsum(np.bincount(bin_of, minlength=count))
+    return np.split(longest_first[np.argsort(bin_of, kind="stable")], ends[:-1])

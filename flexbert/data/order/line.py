@@ -22,7 +22,7 @@ SAMPLE = np.dtype([("source", "<i4"), ("epoch", "<i8"), ("index", "<i8"), ("piec
 
 @dataclass(frozen=True)
 class Order:
-    """All that decides a line, apart from the data."""
+    """The settings that decide the order of a source's documents."""
 
     max_seq_len: int
     sequence_packing: bool = True  # whether a sample takes its length on the line, or 1
@@ -75,11 +75,11 @@ class Line:
         self._last_window: _Window | None = None
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        """The samples that start in [start, stop)."""
+        """Return the samples that start in [start, stop)."""
         return self.spans(start, stop)[0] if start < stop else np.empty(0, SAMPLE)
 
     def spans(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Those samples, and [samples + 1] offsets: where each starts, and where the next one does."""
+        """Return the samples that start in [start, stop), and their [samples + 1] offsets."""
         parts: list[np.ndarray] = []
         bounds: list[np.ndarray] = []
         while True:
@@ -99,10 +99,11 @@ class Line:
             bounds.append(offsets[:-1])
 
     def next_start(self, offset: int) -> int:
+        """Return the offset of the first sample that starts at or after `offset`."""
         return int(self.spans(offset, offset)[1][0])
 
     def size_before(self, offset: int) -> Size:
-        """Of the samples that start before it, without listing them."""
+        """Count the tokens and samples that start before `offset`, without listing them."""
         epoch, offset = divmod(offset, self.epoch_size)
         is_limited = self.epoch_size < self._whole_size  # then no two epochs hold the same samples
         total = np.array([self.tokens, self.samples]) * (0 if is_limited else epoch)
@@ -114,10 +115,11 @@ class Line:
         return Size(*total.tolist())
 
     def start_of(self, epoch: int) -> int:
+        """Return the offset at which `epoch` starts."""
         return epoch * self.epoch_size + int(self._epoch(epoch).starts[0])
 
     def continuing(self, other: "Line", cursor: int) -> int:
-        """The offset here of the sample that comes next at `cursor` on a line that cuts the data otherwise."""
+        """Return this line's offset of the sample that comes next at `cursor` on `other`, which is cut differently."""
         upcoming = other.take(cursor, cursor + other.order.max_seq_len)[:1]
         epoch = int(upcoming["epoch"][0])
         number = int(np.argwhere(self._epoch(epoch).blocks == upcoming["index"][0] // BLOCK)[0, 0])
@@ -175,7 +177,7 @@ class Line:
 
 
 def names_of(samples: np.ndarray) -> np.ndarray:
-    """One number for each sample that tells it from all others of its source."""
+    """Return a number for each sample that is unique within its source."""
     return samples["index"] << PIECE_BITS | samples["piece"]
 
 

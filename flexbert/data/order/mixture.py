@@ -1,17 +1,30 @@
-"""How much of each step each source gets."""
+"""Mix sources: compute their weights, and interleave them by weight into one stream (version 2 of the order).
+
+In version 1, each source rounds its part of a step to whole documents, and over thousands of sources those errors
+swamp the step. Version 2 is weighted fair queueing. A document is due when its source's share of the run reaches its
+offset, documents are laid end to end as they fall due, and each step takes the next slice. So a step is within one
+document of its budget, and a source within one document of its share, which bounds the search for a step.
+
+The order may never change, so its floats see only operations that IEEE 754 rounds alike on all machines.
+"""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from flexbert.config.data import DatasetConfig
-from flexbert.data.order.line import WINDOW_BLOCKS
-from flexbert.data.order.phase import Shares
+from flexbert.data.hashing import key_of
+from flexbert.data.order.line import SAMPLE, WINDOW_BLOCKS, Line
+from flexbert.data.order.phase import DataPhase, Shares
 from flexbert.data.storage.index import Size
 
 _FEWEST_WINDOW_BLOCKS = 4
 
 
 def shares_of(dataset: DatasetConfig, sizes: dict[str, Size], packed: bool) -> Shares:
-    """In the line's unit: tokens if `packed`, else samples."""
+    """Return the sources' weights over the run: in tokens if `packed`, or else in samples."""
     samples = _samples_of(dataset, sizes)
     given = {name: stream.share for name, stream in (dataset.streams or {}).items() if stream.share is not None}
     tokens = given or {name: samples[name] * size.tokens / size.samples for name, size in sizes.items()}
@@ -33,7 +46,7 @@ def shares_of(dataset: DatasetConfig, sizes: dict[str, Size], packed: bool) -> S
 
 
 def windows_of(shares: Shares) -> dict[str, int]:
-    """The blocks in each source's window. They share one window, so a seek costs the same for any number of them.
+    """Return the blocks in each source's shuffle window. The sources share one window, to keep a seek cheap.
 
     A block still makes up at most a thousandth of a step, as it does in the shuffle of a single source.
     """
@@ -48,7 +61,7 @@ def samples_in_an_epoch(dataset: DatasetConfig, sizes: dict[str, Size]) -> int:
 
 
 def _samples_of(dataset: DatasetConfig, sizes: dict[str, Size]) -> dict[str, float]:
-    """Upstream's three weights all count samples."""
+    """Return each source's weight in samples, which is what upstream's three kinds of weight count."""
     samples = {name: float(size.samples) for name, size in sizes.items()}
     for name, stream in (dataset.streams or {}).items():
         if name in samples:
@@ -56,3 +69,91 @@ def _samples_of(dataset: DatasetConfig, sizes: dict[str, Size]) -> dict[str, flo
             weights = (stream.proportion, stream.choose, repeated, samples[name])
             samples[name] = next(weight for weight in weights if weight is not None)
     return samples
+
+
+class _Slice(NamedTuple):
+    """A slice of the interleaved stream."""
+
+    samples: np.ndarray
+    starts: np.ndarray  # [samples + 1] offsets on the merged line
+    cursors: np.ndarray  # each source's offset on its own line, before the first sample
+    exact: tuple[int, int]  # the offsets that it answers for; nearer its ends, rounding could swap two samples
+
+
+class Interleaving:
+    """The interleaved stream of one phase. Offsets, and the times when samples are due, count from its start."""
+
+    def __init__(self, lines: Sequence[Line], phase: DataPhase) -> None:
+        self.lines = lines
+        self.phase = phase
+        self._unit = 1 if phase.order.sequence_packing else phase.order.max_seq_len
+        self._slack = (len(lines) + 2) * phase.order.max_seq_len // self._unit
+        self._first = np.array([phase.cursors[line.source] for line in lines], np.int64)
+
+        # From `_times[i]` on, each source is owed `_owed[i]` and gains `_rates[i]`.
+        self._times = np.array([max(0, start - phase.position) / self._unit for start, _ in phase.shares])
+        self._rates = np.array([[weights[line.source] for line in lines] for _, weights in phase.shares])
+        self._rates /= [[math.fsum(rates)] for rates in self._rates]
+        gains = np.diff(self._times)[:, None] * self._rates[:-1]
+        self._owed = np.cumsum([[-_head_start(line) for line in lines], *gains], axis=0)
+        self._slice: _Slice | None = None
+
+    def samples(self, step: int) -> np.ndarray:
+        start, stop = self._offset_after(step - 1), self._offset_after(step)
+        merged = self._around(start, stop)
+        return merged.samples[slice(*np.searchsorted(merged.starts, [start, stop]))].copy()
+
+    def cursors_after(self, step: int) -> np.ndarray:
+        """Return where each source's next sample starts."""
+        offset = self._offset_after(step)
+        merged = self._around(offset, offset)
+        taken = int(np.searchsorted(merged.starts, offset))
+        moved = np.bincount(merged.samples["source"][:taken], np.diff(merged.starts[: taken + 1]), len(self.lines))
+        return merged.cursors + moved.astype(np.int64)
+
+    def shares_after(self, step: int) -> np.ndarray:
+        """Return the cursors to within about a sample, with no seek."""
+        return self._cursors_at(self._offset_after(step))
+
+    def _offset_after(self, step: int) -> int:
+        return (self.phase.position_after(step) - self.phase.position) // self._unit
+
+    def _cursors_at(self, time: int) -> np.ndarray:
+        """Return each source's offset before which its samples are due before `time`."""
+        part = np.searchsorted(self._times, time, side="right") - 1
+        owed = self._owed[part] + (time - self._times[part]) * self._rates[part]
+        return self._first + np.ceil(np.maximum(owed, 0)).astype(np.int64)
+
+    def _around(self, start: int, stop: int) -> _Slice:
+        if self._slice is None:
+            self._slice = self._merge(start, stop)
+        elif not self._slice.exact[0] <= start <= stop <= self._slice.exact[1]:
+            self._slice = self._merge(start, stop + 8 * self._slack + 4 * (stop - start))  # more steps will follow
+        return self._slice
+
+    def _merge(self, start: int, stop: int) -> _Slice:
+        lows, highs = self._cursors_at(max(0, start - self._slack)), self._cursors_at(stop + self._slack)
+        cursors = self._first.copy()
+        parts, offsets, sizes = [], [], []
+        for number in np.flatnonzero(highs > self._first).tolist():  # the others are not even opened
+            samples, bounds = self.lines[number].spans(int(lows[number]), int(highs[number]))
+            samples["source"], cursors[number] = number, bounds[0]
+            parts.append(samples.view(np.uint8))  # joining structured arrays is slow
+            offsets.append(bounds[:-1])
+            sizes.append(bounds[1:] - bounds[:-1])
+
+        samples = np.concatenate(parts).view(SAMPLE)
+        order = np.argsort(self._due_times(samples["source"], np.concatenate(offsets)), kind="stable")
+        starts = np.cumsum(np.concatenate([[(cursors - self._first).sum()], np.concatenate(sizes)[order]]))
+        return _Slice(samples[order], starts, cursors, (start, stop))
+
+    def _due_times(self, sources: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        moved = offsets - self._first[sources]
+        part = sum((owed[sources] <= moved for owed in self._owed[1:]), np.zeros_like(sources))
+        return self._times[part] + (moved - self._owed[part, sources]) / self._rates[part, sources]
+
+
+def _head_start(line: Line) -> float:
+    """Return a delay for a source's first sample. Without one, every source would be due at once."""
+    fraction = (int(key_of("head start", line.order.shuffle_seed, line.source)) >> 11) / (1 << 53)
+    return fraction * line.tokens / line.samples if line.order.sequence_packing else fraction

@@ -1,4 +1,4 @@
-"""Which stretch of each source's line a step takes, in closed form.
+"""Compute which slice of each source a step takes, in closed form.
 
 A phase is a run of steps under one set of data settings. A checkpoint holds the run's phases, so its
 data state is a few integers, and any past step can be shown again.
@@ -38,6 +38,7 @@ class DataPhase:
     windows: dict[str, int] = field(default_factory=dict)  # blocks in a source's window, if fewer than usual
 
     def position_after(self, step: int) -> int:
+        """Return the run position after `step`: the sum of batch size x max_seq_len."""
         position = self.position
         steps = step - self.steps_before
         for until, size in self.warmup:
@@ -50,7 +51,7 @@ class DataPhase:
         return (self.position_after(step) - self.position_after(step - 1)) // self.order.max_seq_len
 
     def cursors_after(self, step: int) -> dict[str, int]:
-        """In version 1, where the sources do not depend on each other."""
+        """Return each source's offset after `step`, in version 1 of the order, where sources are independent."""
         position = self.position_after(step)
         unit = 1 if self.order.sequence_packing else self.order.max_seq_len
         moved = dict.fromkeys(self.cursors, Fraction(0))
@@ -63,7 +64,7 @@ class DataPhase:
         return {source: cursor + math.floor(moved[source]) for source, cursor in self.cursors.items()}
 
     def moved_to(self, step: int, cursors: dict[str, int] | None = None) -> "DataPhase":
-        """The same settings, starting after `step`. Version 2 needs the `cursors` that were stored at that step."""
+        """Return the same settings, starting after `step`. Version 2 needs the `cursors` stored at that step."""
         if step == self.steps_before:
             return self
         cursors = self.cursors_after(step) if self.version == 1 else cursors
@@ -83,7 +84,7 @@ class DataPhase:
 
 
 def batch_size_warmup(device_min: int, device_increment: int, world_size: int, full: int, tokens: int) -> Warmup:
-    """Upstream's warmup, in global terms: each size lasts the same number of steps."""
+    """Convert upstream's per-device warmup to global batch sizes, each of which lasts the same number of steps."""
     sizes = range(device_min * world_size, full, device_increment * world_size)
     device_tokens, total = math.ceil(Fraction(tokens, world_size)), sum(sizes)
     ends = [world_size * math.ceil(Fraction(device_tokens * so_far, total)) for so_far in accumulate(sizes)]

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from flexbert.config.data import DEFAULT_SOURCE, LoaderConfig
-from flexbert.data.order.interleaving import Interleaving
 from flexbert.data.order.line import Line, Order
-from flexbert.data.order.mixture import shares_of, windows_of
+from flexbert.data.order.mixture import Interleaving, shares_of, windows_of
 from flexbert.data.order.phase import DataPhase, Shares, Warmup
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
@@ -20,6 +19,7 @@ _SOURCES_REPORTED = 12  # in one step
 
 
 def order_of(loader: LoaderConfig, rows_an_epoch: int = 0, examples: Any = None) -> Order:
+    """Return a loader's data order. `rows_an_epoch` limits an epoch; `examples` stand in for a corpus in a task."""
     dataset = loader.corpus or examples.reading
     row = dataset.max_seq_len if loader.sequence_packing else 1
     return Order(
@@ -39,7 +39,15 @@ def sizes_of(sources: Sources, order: Order) -> dict[str, Size]:
 def first_phase(
     loader: LoaderConfig, sources: Sources, batch_size: int, warmup: Warmup = (), subset: int = 0
 ) -> DataPhase:
-    """The phase that a new run with this config starts in."""
+    """Return the phase that a new run starts in.
+
+    Args:
+        loader: The loader's config.
+        sources: Its opened datasets.
+        batch_size: The global batch size.
+        warmup: The smaller batch sizes before that.
+        subset: If above 0, the number of batches at which an epoch ends.
+    """
     order = order_of(loader, subset * batch_size, next(iter(sources.values())))
     shares: Shares = ((0, dict.fromkeys(sources, 1.0)),)
     version = 1
@@ -70,7 +78,7 @@ class Plan:
         self._epoch_size = sum(line.epoch_size for line in self.lines)
 
     def samples(self, step: int, *, one_pass: bool = False) -> np.ndarray:
-        """The global batch of a step, counted from 1."""
+        """Return the global batch of a step, counted from 1. With `one_pass`, nothing past the first epoch."""
         if self.phase.rest and DEFAULT_SOURCE in self.sources:
             self._check_unseen(step, self.phase.rest)
         if self._merged:
@@ -84,28 +92,29 @@ class Plan:
         return np.concatenate(parts)
 
     def digest(self, samples: np.ndarray) -> str:
+        """Return a hash of a batch's documents, which no layout of devices changes."""
         return hashlib.blake2b("\0".join(self.names).encode() + samples.tobytes(), digest_size=8).hexdigest()
 
     def cursors_after(self, step: int) -> dict[str, int]:
-        """Each source's offset on its line. A checkpoint keeps them, so that a resume may drop a source."""
+        """Return each source's offset on its line. A checkpoint keeps them, so that a resume may drop a source."""
         if not self._merged:
             return self.phase.cursors_after(step)
         return self.phase.cursors | dict(zip(self.names, self._merged.cursors_after(step).tolist(), strict=True))
 
     def sources_reported_at(self, step: int) -> range:
-        """Their numbers. Many sources take turns, so that a step's record stays small."""
+        """Return the numbers of the sources that a step logs. Many sources take turns, to keep the log small."""
         turns = -(-len(self.names) // _SOURCES_REPORTED)
         return range(step % turns, len(self.names), turns)
 
     def progress_by_source(self, step: int) -> dict[str, float]:
-        """Without packing, tokens are reckoned from the mean length."""
-        cursors, figures = self._shares_after(step), dict[str, float]()
+        """Return the logged sources' tokens and epochs so far. Without packing, tokens come from the mean length."""
+        cursors, metrics = self._shares_after(step), dict[str, float]()
         for number in self.sources_reported_at(step):
             line, cursor = self.lines[number], cursors[number]
             packed = self.phase.order.sequence_packing
-            figures[f"data/{line.source}/tokens"] = cursor if packed else cursor * line.tokens // line.samples
-            figures[f"data/{line.source}/epochs"] = cursor / line.epoch_size
-        return figures
+            metrics[f"data/{line.source}/tokens"] = cursor if packed else cursor * line.tokens // line.samples
+            metrics[f"data/{line.source}/epochs"] = cursor / line.epoch_size
+        return metrics
 
     def epochs_after(self, step: int) -> float:
         return sum(self._shares_after(step)) / self._epoch_size
@@ -115,7 +124,7 @@ class Plan:
         return -(-self._epoch_size // (self.phase.batch_size * row))
 
     def _shares_after(self, step: int) -> list[int]:
-        """The cursors to within about a sample, with no seek."""
+        """Return the cursors to within about a sample, with no seek."""
         if self._merged:
             return self._merged.shares_after(step).tolist()
         cursors = self.phase.cursors_after(step)

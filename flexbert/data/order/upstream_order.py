@@ -21,7 +21,7 @@ _SIMULATED_DOCUMENTS = 200_000
 
 @dataclass(frozen=True)
 class UpstreamRun:
-    """Its settings, and its counters within the epoch."""
+    """The settings of an upstream run, and its counters within the epoch."""
 
     order: Order
     epoch: int
@@ -42,7 +42,7 @@ class UpstreamRun:
 
 
 def used_documents(run: UpstreamRun, index: LengthIndex) -> tuple[np.ndarray, int]:
-    """A flag for each document, and about how many of the flags may be wrong in each direction."""
+    """Return whether the run had used each document, and about how many answers may be wrong in each direction."""
     count = index.meta.documents
     sequence = np.arange(count, dtype=np.min_scalar_type(count))
     if run.order.shuffle:
@@ -50,7 +50,7 @@ def used_documents(run: UpstreamRun, index: LengthIndex) -> tuple[np.ndarray, in
     used = np.zeros(count, bool)
     if not run.order.sequence_packing or not run.tokens:
         if run.samples > count + run.world_size:
-            raise _misfit(run, count)
+            raise _mismatch(run, count)
         used[sequence[: run.samples]] = True
         return used, 0
 
@@ -71,7 +71,7 @@ def used_documents(run: UpstreamRun, index: LengthIndex) -> tuple[np.ndarray, in
     found = int(np.count_nonzero(used))
     slack = doubt + 0.02 * run.samples
     if not run.samples - 1.1 * rows - slack <= found <= run.samples + slack:
-        raise _misfit(run, found)
+        raise _mismatch(run, found)
     return used, doubt
 
 
@@ -80,7 +80,8 @@ def _mark_first_tokens(sequence: np.ndarray, lengths: np.ndarray, tokens: float,
         documents = sequence[start : start + _CHUNK]
         ends = np.cumsum(lengths[documents], dtype=np.int64)
         used[documents[: np.searchsorted(ends, tokens, side="right")]] = True
-        if (tokens := tokens - int(ends[-1])) <= 0:
+        tokens -= int(ends[-1])
+        if tokens <= 0:
             return
 
 
@@ -96,7 +97,8 @@ def _share_of_rows_filled(run: UpstreamRun, lengths: list[int], token_limit: flo
         waiting = []
         while True:
             for length in queue:
-                if (row := bisect_left(spaces, length)) == rows:
+                row = bisect_left(spaces, length)
+                if row == rows:
                     waiting.append(length)
                 else:
                     insort(spaces, spaces.pop(row) - length)
@@ -110,7 +112,7 @@ def _share_of_rows_filled(run: UpstreamRun, lengths: list[int], token_limit: flo
     return 1 - padding / capacity
 
 
-def _misfit(run: UpstreamRun, found: int) -> UserError:
+def _mismatch(run: UpstreamRun, found: int) -> UserError:
     return UserError(
         f"The checkpoint counts {run.samples:,} samples in this epoch, but by this config it would have used "
         f"{found:,} documents. Use the data, max_seq_len, sequence_packing and count_padding_tokens that upstream "

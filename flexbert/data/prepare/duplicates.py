@@ -23,14 +23,16 @@ RUN_RECORDS = 1 << 19
 
 
 class Duplicates:
-    """Its files are in `folder`. Any task may do any step, and a step that is done is not done again."""
+    """Finds repeated texts, with its files in `folder`. Any task may do any step, and none is done twice."""
 
     def __init__(self, folder: Path, parts: int) -> None:
         self.folder, self.parts = folder, parts
 
     def hash_part(self, part: int, texts: Iterable[Text]) -> None:
+        """Write the sorted hashes of a part's `texts`."""
         with locked(self.folder / f"hashes{part}.lock"):
-            if (done := self.folder / f"hashes{part}.json").exists():
+            done = self.folder / f"hashes{part}.json"
+            if done.exists():
                 return
             with phase(f"Hashing part {part + 1} of {self.parts}", unit="records") as hashing:
                 texts = iter(texts)
@@ -50,9 +52,10 @@ class Duplicates:
             write_json(done, {"records": hashing.done})
 
     def compare(self) -> None:
-        """Once all parts are hashed. Beside each run it lists the places of the texts that an earlier run has."""
+        """Write beside each run the places of the texts that an earlier run has. Hash all parts first."""
         with locked(self.folder / "compared.lock"):
-            if (done := self.folder / "compared.json").exists():
+            done = self.folder / "compared.json"
+            if done.exists():
                 return
             records = [self._records(part) for part in range(self.parts)]
             runs = [self._hashes(part, run) for part, size in enumerate(records) for run in _runs_of(size)]
@@ -66,6 +69,7 @@ class Duplicates:
             write_json(done, {"repeats": sum(path.with_suffix(".repeats").stat().st_size for path in runs) // 8})
 
     def without_repeats(self, part: int, texts: Iterable[Text]) -> Iterator[Text]:
+        """Yield a part's `texts`, with `DUPLICATE` in place of each repeat."""
         for text, is_first in zip_longest(texts, self._firsts(part)):
             if text is None or is_first is None:
                 raise UserError(f"The inputs have changed since they were hashed. Delete {self.folder.parent}.")
@@ -83,7 +87,7 @@ class Duplicates:
         return json.loads((self.folder / f"hashes{part}.json").read_bytes())["records"]
 
     def _hashes(self, part: int, run: int) -> Path:
-        """[3, texts], sorted: the two halves of each hash, and its place in the run."""
+        """Return the file of a run's sorted [3, texts] table: the two halves of each hash, and its place."""
         return self.folder / f"hashes{part}.{run}.npy"
 
 
@@ -109,7 +113,7 @@ def _compare_range(runs: list[Path], lowest: int, highest: int) -> None:
 
 
 def _sort(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order of its hashes, and which of them, in that order, equal the one before. The first copy stays first."""
+    """Return the stable order of a table's hashes, and which of them, in that order, equal the one before."""
     order = np.lexsort(table[1::-1])
     hashes, repeats = table[:2].take(order, axis=1), np.zeros(len(order), bool)
     repeats[1:] = (hashes[:, 1:] == hashes[:, :-1]).all(axis=0)

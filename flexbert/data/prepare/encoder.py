@@ -1,24 +1,26 @@
-"""Turning texts into encoded MDS samples. This is what the worker processes do."""
+"""Tokenize texts into encoded MDS samples. This runs in the worker processes of `prepare`."""
 
 import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from flexbert.config.recipe import Recipe
 from flexbert.data.checks import count_text, unknown_id
 from flexbert.data.masking import Words
-from flexbert.data.prepare.long_texts import PIECE, encode_in_pieces
 from flexbert.data.prepare.texts import Dropped, Text, bytes_of
 from flexbert.data.storage.mds_writer import encode_sample, narrowest_dtype
 from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends, warn_of_unused_special_tokens
 from flexbert.errors import UserError
 
 SPLITS = ("validation", "train")
+PIECE = 1 << 17  # characters
+_MARGIN = 1 << 12  # at a piece's end, where what follows could change the tokens
+_TRIES = 64
 
 
 class Encoded(NamedTuple):
@@ -101,3 +103,29 @@ class Encoder:
         """Choose by content, so that a text and all its copies stay on one side when the corpus grows."""
         draw = int.from_bytes(hashlib.blake2b(bytes_of(text), digest_size=8).digest(), "little")
         return "validation" if draw < self.recipe.validation * 2**64 else "train"
+
+
+def encode_in_pieces(backend: Any, text: str, dtype: np.dtype) -> np.ndarray:
+    """Return the ids of a long text, tokenized piece by piece, since the library takes 170 bytes a character."""
+    parts, start, size = [], 0, PIECE
+    while start + size < len(text):
+        piece = text[start : start + size]
+        encoding = backend.encode(piece, add_special_tokens=False)
+        cut = _clean_cut(backend, piece, encoding)
+        if cut:
+            parts.append(np.array(encoding.ids[: cut[0]], dtype))
+            start, size = start + cut[1], PIECE
+        else:
+            size *= 2
+    return np.concatenate([*parts, np.array(backend.encode(text[start:], add_special_tokens=False).ids, dtype)])
+
+
+def _clean_cut(backend: Any, piece: str, encoding: Any) -> tuple[int, int] | None:
+    """Return a token's place and first character, from which a fresh start gives the same tokens; or None."""
+    ids, ends = encoding.ids, [end for _, end in encoding.offsets]
+    last = int(np.searchsorted(ends, len(piece) - _MARGIN))
+    places = sorted(range(last, max(0, last - 16 * _TRIES), -1), key=lambda at: not piece[ends[at - 1]].isspace())
+    for at in places[:_TRIES]:
+        if ends[at - 1] and backend.encode(piece[ends[at - 1] :], add_special_tokens=False).ids == ids[at:]:
+            return at, ends[at - 1]
+    return None

@@ -20,10 +20,9 @@ from flexbert.data import identity
 from flexbert.data.checks import check_texts
 from flexbert.data.hashing import digest_of
 from flexbert.data.identity import Identity, backend_of, encode_alike
-from flexbert.data.prepare.conditions import Condition
 from flexbert.data.prepare.duplicates import Duplicates
 from flexbert.data.prepare.encoder import SPLITS, Encoder
-from flexbert.data.prepare.texts import Filter, Text, in_batches, read_texts
+from flexbert.data.prepare.texts import Condition, Filter, Text, in_batches, read_texts
 from flexbert.data.records import InputFile, find_inputs
 from flexbert.data.records.inputs import content_digest
 from flexbert.data.storage.checksums import PageChecksums, checksums_name, write_checksums
@@ -71,11 +70,16 @@ class Job:
         }
 
     def run(self, workers: int, task: int = 0, tasks: int = 1) -> dict[str, int] | None:
-        """Do every `tasks`th part. Returns the counts once all parts are done, by whichever tasks."""
+        """Prepare every `tasks`th part, from number `task`, in `workers` processes.
+
+        Returns:
+            The counts if all parts are done, by whichever tasks; or else None.
+        """
         try:
             self.out.mkdir(parents=True, exist_ok=True)
             with locked(self.out / ".lock"):
-                if counts := self._finished_counts():
+                counts = self._finished_counts()
+                if counts:
                     self._check_finished(workers, reads_everything=task == 0)
                     log.info(f"{self.out} is already prepared.")
                     return counts
@@ -93,7 +97,7 @@ class Job:
             ) from None
 
     def account(self, counts: dict[str, int]) -> str:
-        """For every record that was left out."""
+        """Return a sentence that says why each record that was left out was."""
         reasons = {str(each): f"by --{each.action} {shlex.quote(each.condition.text)}" for each in self.filters}
         reasons |= {"duplicates": "duplicates"} if self.duplicates else {}
         reasons |= {"short": f"shorter than {self.recipe.min_tokens:,} tokens"} if self.recipe.min_tokens else {}
@@ -124,18 +128,18 @@ class Job:
         check_format(str(self.out), stored["format_version"], FORMAT_VERSION)
         if stored["format_version"] == 1:  # a dataset is finished in the way that it was begun
             self.settings["format_version"], self.encoder.words = 1, None
-        if stored["tokenizer"] != self.settings["tokenizer"] and (path := tokenizer / "tokenizer.json").exists():
+        path = tokenizer / "tokenizer.json"
+        if stored["tokenizer"] != self.settings["tokenizer"] and path.exists():
             earlier = backend_of({path.name: path.read_text("utf-8", "replace")}, self.out)
             stored |= {"tokenizer": self.settings["tokenizer"]} if encode_alike(earlier, self.encoder.backend) else {}
-        if changed := [
-            key for key in dict.fromkeys([*stored, *_LATER_KEYS]) if self.settings.get(key) != stored.get(key)
-        ]:
+        changed = [key for key in dict.fromkeys([*stored, *_LATER_KEYS]) if self.settings.get(key) != stored.get(key)]
+        if changed:
             raise UserError(
                 f"{self.out} holds data prepared with other {', '.join(changed)}. Choose another --out, or delete it."
             )
 
     def _check_finished(self, workers: int, reads_everything: bool) -> None:
-        """Of an array's tasks, one reads the shards, and the others see that they are all there."""
+        """Check that a finished dataset is whole, and its inputs unchanged. Only one task of an array reads it all."""
         summary = json.loads((self.out / SUMMARY_NAME).read_bytes())
         if "contents" not in summary:
             log.warning(f"An earlier release prepared {self.out}, so only its inputs' names and sizes are compared.")
@@ -154,13 +158,14 @@ class Job:
             raise UserError(
                 f"{self.out} was prepared, but is no longer whole. Delete it, and run this again.\n{error}"
             ) from None
-        if missing := {
+        missing = {
             name: text for name, text in self.tokenizer_files.items() if not (self.out / "tokenizer" / name).exists()
-        }:
+        }
+        if missing:
             write_files(self.out / "tokenizer", missing)
 
     def _check_contents(self, part: int, contents: list[list[str]] | None) -> None:
-        """An input is read again only if it has been written to since."""
+        """Check that a part's inputs are unchanged. One is read again only if it has been written to since."""
         for file, (version, digest) in zip(self.parts[part], contents or [], strict=False):
             if _version(file) != version and content_digest([file]) != digest:
                 raise UserError(
@@ -168,7 +173,7 @@ class Job:
                 )
 
     def _find_duplicates(self, duplicates: Duplicates, own: range, workers: int) -> None:
-        """A task goes on to hash the parts of the others, so it never waits for one that is still in the queue."""
+        """Hash this task's parts and then all others, so that it never waits for a task that is still queued."""
         others = [part for part in (*range(own[0], len(self.parts)), *range(own[0])) if part not in own]
         list(ordered_map(lambda part: duplicates.hash_part(part, self._texts(part)), [*own, *others], workers))
         duplicates.compare()
@@ -238,7 +243,8 @@ class Job:
 
     def _finish(self, workers: int) -> dict[str, int] | None:
         states = [self._state(part) for part in range(len(self.parts))]
-        if left := sum(not state["done"] for state in states):
+        left = sum(not state["done"] for state in states)
+        if left:
             log.info(f"{left} of {len(states)} parts are left to other tasks. The last one finishes the dataset.")
             return None
         counts = sum((Counter(state["counts"]) for state in states), Counter[str]())
@@ -250,7 +256,8 @@ class Job:
             )
         write_files(self.out / "tokenizer", self.tokenizer_files)
         for split in SPLITS:  # train comes last, as it is what makes the dataset usable
-            if entries := [entry for state in states for entry in state["shards"][split]]:
+            entries = [entry for state in states for entry in state["shards"][split]]
+            if entries:
                 remove_partial_files(self.out / split)
                 if not counts["tokenized_texts"]:  # nothing proves which tokenizer made those
                     write_files(self.out / split, {identity.FILE_NAME: Identity.of(self.encoder.backend).to_json()})

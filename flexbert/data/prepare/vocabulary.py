@@ -1,18 +1,22 @@
-"""Training a byte-level BPE tokenizer for every script, or adding tokens to a tokenizer that exists."""
+"""Sample a corpus, and train a byte-level BPE tokenizer on it or add tokens to an existing one."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from flexbert.data.prepare.sampling import TextSample
+from flexbert.config.recipe import TextInputs
+from flexbert.data.prepare.texts import BAD, read_texts
+from flexbert.data.records import InputFile, find_inputs
 from flexbert.data.tokenizer import fast_backend, files_for, load_tokenizer, portable_files
 from flexbert.errors import FlexBertError, UserError
 from flexbert.system.files import write_files
 from flexbert.system.progress import phase
 
+EXCERPT_CHARACTERS = 1 << 19
 SPECIAL_TOKENS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 
 # Letters, combining marks, zero-width joiners, and the signs inside Armenian, Hebrew, Tibetan and Mongolian words.
@@ -23,10 +27,86 @@ WORDS = rf"'s|'t|'re|'ve|'m|'ll|'d| ?{_WORD}| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\
 _FIRST_SYMBOL = 0x10000  # no character from here on is white space
 
 
+@dataclass
+class Input:
+    """A file, folder or glob as the user named it, and what was read of it."""
+
+    name: str
+    files: list[InputFile]
+    characters: int = 0  # with their repeats
+    bad: int = 0
+    excerpt: list[str] = field(default_factory=list)
+
+
+class TextSample:
+    """The text that a tokenizer learns from: the start of every file, up to `max_characters` in all.
+
+    `weights` are the inputs' shares of the characters. An input that is too small for its share is repeated.
+    """
+
+    def __init__(self, settings: TextInputs, max_characters: int, weights: Sequence[float] | None = None) -> None:
+        if weights and len(weights) != len(settings.inputs):
+            raise UserError(
+                f"There are {len(weights)} weights for {len(settings.inputs)} inputs. Give one for each, "
+                "and put a glob in quotes to make its files one input."
+            )
+        self.settings, self.max_characters = settings, max_characters
+        self.inputs = [Input(name, find_inputs([name], settings.format)) for name in settings.inputs]
+        self.shares = [weight / sum(weights) for weight in weights] if weights else None
+
+    def __iter__(self) -> Iterator[str]:
+        """Yield the texts. Iterate only once, since it fills in the inputs' counts."""
+        repeats = self._repeats(self.shares) if self.shares else [1] * len(self.inputs)
+        for number, each in enumerate(self.inputs):
+            if self.shares:
+                budget = self.max_characters * self.shares[number]
+            else:  # every file gets an even share of what those before it left
+                left = self.max_characters - sum(other.characters for other in self.inputs)
+                budget = left * len(each.files) / sum(len(other.files) for other in self.inputs[number:])
+            read = 0
+            for text in self._start_of(each, budget):
+                if read < EXCERPT_CHARACTERS:
+                    each.excerpt.append(text[:EXCERPT_CHARACTERS])
+                read += len(text)
+                while each.characters + len(text) / 2 < read * repeats[number]:
+                    each.characters += len(text)
+                    yield text
+
+    def _repeats(self, shares: list[float]) -> list[float]:
+        """Return how often to repeat each input: as few times as give each its share."""
+        with phase("Measuring the inputs"):
+            pairs = list(zip(self.inputs, shares, strict=True))
+            sizes = [sum(map(len, self._start_of(each, self.max_characters * share))) for each, share in pairs]
+        if 0 in sizes:
+            raise UserError(f"{self.inputs[sizes.index(0)].name} holds no text. Check it, and --text.")
+        total = min(self.max_characters, max(size / share for size, share in zip(sizes, shares, strict=True)))
+        return [total * share / size for size, share in zip(sizes, shares, strict=True)]
+
+    def _start_of(self, each: Input, budget: float) -> Iterator[str]:
+        read = each.bad = 0
+        for number, file in enumerate(each.files):
+            until = read + (budget - read) / (len(each.files) - number)
+            for text in read_texts([file], self.settings):
+                each.bad += text == BAD
+                if isinstance(text, str):
+                    yield text
+                    read += len(text)
+                    if read >= until:
+                        break
+
+
 def train_tokenizer(sample: TextSample, out: Path, vocab_size: int, nfc: bool = False) -> Tokenizer:
-    """It has fewer than `vocab_size` tokens if the text has too few distinct words."""
+    """Train a tokenizer, write it to `out`, and return it.
+
+    Args:
+        sample: The text to learn from.
+        out: A folder that holds no tokenizer yet.
+        vocab_size: The number of tokens. There are fewer if the text has too few distinct words.
+        nfc: Whether the tokenizer normalizes text to NFC.
+    """
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if vocab_size < (least := len(alphabet) + len(SPECIAL_TOKENS)):
+    least = len(alphabet) + len(SPECIAL_TOKENS)
+    if vocab_size < least:
         raise UserError(f"--vocab-size must be at least {least}: one token for each byte, and the special tokens.")
     _check_is_free(out)
 
@@ -50,7 +130,10 @@ def train_tokenizer(sample: TextSample, out: Path, vocab_size: int, nfc: bool = 
 
 
 def extend_tokenizer(sample: TextSample, out: Path, vocab_size: int, name: str) -> tuple[Tokenizer, Tokenizer]:
-    """The tokenizer as it was, and with new tokens after its last. Every old id keeps its token."""
+    """Add tokens to the tokenizer `name`, up to `vocab_size`, and write it to `out`. Return the old and the new one.
+
+    Every old id keeps its token.
+    """
     _check_is_free(out)
     loaded = load_tokenizer(name)
     old = fast_backend(loaded)
@@ -61,7 +144,8 @@ def extend_tokenizer(sample: TextSample, out: Path, vocab_size: int, name: str) 
         raise UserError(f"{name} has {len(ids):,} tokens. Pass a larger --vocab-size: it counts the old and the new.")
 
     base = Tokenizer.from_str(old.to_str())
-    if isinstance(split := base.pre_tokenizer, pre_tokenizers.ByteLevel) and split.use_regex:
+    split = base.pre_tokenizer
+    if isinstance(split, pre_tokenizers.ByteLevel) and split.use_regex:
         base.pre_tokenizer = _words_as_bytes(split.add_prefix_space)  # or no new token could hold a combining mark
     stored = json.loads(base.to_str())
     # The model must also list the added tokens, or they would be numbered after the new ones.
@@ -83,7 +167,7 @@ def _words_as_bytes(add_prefix_space: bool = False) -> Any:
 def _more_merges(
     base: Tokenizer, model: dict[str, Any], ids: dict[str, int], sample: TextSample, size: int
 ) -> dict[str, Any]:
-    """BPE goes on where it stopped: each old token is written as one character, and merges of those are learnt."""
+    """Return the vocabulary and merges of a BPE model that is trained further. Each old token acts as one character."""
     tokens, symbols = list(ids), [chr(_FIRST_SYMBOL + number) for number in ids.values()]
     # A space keeps apart what must not merge: added tokens, bytes that stand in for characters, and words.
     spelling = [f" {symbol}" if token.startswith("▁") else symbol for token, symbol in zip(ids, symbols, strict=True)]
@@ -122,7 +206,7 @@ def _more_merges(
 def _more_pieces(
     base: Tokenizer, model: dict[str, Any], ids: dict[str, int], sample: TextSample, size: int
 ) -> dict[str, Any]:
-    """WordPiece, Unigram and WordLevel match tokens as they are. They take those of a new model that they lack."""
+    """Return a WordPiece, Unigram or WordLevel vocabulary, with the tokens of a newly trained model that it lacks."""
     trainer = base.model.get_trainer()
     trainer.vocab_size, trainer.show_progress = size, False
     if model["type"] == "WordPiece":

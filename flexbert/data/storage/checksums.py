@@ -1,4 +1,4 @@
-"""CRC-32s by which a part of a shard is checked without the rest: of pages for fetching, of documents for reading."""
+"""Write and check CRC-32s: of pages, for fetching part of a shard; and of documents, for reading one."""
 
 import logging
 import os
@@ -43,7 +43,7 @@ def checksums_name(index: LengthIndex) -> str:
 
 
 class PageChecksums:
-    """Those of one dataset, if `path` exists."""
+    """The page checksums of one dataset, if `path` exists."""
 
     def __init__(self, files: ShardFiles, path: Path) -> None:
         self.files, self.path, self._firsts = files, path, first_pages(files)
@@ -52,7 +52,7 @@ class PageChecksums:
             raise UserError(f"{path} is damaged: it does not fit the shards. Copy it again, or delete it.")
 
     def load(self, number: int) -> bytes:
-        """A whole shard, checked against all that is known of it."""
+        """Read a whole shard, and check it against its MDS hashes and its page checksums."""
         content = self.files.load(number)
         start, end = self._firsts[number : number + 2]
         if self.sums is not None and (page_checksums(content) != self.sums[start:end]).any():
@@ -70,7 +70,7 @@ class PageChecksums:
 
 
 def write_checksums(files: ShardFiles, index: LengthIndex, workers: int) -> None:
-    """Those that are missing. What is already known of the shards is checked first, so no damage is certified."""
+    """Write the checksums that are missing. Existing ones are checked first, so that no damage is certified."""
     pages, shards = PageChecksums(files, index.folder / checksums_name(index)), range(len(files.shards))
 
     def sums_of(number: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""A tokenized corpus with random access."""
+"""Open a tokenized corpus for random access, describe it, and verify it."""
 
 import logging
 from dataclasses import asdict
@@ -9,13 +9,15 @@ import numpy as np
 
 from flexbert.data.order.line import WINDOW_BLOCKS
 from flexbert.data.storage import mds
-from flexbert.data.storage.checksums import BackgroundChecks, arrange_checks
-from flexbert.data.storage.index import Cut, LengthIndex, Meta, Size
+from flexbert.data.storage.checksums import BackgroundChecks, PageChecksums, arrange_checks, checksums_name
+from flexbert.data.storage.index import BLOCK, Cut, LengthIndex, Meta, Size
 from flexbert.data.storage.indexing import open_index
-from flexbert.data.storage.remote_index import open_remote_index
-from flexbert.data.storage.remote_shards import RemoteShardFiles
+from flexbert.data.storage.remote_shards import RemoteShardFiles, open_remote_index
 from flexbert.data.storage.shards import ShardFiles
+from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
+from flexbert.system.processes import ordered_map, usable_cores
+from flexbert.system.progress import phase
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +43,10 @@ class NoStreamingDataset:
         if files.is_plain:
             arrange_checks(files, self.index)
         elif not files.by_pages:
-            _state_the_cost(files)
+            _log_cache_size(files)
 
-    def findings(self, cut: Cut) -> dict[str, Any]:
-        """What opening plain shards has found, for `from_findings`."""
+    def summary(self, cut: Cut) -> dict[str, Any]:
+        """Return what another rank needs to open these plain shards with `from_summary`."""
         return {
             "folder": str(self.files.folder),
             "index": str(self.index.folder),
@@ -55,15 +57,15 @@ class NoStreamingDataset:
         }
 
     @classmethod
-    def from_findings(cls, findings: dict[str, Any], cut: Cut) -> "NoStreamingDataset":
-        """A dataset that another rank has just checked. No file is touched until a step needs it."""
+    def from_summary(cls, summary: dict[str, Any], cut: Cut) -> "NoStreamingDataset":
+        """Open a dataset that another rank has just checked. No file is touched until a step needs it."""
         dataset = cls.__new__(cls)
-        dataset.index = LengthIndex(Path(findings["index"]), Meta(**findings["meta"]))
-        dataset.index.sizes[cut] = Size(*findings["size"])
-        dataset.files = ShardFiles(Path(findings["folder"]))
+        dataset.index = LengthIndex(Path(summary["index"]), Meta(**summary["meta"]))
+        dataset.index.sizes[cut] = Size(*summary["size"])
+        dataset.files = ShardFiles(Path(summary["folder"]))
         dataset.files.raw_dtype = dataset.index.meta.raw_dtype
-        dataset.files.checksums_path = findings["checksums"] and Path(findings["checksums"])
-        if findings["checks_shards"]:
+        dataset.files.checksums_path = summary["checksums"] and Path(summary["checksums"])
+        if summary["checks_shards"]:
             dataset.files.check_shards = BackgroundChecks(dataset.files, dataset.index)
         dataset.origin = dataset.files.origin
         dataset.is_plain = dataset.files.is_plain = True
@@ -104,7 +106,7 @@ def _check_columns(files: ShardFiles, token_dtype: str | None) -> None:
             files.raw_dtype = "u" + dtype.removeprefix("u")
 
 
-def _state_the_cost(files: ShardFiles) -> None:
+def _log_cache_size(files: ShardFiles) -> None:
     sizes = [shard.raw.size for shard in files.shards]
     in_use = sum(sizes) * min(1, WINDOW_BLOCKS / len(sizes))
     log.info(
@@ -115,3 +117,63 @@ def _state_the_cost(files: ShardFiles) -> None:
         log.warning(
             "cache_limit is below that, so shards will be fetched many times. Raise it, or store them uncompressed."
         )
+
+
+def describe_dataset(
+    dataset: NoStreamingDataset, cuts: list[int], samples: int, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """Return a dataset's sizes, the share of tokens that each of `cuts` loses, and `samples` decoded documents."""
+    edges = 1 << np.arange(33)
+    counts = np.zeros(33, np.int64)
+    kept = dict.fromkeys(cuts, 0)
+    longest = 0
+    with phase("Reading the lengths", len(dataset), "documents") as reading:
+        for lengths in dataset.index.chunks():
+            counts += np.bincount(np.searchsorted(edges, lengths), minlength=33)
+            kept = {cut: total + int(np.minimum(lengths, cut).sum(dtype=np.int64)) for cut, total in kept.items()}
+            longest = max(longest, int(lengths.max()))
+            reading.advance(len(lengths))
+    meta = dataset.index.meta
+    first, last = np.flatnonzero(counts)[[0, -1]]
+    numbers = np.linspace(0, len(dataset) - 1, samples, dtype=int).tolist()
+    shown = {number: dataset[number][:64].tolist() for number in numbers}
+    return {
+        "dataset": dataset.files.origin,
+        "documents": meta.documents,
+        "tokens": meta.tokens,
+        "longest": longest,
+        "shards": len(dataset.files.shards),
+        "has_checksums": bool(dataset.files.shards[0].raw.hashes)
+        or (dataset.index.folder / checksums_name(dataset.index)).exists(),
+        "fingerprint": meta.fingerprint,
+        "documents_up_to_length": {int(edges[bin]): int(counts[bin]) for bin in range(first, last + 1)},
+        "share_lost_at_max_seq_len": {cut: 1 - total / meta.tokens for cut, total in kept.items()},
+        "samples": {number: tokenizer.decode(ids) if tokenizer else ids for number, ids in shown.items()},
+    }
+
+
+def verify_dataset(dataset: NoStreamingDataset, vocabulary: int | None) -> int:
+    """Check every byte against the checksums, the index and `vocabulary`. Return the largest token id."""
+    files = dataset.files
+    pages = PageChecksums(files, dataset.index.folder / checksums_name(dataset.index))
+
+    def verify(number: int) -> int:
+        content = pages.load(number)
+        start, end = files.first_documents[number : number + 2]
+        with files.reading(number):
+            offsets = mds.offset_table(content, files.shards[number].samples)
+            documents = [files.layout(number).tokens(content, offset) for offset in offsets[:-1].tolist()]
+            indexed = dataset.index.read_blocks(np.arange(start // BLOCK, (end - 1) // BLOCK + 1))[start % BLOCK :]
+            if list(map(len, documents)) != indexed[: end - start].tolist():
+                raise ValueError("its documents' lengths are not those in the index")
+            tokens = np.concatenate(documents)
+            if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= (vocabulary or np.inf):
+                raise ValueError(f"its token ids, from {tokens.min()} to {tokens.max()}, do not fit the tokenizer")
+        return int(tokens.max(initial=0))
+
+    largest = 0
+    with phase(f"Verifying {files.origin}", len(files.shards), "shards") as verifying:
+        for found in ordered_map(verify, range(len(files.shards)), min(usable_cores(), len(files.shards))):
+            largest = max(largest, found)
+            verifying.advance()
+    return largest

@@ -48,7 +48,7 @@ class Cut:
         return (lengths.astype(np.int64) + self.max_seq_len - 1) // self.max_seq_len if self.split else lengths > 0
 
     def block_totals(self, lengths: np.ndarray) -> np.ndarray:
-        """[2, blocks]: the tokens and the samples in each block."""
+        """Return the tokens and the samples in each block, as [2, blocks]."""
         starts = np.arange(0, len(lengths), BLOCK)
         counts = (self.tokens(lengths), self.samples(lengths))
         return np.stack([np.add.reduceat(count, starts, dtype=np.int64) for count in counts])
@@ -69,7 +69,7 @@ class Meta:
 
 
 class Size(NamedTuple):
-    """Of one epoch of a source."""
+    """The size of one epoch of a source."""
 
     tokens: int
     samples: int
@@ -91,14 +91,14 @@ class LengthIndex:
         return self.sizes[cut]
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
-        """The lengths of these blocks' documents, end to end."""
+        """Return the lengths of these blocks' documents, end to end."""
         # Read, not mapped: a window takes 4 kB from each of a thousand places in gigabytes.
         with self.path.open("rb", buffering=0) as file:
             parts = [os.pread(file.fileno(), 4 * BLOCK, 4 * BLOCK * block) for block in blocks.tolist()]
         return np.frombuffer(b"".join(parts), "<u4")
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """All lengths, a whole number of blocks at a time."""
+        """Yield all lengths, a whole number of blocks at a time."""
         with self.path.open("rb") as file:
             while chunk := file.read(4 * BLOCK * 1024):
                 yield np.frombuffer(chunk, "<u4")
@@ -134,7 +134,7 @@ class LengthIndex:
 
 
 class IndexInMemory(LengthIndex):
-    """For data that is small enough to need no file."""
+    """A length index for data that is small enough to need no file."""
 
     def __init__(self, lengths: Sequence[int] | np.ndarray, fingerprint: str = "") -> None:
         self.lengths = np.asarray(lengths, np.uint32)

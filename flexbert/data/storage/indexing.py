@@ -1,4 +1,4 @@
-"""Finding the index that fits a dataset, or building one."""
+"""Find the length index that matches a dataset, or build one."""
 
 import hashlib
 import json
@@ -24,15 +24,16 @@ log = logging.getLogger(__name__)
 
 
 def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
-    """The index of these shards. If there is none, one process builds it while the others wait."""
+    """Return the index of these shards. If there is none, one process builds it while the others wait."""
     stamp = files.stamp
-    if (index := _load(files.folder / FOLDER_NAME)) and _fits(index, files, stamp):
-        return index
     homes = [files.folder / FOLDER_NAME, cache_folder() / "indexes" / digest_of(str(files.folder.resolve()))]
-    if (index := _load(homes[1])) and _fits(index, files, stamp):
-        return index
+    for home in homes:
+        index = _load(home)
+        if index and _fits(index, files, stamp):
+            return index
     with writing_in(homes) as home:
-        if (index := _load(home)) and _fits(index, files, stamp):
+        index = _load(home)
+        if index and _fits(index, files, stamp):
             return index
         workers = workers or usable_cores()
         checksums = _checksums_that_still_apply(files, homes)
@@ -50,7 +51,7 @@ def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
 
 
 def check_against_index(files: ShardFiles) -> None:
-    """Raises where `open_index` would take other bytes of the same sizes for new data, and index them."""
+    """Raise an error if a shard's bytes have changed since it was indexed, although its size has not."""
     index = _load(files.folder / FOLDER_NAME)
     if files.is_plain and index and index.meta.listing == files.listing and _probe(files) != index.meta.probe:
         PageChecksums(files, index.folder / checksums_name(index)).check_all(usable_cores())
@@ -65,7 +66,7 @@ def _changed_shard(files: ShardFiles, index: LengthIndex) -> UserError:
 
 
 def _checksums_that_still_apply(files: ShardFiles, homes: list[Path]) -> Path | None:
-    """Unless index.json has changed, these are still the shards that were summed."""
+    """Return the page checksums that were written for these shards, unless index.json has changed since."""
     for home in homes:
         index = _load(home)
         for path in home.glob("*.crc32") if not index or index.meta.listing == files.listing else ():
@@ -91,7 +92,8 @@ def _fits(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
         return index.meta.listing == files.listing
     if _fit_marker(index, stamp).exists():
         return True
-    if fits := _probe(files) == index.meta.probe:
+    fits = _probe(files) == index.meta.probe
+    if fits:
         _remember_fit(index, stamp)
     return fits
 
@@ -109,7 +111,7 @@ def _probe(files: ShardFiles) -> str:
 
 
 def _fit_marker(index: LengthIndex, stamp: str) -> Path:
-    """Kept apart from the index, because modification times change when data is copied."""
+    """Return the file that records a match. It is not in the index, since copying changes modification times."""
     return cache_folder() / f"checked/{index.meta.fingerprint}-{stamp}"
 
 

@@ -27,7 +27,7 @@ class Blob(NamedTuple):
             raise ValueError(f"{problem}it has {size:,} bytes, and {INDEX_NAME} says {self.size:,}")
 
     def check(self, content: Buffer) -> None:
-        """Against its size, and against the first of its hashes if it has any."""
+        """Check `content` against the file's size, and against the first of its hashes if it has any."""
         self.check_size(len(content))
         for algorithm, expected in list(self.hashes.items())[:1]:
             library = import_extra("xxhash", "data") if algorithm.startswith("xxh") else hashlib
@@ -79,7 +79,7 @@ def read_manifest(folder: Path) -> list[Shard]:
 
 
 def find_splits(folder: Path) -> list[Path]:
-    """The folder itself if it is a dataset, or else its subfolders that are."""
+    """Return the folder itself if it is a dataset, or else its subfolders that are."""
     splits = sorted(path.parent for path in folder.glob(f"*/{INDEX_NAME}"))
     return splits if splits and not (folder / INDEX_NAME).exists() else [folder]
 

@@ -55,7 +55,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Layout:
-    """How to get a document out of a sample."""
+    """The columns of a shard, and how to read a document from a sample."""
 
     columns: Columns
     raw_dtype: str = "uint8"  # of token ids that are stored as bytes
@@ -66,7 +66,7 @@ class Layout:
 
     @cached_property
     def token_column(self) -> str | None:
-        """One that only has such a name, as a count of tokens or the words of a `text` may, is not it."""
+        """The column of token ids. One named `tokens` counts only if its encoding can hold ids."""
         kinds = {name: encoding.split(":")[0] for name, encoding, _ in self.columns}
         if "input_ids" in kinds:
             return "input_ids"
@@ -120,7 +120,7 @@ class Layout:
         return values
 
     def lengths(self, shard: Buffer, offsets: np.ndarray) -> np.ndarray:
-        """Every sample's number of tokens; from the offset table alone, where that is enough."""
+        """Return every sample's number of tokens; from the offset table alone, where that is enough."""
         ids = self.input_ids
         sizes = [size for _, _, size in self.columns]
         first = int(offsets[0])
@@ -160,7 +160,7 @@ def offset_table(shard: Buffer, samples: int) -> np.ndarray:
 
 
 def infer_raw_dtype(layout: Layout, shard: Buffer, samples: int) -> str | None:
-    """The type of token ids that are stored as bytes, if the data leaves no doubt."""
+    """Return the type of token ids that are stored as bytes, or None if the data does not show it."""
     starts = offset_table(shard, samples)[:-1][:256].tolist()
     documents = [layout.input_ids.read(shard, start) for start in starts]
     if "len" in layout.names:

@@ -1,10 +1,11 @@
-"""A dataset in remote storage. With its index there too, only the pages that a step needs are fetched."""
+"""Read a dataset and its length index from remote storage. With the index there, only the needed pages are fetched."""
 
 import json
+import logging
 import os
 import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,16 +13,22 @@ from pathlib import Path
 import numpy as np
 
 from flexbert.data import identity
-from flexbert.data.storage.checksums import PAGE_BYTES, first_pages, page_checksums
-from flexbert.data.storage.index import FOLDER_NAME
+from flexbert.data.hashing import digest_of
+from flexbert.data.storage.checksums import PAGE_BYTES, checksums_name, first_pages, page_checksums
+from flexbert.data.storage.index import BLOCK, FOLDER_NAME, FORMAT_VERSION, Cut, LengthIndex, Meta
+from flexbert.data.storage.indexing import open_index
 from flexbert.data.storage.manifest import INDEX_NAME, Blob, parse_manifest
-from flexbert.data.storage.shards import IO_THREADS, ShardFiles
-from flexbert.errors import UserError
+from flexbert.data.storage.shards import IO_THREADS, ShardFiles, map_file
+from flexbert.errors import UserError, check_format
 from flexbert.system.files import is_writable
+from flexbert.system.locks import locked
 from flexbert.system.node import once_per_node
 from flexbert.system.remote import Entry, Remote
 
+log = logging.getLogger(__name__)
+
 _META_NAME = f"{FOLDER_NAME}/meta.json"
+_BLOCKS_APART = 16  # nearer blocks come in one request, since a store limits requests and not bytes
 
 
 class RemoteShardFiles(ShardFiles):
@@ -116,7 +123,7 @@ class RemoteShardFiles(ShardFiles):
 
 
 def _describe(remote: Remote) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The dataset's files, and the text of those that describe it."""
+    """Return the dataset's files, and the text of those that describe it."""
     entries = remote.listing()
     names = entries.keys() & {INDEX_NAME, _META_NAME, identity.FILE_NAME}
     return entries, {name: remote.read(name).decode(errors="replace") for name in names}
@@ -128,3 +135,80 @@ def _range_reader(start: int, end: int) -> Callable[[Path], bytes]:
             return os.pread(file.fileno(), min(end, PAGE_BYTES) - start, start)
 
     return read
+
+
+def open_remote_index(files: RemoteShardFiles, workers: int | None) -> LengthIndex:
+    """Return the index that is stored beside the shards. If none matches them, fetch every shard to build one."""
+    stored = files.index_meta
+    check_format(f"The index of {files.origin}", stored.get("format_version", 0), FORMAT_VERSION)
+    if stored.get("listing") != files.listing or stored["raw_dtype"] != files.raw_dtype:
+        log.warning(
+            f"{files.origin} has no index that fits it, so a first start must download every shard. To avoid "
+            f"that, run `flexbert index` on a local copy and upload its {FOLDER_NAME} folder."
+        )
+        files.by_pages = False
+        return open_index(files, workers)
+
+    _ = files.stamp  # checks the shards' sizes
+    index = RemoteIndex(files, Meta(**stored))
+    path = index.download(checksums_name(index))
+    if path:
+        files.checksums = np.frombuffer(map_file(path), "<u4")
+    elif files.by_pages and files.shards[0].raw.hashes:
+        log.warning(
+            f"{files.origin} has no page checksums, so its shards are fetched whole, to check their hashes. To avoid "
+            f"that, run `flexbert index` on a local copy and upload its {FOLDER_NAME} folder."
+        )
+        files.by_pages = False
+    elif files.by_pages:
+        log.warning(
+            f"{files.origin} has no checksums, so only sizes and structure are checked. To add them, run "
+            f"`flexbert index` on a local copy and upload its {FOLDER_NAME} folder."
+        )
+    return index
+
+
+class RemoteIndex(LengthIndex):
+    """A length index that stays in remote storage, and is read a window at a time."""
+
+    def __init__(self, files: RemoteShardFiles, meta: Meta) -> None:
+        super().__init__(files.folder / FOLDER_NAME / digest_of(files.origin), meta)
+        self.files = files
+        self._name = f"{FOLDER_NAME}/{self.path.name}"
+
+    def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
+        """Read through the cache, since every worker of every rank needs the same window at the same moment."""
+        name = f"{self.meta.fingerprint}.{digest_of(blocks.tolist())}.lengths"
+        return np.frombuffer(self.files.cache.use(name, lambda: self._fetch_blocks(blocks), Path.read_bytes), "<u4")
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        return (self._read(block, 1024) for block in range(0, -(-self.meta.documents // BLOCK), 1024))
+
+    def _load_totals(self, cut: Cut) -> np.ndarray:
+        self.download(self.totals_name(cut))
+        return super()._load_totals(cut)
+
+    def download(self, name: str) -> Path | None:
+        """Download a file of the remote index and return its path, or None if there is no such file."""
+        entry = self.files.entries.get(f"{FOLDER_NAME}/{name}")
+        if not entry:
+            return None
+        if not (self.folder / name).exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with locked(self.folder / "lock"):
+                if not (self.folder / name).exists():
+                    self.files.remote.download(f"{FOLDER_NAME}/{name}", entry.size, self.folder / name)
+        return self.folder / name
+
+    def _fetch_blocks(self, blocks: np.ndarray) -> bytes:
+        def fetch(near: np.ndarray) -> bytes:
+            lengths = self._read(int(near[0]), int(near[-1] - near[0]) + 1)
+            return b"".join(lengths[start : start + BLOCK].tobytes() for start in (near - near[0]) * BLOCK)
+
+        gaps = np.diff(blocks)
+        with ThreadPoolExecutor(4 * IO_THREADS) as pool:
+            return b"".join(pool.map(fetch, np.split(blocks, 1 + np.flatnonzero((gaps < 0) | (gaps > _BLOCKS_APART)))))
+
+    def _read(self, first_block: int, blocks: int) -> np.ndarray:
+        end = min(self.meta.documents, (first_block + blocks) * BLOCK)
+        return np.frombuffer(self.files.remote.read(self._name, 4 * BLOCK * first_block, 4 * end), "<u4")

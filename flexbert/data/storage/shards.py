@@ -1,8 +1,11 @@
 """A dataset's shards on a local filesystem: checking them, measuring them, and reading documents from them."""
 
+import ctypes
 import hashlib
+import mmap
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +19,6 @@ from flexbert.data.hashing import digest_of
 from flexbert.data.storage import mds
 from flexbert.data.storage.cache import FOLDER_NAME, Cache
 from flexbert.data.storage.manifest import Blob, Shard, read_manifest
-from flexbert.data.storage.mapping import map_file
 from flexbert.errors import FlexBertError, UserError
 from flexbert.system.files import cache_folder, is_writable
 
@@ -26,10 +28,16 @@ _PROBES = 8
 _PROBE_BYTES = 4096
 _PROBE_WHOLE_BELOW = 1 << 20
 _READ_ERRORS = (OSError, ValueError, IndexError, KeyError, EOFError, struct.error, zlib.error)
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 class ShardFiles:
-    """Plain shards are memory-mapped. Compressed ones are unpacked into a cache when they are first read."""
+    """The shards of one dataset. Plain ones are memory-mapped; compressed ones are unpacked into a cache."""
 
     by_pages = False  # whether a document can be fetched without the rest of its shard
 
@@ -59,7 +67,7 @@ class ShardFiles:
 
     @cached_property
     def stamp(self) -> str:
-        """Checks that every shard is there and whole. It changes if one is written again."""
+        """A digest that changes if a shard is written again. Computing it checks each shard's size."""
         if len(self.shards) <= IO_THREADS:  # the same digest, without the cost of threads
             stamps = [[self._stamp(number)] for number in range(len(self.shards))]
             return digest_of([self.listing, *stamps, *[[]] * (IO_THREADS - len(stamps))])
@@ -82,6 +90,7 @@ class ShardFiles:
         return mds.layout_of(self.shards[number].columns, self.raw_dtype)
 
     def content(self, number: int, random_access: bool = False) -> memoryview:
+        """Return a shard's bytes, mapped from its file or from the cache."""
         shard = self.shards[number]
         read = partial(map_file, random_access=random_access)
         if not self.is_plain and not self._lies_here(shard.raw):
@@ -91,7 +100,7 @@ class ShardFiles:
         return content
 
     def load(self, number: int) -> bytes:
-        """A whole shard from where it is stored, checked against its hashes."""
+        """Read a whole shard from where it is stored, and check it against its hashes."""
         shard, blob = self.shards[number], self._stored(number)
         with self.reading(number):
             content = self._fetch(blob)
@@ -100,6 +109,7 @@ class ShardFiles:
         return content
 
     def read(self, documents: np.ndarray) -> list[np.ndarray]:
+        """Return the token ids of these documents, each checked against its checksum if it has one."""
         numbers, rows = self.places_of(documents)
         if self.check_shards:
             self.check_shards(set(numbers))
@@ -120,14 +130,14 @@ class ShardFiles:
         return tokens
 
     def measure(self, number: int) -> tuple[np.ndarray, bytes]:
-        """The lengths of a shard's documents, and its probe."""
+        """Return the lengths of a shard's documents, and its `probe`."""
         with self.reading(number):
             content = self.content(number)
             offsets = mds.offset_table(content, self.shards[number].samples)
             return self.layout(number).lengths(content, offsets), self.probe(number)
 
     def probe(self, number: int) -> bytes:
-        """A hash of a small shard, or of stretches of a large one: it tells data apart without reading it all."""
+        """Return a hash of a small shard, or of parts of a large one, to tell data apart without reading it all."""
         with self.reading(number):
             content = self.content(number, random_access=self.shards[number].raw.size >= _PROBE_WHOLE_BELOW)
         digest = hashlib.blake2b(f"{self.shards[number].samples} {len(content)}".encode(), digest_size=16)
@@ -139,7 +149,7 @@ class ShardFiles:
         return digest.digest()
 
     def places_of(self, documents: np.ndarray) -> tuple[list[int], list[int]]:
-        """Each document's shard, and its row there."""
+        """Return each document's shard, and its row there."""
         numbers = np.searchsorted(self.first_documents, documents, side="right") - 1
         return numbers.tolist(), (documents - self.first_documents[numbers]).tolist()
 
@@ -152,6 +162,7 @@ class ShardFiles:
 
     @contextmanager
     def reading(self, number: int) -> Iterator[None]:
+        """Turn errors from reading a shard into messages that name it."""
         try:
             yield
         except _READ_ERRORS as error:
@@ -199,3 +210,23 @@ def _map(files: ShardFiles, number: int) -> tuple[mds.Layout, memoryview]:
 
 
 _kept_map = lru_cache(maxsize=16384)(_map)  # well under the kernel's 65,530 maps a process
+
+
+def map_file(path: Path, *, random_access: bool = False) -> memoryview:
+    """Map a file into memory, until the last view of it goes.
+
+    Python's `mmap` keeps a file descriptor open for each map. A shuffled step reads from a thousand shards or more,
+    which is past the usual `ulimit -n`.
+    """
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size == 0:
+            return memoryview(b"")
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    if random_access:
+        _libc.madvise(address, size, mmap.MADV_RANDOM)  # or each document would read megabytes ahead
+    pages = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(pages, _libc.munmap, address, size).atexit = False
+    return memoryview(pages).cast("B").toreadonly()
