@@ -40,9 +40,11 @@ def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
         if checksums:  # or damage would pass for new data
             PageChecksums(files, checksums).check_all(workers)
         elif index and (index.meta.listing, index.meta.raw_dtype) == (files.listing, files.raw_dtype):
-            for number in range(len(files.shards)):
-                files.measure(number)  # names the shard, if the damage is to its structure
-            raise _changed_shard(files, index)
+            has_hashes = all(shard.raw.hashes for shard in files.shards)
+            for number in range(len(files.shards)):  # either names a damaged shard
+                files.load(number) if has_hashes else files.measure(number)
+            if not has_hashes:
+                raise _changed_shard(files, index)
         elif index:
             log.info(f"The dataset in {files.origin} was written again since it was indexed.")
         index = _build(files, home, workers, checksums)
