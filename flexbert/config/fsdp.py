@@ -27,17 +27,25 @@ class FSDPOptions(Section):
     sharding_strategy: Literal["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2", "NO_SHARD"] = (
         "FULL_SHARD"
     )
-    """`SHARD_GRAD_OP` and `_HYBRID_SHARD_ZERO2` keep a block's weights whole between its two passes."""
+    """`SHARD_GRAD_OP` and `_HYBRID_SHARD_ZERO2` keep a block's weights gathered until its backward pass."""
     data_parallel_shard_degree: int = -1
-    """The ranks that share one copy of the model; -1 for all that the replicas leave."""
+    """The number of ranks that share one copy of the model; -1 divides all ranks among the replicas."""
     data_parallel_replicate_degree: int | None = None
-    """The copies of the model."""
+    """The number of copies of the model; one by default."""
     mixed_precision: Literal["DEFAULT", "PURE", "FULL"] | dict[str, DType | None] = "DEFAULT"
-    """Blocks' weights travel in `precision`; with `PURE` their gradients too, and with `FULL` neither."""
+    """`DEFAULT` gathers weights in `precision`. `PURE` also reduces gradients in it. `FULL` does both in fp32."""
     activation_checkpointing: bool = False
-    """The same as `model.gradient_checkpointing`."""
+    """Recompute each block in the backward pass, as `model.gradient_checkpointing` does."""
     activation_cpu_offload: bool = False
-    """Keep what the backward pass needs in the host's memory."""
+    """Keep the activations that the backward pass needs in CPU memory."""
+
+    def shards(self, ranks: int) -> int:
+        """Return the number of ranks that share one copy of the model, in a job with this many."""
+        if self.sharding_strategy == "NO_SHARD" or ranks == 1:
+            return 1
+        if self.data_parallel_shard_degree > 0:
+            return self.data_parallel_shard_degree
+        return max(1, ranks // abs(self.data_parallel_replicate_degree or 1))
 
     @field_validator("sharding_strategy", "mixed_precision", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""The memory that a run takes on each device, from the shapes of what it keeps."""
+"""Estimating a run's memory on each device, from the shapes of the tensors that it keeps."""
 
 from typing import Any
 
@@ -8,105 +8,141 @@ import torch
 
 from flexbert.config.model import FlexBertConfig, LayerSpec
 from flexbert.config.run import RunConfig
-from flexbert.data.order.dealing import deal
+from flexbert.convert.read import read_model
+from flexbert.data.order.dealing import TOLERANCE, deal
 from flexbert.kernels.cross_entropy import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from flexbert.training.dry_run import cpu_microbatch_size
+from flexbert.optim.freezing import freeze_for_good
+from flexbert.training.dry_run import HEADROOM, auto_limit, largest, state_bytes, update_bytes
 from flexbert.training.inputs import Inputs
-from flexbert.training.modeling import new_model
+from flexbert.training.modeling import cost_model, new_model
 
 _FP32 = 4
-_MOMENTS = 2  # for each parameter, as in AdamW
-_CUDA_CONTEXT = 1e9
+_CUDA_CONTEXT = 0.5e9
 _FRAGMENTATION = 1.25  # a CPU's heap against its live tensors, as microbatches of many sizes come and go
 
 
 class Footprint:
-    """`lengths` are those of one full step's samples. The model has only its shapes, and no weights."""
+    """The memory and disk that a run needs. The model is built on the meta device, without weights.
+
+    Args:
+        config: The run's config.
+        inputs: Its data and tokenizer.
+        lengths: The lengths of one full step's documents.
+        max_seq_len: The tokens in a row of a microbatch.
+        devices: The number of ranks.
+    """
 
     def __init__(self, config: RunConfig, inputs: Inputs, lengths: np.ndarray, max_seq_len: int, devices: int) -> None:
         self.config, self.devices = config, devices
         self.device = config.device or ("gpu" if torch.cuda.is_available() else "cpu")
-        self.product_bytes = 2 if self.device == "gpu" and config.precision != "fp32" else _FP32
-        with torch.device("meta"):
-            self.parameters = sum(parameter.numel() for parameter in new_model(config, inputs).parameters())
+        self.matmul_bytes = 2 if self.device == "gpu" and config.precision != "fp32" else _FP32
         self.is_hf = bool(inputs.hf_config)
-        self.model = _shape_of(inputs.hf_config) if self.is_hf else config.model.architecture
+        self.architecture = _as_bert(inputs.hf_config) if self.is_hf else config.model.architecture
+        with torch.device("meta"):
+            model = new_model(config, inputs)
+        freeze_for_good(model, config.optimizer.freeze)
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._state, self._update_bytes = state_bytes(config, model, devices), update_bytes(config, model)
+        whole = state_bytes(config, model, ranks=1)
+        self.checkpoint_bytes = whole["weights"] + whole["optimizer"]
+        self._own_gradients = whole["gradients"] // self._shards
+        if config.teacher:
+            teacher = {each.data_ptr(): each for each in read_model(config.teacher.path).weights.values()}
+            self._state["teacher"] = _FP32 * sum(each.numel() for each in teacher.values())
 
-        size = config.device_train_microbatch_size
-        if size == "auto":  # on a GPU it takes what is left, so the least that it needs is one row
-            size = 1 if self.device == "gpu" else cpu_microbatch_size(config, max_seq_len, devices)
-        parts = [part for hand in deal(lengths, devices, size * max_seq_len) for part in hand]
-        self.lengths = max((lengths[part].astype(np.int64) for part in parts), key=np.sum)
+        cost_of = cost_model(config)
+        tokens = self._microbatch_size(max_seq_len) * max_seq_len
+        hands = deal(lengths, devices, tokens, cost_of(lengths) if cost_of else None)
+        self._accumulates = len(hands[0]) > 1
+        self.lengths = max((lengths[part].astype(np.int64) for hand in hands for part in hand), key=np.sum)
+        if self._accumulates and config.train_loader.batch_size_warmup_tokens:  # some batch on the way fills them
+            self.lengths = _full_microbatch(tokens, max_seq_len)
         self.microbatch_tokens = int(self.lengths.sum())
 
-    @property
-    def checkpoint_bytes(self) -> int:
-        return _FP32 * self.parameters * (1 + _MOMENTS + bool(self.config.algorithms.ema))
-
     def memory(self) -> dict[str, int]:
-        """In bytes, with their `total`."""
-        weights = _FP32 * self.parameters / self._shards()
-        parts = {
-            "weights": weights * (1 + bool(self.config.algorithms.ema)),
-            "gradients": weights,
-            "optimizer": weights * _MOMENTS,
-            "activations": self._blocks() + self._head(),
-        }
+        """Return the bytes on each device at the peak of a step, by what they are for, and their `total`."""
+        parts = self._parts(self.lengths, self._accumulates)
         if self.device == "gpu":
-            parts["weights"] += 2 * self.parameters * (self.product_bytes == 2) / self._shards()  # autocast's copies
             parts["runtime"] = _CUDA_CONTEXT
-        else:  # this process has loaded what a run does
+        else:
             parts["activations"] *= _FRAGMENTATION
             parts["saving"] = self.checkpoint_bytes if self.config.run_folder else 0
-            parts["runtime"] = psutil.Process().memory_info().rss
+            parts["runtime"] = psutil.Process().memory_info().rss  # this process has loaded what a run does
         rounded = {name: round(size) for name, size in parts.items()}
         return rounded | {"total": sum(rounded.values())}
 
+    @property
     def _shards(self) -> int:
-        options = self.config.fsdp_config
-        if not options or options.sharding_strategy == "NO_SHARD":
-            return 1
-        if options.data_parallel_shard_degree > 0:
-            return min(self.devices, options.data_parallel_shard_degree)
-        return max(1, self.devices // abs(options.data_parallel_replicate_degree or 1))
+        return self.config.fsdp_config.shards(self.devices) if self.config.fsdp_config else 1
 
-    def _blocks(self) -> float:
-        """What they keep for the backward pass, and as much as one of them again while that runs."""
-        kept = [self._block(layer) for layer in self.model.layers]
+    def _microbatch_size(self, max_seq_len: int) -> int:
+        """Return the configured size, or the one that `auto` would find on this machine's GPU, if it has one."""
+        if self.config.device_train_microbatch_size != "auto":
+            return self.config.device_train_microbatch_size
+        limit = auto_limit(self.config, max_seq_len, self.devices, self.device == "gpu")
+        if self.device != "gpu" or not torch.cuda.is_available():
+            return limit
+        room = (1 - HEADROOM) * torch.cuda.get_device_properties(0).total_memory
+
+        def fits(rows: int) -> bool:
+            return sum(self._parts(_full_microbatch(rows * max_seq_len, max_seq_len), True).values()) <= room
+
+        return max(1, largest(fits, limit))
+
+    def _parts(self, lengths: np.ndarray, accumulates: bool) -> dict[str, float]:
+        activations = self._activations(lengths)
+        if self.device == "gpu" and not accumulates:  # the gradients are made only as the activations are freed
+            activations -= self._own_gradients
+        return self._state | {"activations": max(activations, self._update_bytes)}
+
+    def _activations(self, lengths: np.ndarray) -> float:
+        """Return the most that one microbatch's forward and backward passes hold at once."""
+        tokens, head = int(lengths.sum()), self._head(int(lengths.sum()))
+        blocks = [self._block(layer, lengths) for layer in self.architecture.layers]
+        inputs = len(blocks) * tokens * self.architecture.hidden_size * (_FP32 + self.matmul_bytes)
+        if self.device != "gpu":  # a CPU's heap keeps the room that the head and a block's temporaries have had
+            return (inputs + max(blocks) if self.config.recomputes_blocks else sum(blocks)) + max(blocks) + head
+        casts = 2 * self.parameters if self.matmul_bytes == 2 else 0  # autocast's copies of the weights
         if self.config.recomputes_blocks:
-            inputs = self.microbatch_tokens * self.model.hidden_size * (_FP32 + self.product_bytes)
-            return len(kept) * inputs + 2 * max(kept)
-        return sum(kept) + max(kept)
+            return inputs + max(1.5 * max(blocks), head + casts)
+        return sum(blocks) - 0.5 * blocks[-1] + head + casts  # after its attention, the last block has only the targets
 
-    def _block(self, layer: LayerSpec) -> float:
-        model, gated = self.model, "glu" in layer.mlp
+    def _block(self, layer: LayerSpec, lengths: np.ndarray) -> float:
+        """Return the bytes that one block keeps for the backward pass."""
+        model, gated = self.architecture, "glu" in layer.mlp
         streams = 2 * model.hidden_size  # the norms' inputs
-        widths, inner = 6, 3 if gated else 2  # the norms' outputs, Q, K, V and attention's output; the MLP's
+        widths = 6  # the norms' outputs, Q, K, V and attention's output
+        inner = 3 if gated else 2  # the MLP's
         scores = 0
-        if self.device != "gpu":  # the plain operations keep what the fused kernels work out again
+        if self.device != "gpu":  # the plain operations keep what the fused kernels compute again
             widths += 2 * bool(layer.rope_dim) + bool(model.attn_out_dropout_prob)
             inner += gated + bool(model.mlp_dropout_prob)
             if model.attention_probs_dropout_prob:
-                keys = np.minimum(self.lengths, 3 * max(64, layer.window)) if layer.window else self.lengths
-                scores = 3 * model.num_attention_heads * int(self.lengths @ keys)
-        products = widths * model.hidden_size + inner * model.intermediate_size
-        return self.microbatch_tokens * (_FP32 * streams + self.product_bytes * products) + _FP32 * scores
+                keys = np.minimum(lengths, 3 * max(64, layer.window)) if layer.window else lengths
+                scores = 3 * model.num_attention_heads * int(lengths @ keys)
+        per_token = _FP32 * streams + self.matmul_bytes * (widths * model.hidden_size + inner * model.intermediate_size)
+        return int(lengths.sum()) * per_token + _FP32 * scores
 
-    def _head(self) -> float:
-        """The logits, and the decoder's gradient in the making."""
-        if not (corpus := self.config.train_loader.corpus):
+    def _head(self, tokens: int) -> float:
+        """Return the bytes of a language model's logits and of its decoder's gradient."""
+        corpus = self.config.train_loader.corpus
+        if not corpus:
             return 0
-        vocabulary, width = self.model.vocab_size, self.model.hidden_size
+        vocab_size, width = self.architecture.vocab_size, self.architecture.hidden_size
         if self.is_hf:  # all tokens' logits, and their gradient
-            return 2 * self.product_bytes * self.microbatch_tokens * vocabulary
+            return 2 * self.matmul_bytes * tokens * vocab_size
         rates = [corpus.mlm_probability, *(change.mlm_probability or 0 for change in corpus.schedule)]
         chunk = GPU_CHUNK_LOGITS if self.device == "gpu" else CPU_CHUNK_LOGITS
-        logits = min(chunk, max(rates) * self.microbatch_tokens * vocabulary)
-        return self.product_bytes * logits + 2 * _FP32 * vocabulary * width
+        return self.matmul_bytes * min(chunk, max(rates) * tokens * vocab_size) + 2 * _FP32 * vocab_size * width
 
 
-def _shape_of(hf_config: Any) -> FlexBertConfig:
-    """A model of transformers, taken as a BERT of the same sizes."""
+def _full_microbatch(tokens: int, max_seq_len: int) -> np.ndarray:
+    whole, rest = divmod(int(tokens * TOLERANCE), max_seq_len)
+    return np.array([max_seq_len] * whole + [rest])
+
+
+def _as_bert(hf_config: Any) -> FlexBertConfig:
+    """Return the config of a BERT with the sizes of a transformers model."""
     shared = {"vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "attention_probs_dropout_prob"}
     sizes = {key: getattr(hf_config, key) for key in shared if hasattr(hf_config, key)}
     return FlexBertConfig(**sizes, intermediate_size=getattr(hf_config, "intermediate_size", 4 * hf_config.hidden_size))

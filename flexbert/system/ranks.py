@@ -22,18 +22,19 @@ def world_size() -> int:
 
 
 def local_world_size() -> int:
+    """Return the number of ranks on this node."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
-    """A collective, in place."""
+    """Replace `values` by their sum over the ranks, and return them. Call it on all ranks."""
     if world_size() > 1:
         dist.all_reduce(values)
     return values
 
 
 def gather(value: Result) -> list[Result]:
-    """A collective: every rank's value, on every rank."""
+    """Return the list of every rank's value. Call it on all ranks."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value)
@@ -41,13 +42,13 @@ def gather(value: Result) -> list[Result]:
 
 
 def fail_together(error: FlexBertError | None) -> None:
-    """A collective: if any rank has an error, all of them raise the first."""
+    """Raise the first rank's error on every rank, if any has one. Call it on all ranks."""
     for reported in filter(None, gather(error)):
         raise reported
 
 
 def on_rank_zero(work: Callable[[], Result]) -> Result:
-    """A collective: rank 0 does the work, and all ranks get its result or its error."""
+    """Run `work` on rank 0, and return its result or raise its error on every rank. Call it on all ranks."""
     outcome: list = [None, None]  # the result, and the error
     if rank() == 0:
         try:
@@ -67,17 +68,17 @@ def is_sharded(tensor: Any) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part of a tensor, for work under `no_grad`."""
+    """Return this rank's shard of a tensor, or the tensor if it is not sharded. Use it under `no_grad`."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def copies_of(tensor: Any) -> int:
-    """How many ranks hold each of its elements."""
+    """Return the number of ranks that hold each of the tensor's elements."""
     return world_size() // tensor.device_mesh.size(-1) if is_sharded(tensor) else world_size()
 
 
 def placed_like(whole: Tensor, other: Any) -> Tensor:
-    """A copy on the device of `other`, and sharded as that is. Every rank must have the whole."""
+    """Return a copy of `whole` with the device and sharding of `other`. Every rank must pass the same values."""
     whole = whole.to(other.device, copy=True)
     if not is_sharded(other):
         return whole

@@ -1,4 +1,4 @@
-"""Spreading the learner over the ranks: a copy on each by DDP, or shards by `fully_shard`."""
+"""Spreading the model over the ranks: a copy on each with DDP, or shards with `fully_shard`."""
 
 import logging
 import warnings
@@ -17,7 +17,7 @@ from flexbert.errors import UserError
 from flexbert.objectives.objective import Learner, Means
 from flexbert.system.progress import phase
 from flexbert.system.ranks import world_size
-from flexbert.training.dry_run import DryRun
+from flexbert.training.dry_run import DryRun, release_memory
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +25,27 @@ _DTYPES = {torch.float32: ("fp32", "float32"), torch.bfloat16: ("bf16", "bfloat1
 
 
 class Parallel:
-    """Call it with a microbatch, within `training` or `evaluating`."""
+    """The learner, wrapped for this job's ranks. Call it with a microbatch, inside `training` or `evaluating`.
+
+    Args:
+        config: The run's config, whose `fsdp_config` chooses between DDP and FSDP.
+        learner: The model with its objective, already on the device.
+        device: This rank's device.
+        dry_run: Warms the model up, and finds out whether it has unused parameters.
+    """
 
     def __init__(self, config: RunConfig, learner: Learner, device: torch.device, dry_run: DryRun) -> None:
         self.learner, self.device = learner, device
         self.module: Any = learner
-        self.offloads = bool(config.fsdp_config and config.fsdp_config.activation_cpu_offload)
+        self._offloads = bool(config.fsdp_config and config.fsdp_config.activation_cpu_offload)
         self._sharded: list[Any] = []
+        self._is_reducing = False
         with phase("Warming up"):
             has_unused = dry_run.warm_up(learner)
             if world_size() == 1:
                 return
+            if device.type == "cuda":
+                release_memory()
             if config.fsdp_config and config.fsdp_config.sharding_strategy != "NO_SHARD":
                 self._sharded = _shard(learner, config.fsdp_config, device)
                 return
@@ -47,39 +57,55 @@ class Parallel:
             dry_run.warm_up(self.module)
 
     def __call__(self, batch: Microbatch) -> Means:
-        return self.module(batch, self.device)
+        means = self.module(batch, self.device)
+        self._is_reducing = torch.is_grad_enabled() and getattr(self.module, "require_backward_grad_sync", False)
+        return means
+
+    @property
+    def can_restart_step(self) -> bool:
+        """Whether this rank can begin its share of a step again, while the others go on with theirs.
+
+        It can as long as it has exchanged nothing with them: under DDP, that is until the step's last backward pass.
+        A plug-in's loss may have collectives of its own.
+        """
+        is_plug_in = not type(self.learner.objective).__module__.startswith("flexbert.")
+        return world_size() == 1 or not (self._sharded or self._is_reducing or is_plug_in)
 
     @contextmanager
     def training(self, reduces_gradients: bool) -> Iterator[None]:
-        """Shards are reduced after every microbatch, since keeping their gradients whole would cost the memory."""
+        """Enclose one microbatch's forward and backward passes.
+
+        Args:
+            reduces_gradients: True for a step's last microbatch. FSDP reduces after every one, to save memory.
+        """
         if not (self.learner.training and self.learner.model.training):
             self.learner.train()
         with ExitStack() as stack:
             if isinstance(self.module, DistributedDataParallel) and not reduces_gradients:
                 stack.enter_context(self.module.no_sync())
-            if self.offloads:
+            if self._offloads:
                 stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.device.type == "cuda"))
             yield
+        self._is_reducing = False
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Enclose forward passes that run in eval mode, without gradients."""
         self.learner.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
-            for module in self._sharded:  # some wait for a backward pass to let go of their whole weights
+            for module in self._sharded:  # some would keep their gathered weights until a backward pass
                 module.reshard()
 
 
 def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
-    """The replicas, and the shards of each."""
-    replicas, shards = options.data_parallel_replicate_degree or 1, options.data_parallel_shard_degree
-    if shards < 1:
-        shards = max(1, world_size() // abs(replicas))
+    """Return the number of replicas and of shards in each, or raise an error if they do not fit the job's ranks."""
+    replicas, shards = options.data_parallel_replicate_degree or 1, options.shards(world_size())
     if replicas < 1:
         replicas = world_size() // shards
-    if replicas * shards != world_size():
+    if replicas * shards != world_size() and options.sharding_strategy != "NO_SHARD":
         raise UserError(
             f"fsdp_config asks for {replicas} replicas of {shards} shards, but there are {world_size()} ranks. "
             "Change data_parallel_replicate_degree or data_parallel_shard_degree."
@@ -88,7 +114,7 @@ def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
 
 
 def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list[nn.Module]:
-    """Each block is gathered as a unit. The rest stays in fp32, and so does the residual stream."""
+    """Shard each block as a unit, and the rest as one more, which stays in fp32. Return the sharded modules."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
@@ -97,8 +123,8 @@ def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
     weights = torch.float32 if options.mixed_precision == "FULL" else learner.dtype
     gradients = learner.dtype if options.mixed_precision == "PURE" else torch.float32
-    if isinstance(chosen := options.mixed_precision, dict) and learner.dtype != torch.float32:
-        weights, gradients = (_dtype(chosen.get(key)) for key in ("param_dtype", "reduce_dtype"))
+    if isinstance(options.mixed_precision, dict) and learner.dtype != torch.float32:
+        weights, gradients = (_dtype(options.mixed_precision.get(key)) for key in ("param_dtype", "reduce_dtype"))
     policy = MixedPrecisionPolicy(weights, gradients, cast_forward_inputs=False)
     reshards = options.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
     blocks = next((list(each) for each in learner.model.modules() if isinstance(each, nn.ModuleList)), [])

@@ -10,29 +10,35 @@ from flexbert.data.batch import Microbatch
 from flexbert.data.order.plan import Plan
 from flexbert.objectives.objective import TARGET_LOSSES, Means
 
+# A GPU's `index_add_` sums in any order. Multiples of this add up exactly in float64, so the order does not matter.
+_LOSS_UNIT = 2.0**-24
+
 
 class SourceLosses:
-    """Sums them on the device during a step, and on the host until it is a source's turn to be logged."""
+    """Sums each source's losses: on the device during a step, then on the host until that source is logged."""
 
     def __init__(self, plan: Plan, is_mixture: bool, device: torch.device) -> None:
         self.plan = plan
         self.names = plan.names if is_mixture else []
-        self._of_the_step = torch.zeros(2, len(self.names), device=device)  # the losses, and the targets
+        dtype = torch.float32 if device.type == "mps" else torch.float64
+        self._step_sums = torch.zeros(2, len(self.names), dtype=dtype, device=device)  # the losses, and the targets
         self._unlogged = np.zeros((2, len(self.names)))
 
     def add(self, batch: Microbatch, means: Means) -> None:
+        """Add the loss of each of a microbatch's targets to the sum of its source."""
         if batch.sources is not None and TARGET_LOSSES in means:
-            losses = means[TARGET_LOSSES].detach().float()
+            losses = means[TARGET_LOSSES].detach().to(self._step_sums.dtype)
+            losses = (losses / _LOSS_UNIT).round() * _LOSS_UNIT
             sources = batch.sources.to(losses.device, non_blocking=True)
-            self._of_the_step.index_add_(1, sources, torch.stack([losses, torch.ones_like(losses)]))
+            self._step_sums.index_add_(1, sources, torch.stack([losses, torch.ones_like(losses)]))
 
     def take(self) -> Tensor:
-        """This rank's sums for the step, as one vector."""
-        sums, self._of_the_step = self._of_the_step, torch.zeros_like(self._of_the_step)
+        """Return this rank's sums for the step as one vector, and start again from zero."""
+        sums, self._step_sums = self._step_sums, torch.zeros_like(self._step_sums)
         return sums.flatten()
 
     def figures(self, step: int, sums: Tensor) -> dict[str, float]:
-        """Given all ranks' sums for a step: for each source whose turn it is, its mean loss since its last turn."""
+        """Add a step's sums over all ranks, and return the mean loss of each source that is logged at this step."""
         if not self.names:
             return {}
         self._unlogged += sums.numpy().reshape(2, -1)

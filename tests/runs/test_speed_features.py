@@ -3,10 +3,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from flexbert import FlexBertForMaskedLM
-from flexbert.data.tokenizer import load_tokenizer
+from flexbert.training.dry_run import largest
 from tests.support.project import NO_DROPOUT
 
 SHORT = ["max_duration=4ba", NO_DROPOUT]
@@ -23,26 +21,10 @@ def test_an_option_for_speed_changes_neither_batches_nor_losses(project, overrid
     assert project.column("loss") == pytest.approx(project.column("loss", "plain"), abs=1e-5)
 
 
-@pytest.mark.parametrize(("memory", "expected"), [(20, 0), (33, 1), (32 * 21, 20), (10**6, 37)])
-def test_auto_finds_the_largest_microbatch_that_fits(project, memory, expected):
-    from flexbert.objectives.masked import MaskedLM
-    from flexbert.objectives.objective import Learner
-    from flexbert.training.dry_run import DryRun
-    from tests.data.test_batches import batches_of
-
-    def run_out_of_memory(module, inputs):
-        if len(inputs[0]) > memory:
-            raise torch.OutOfMemoryError
-
-    model = FlexBertForMaskedLM(project.config().model.architecture)
-    model.bert.register_forward_pre_hook(run_out_of_memory)
-    objective = MaskedLM()
-    objective.tokenizer = load_tokenizer("tokenizer")
-    objective.setup(model, project.config())
-    collate = batches_of(project, microbatch_size=1).collate
-    dry_run = DryRun(Learner(model, objective, torch.float32), collate, 32, torch.device("cpu"))
-    assert dry_run.search_memory(most=37) == expected
-    assert all(parameter.grad is None for parameter in model.parameters())
+@pytest.mark.parametrize("most", [1, 2, 37, 64])
+def test_the_search_finds_the_largest_size_that_fits(most):
+    for room in range(70):
+        assert largest(room.__ge__, most) == min(room, most)
 
 
 def test_training_logs_real_tokens_a_second_and_mfu(project):

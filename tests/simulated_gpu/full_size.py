@@ -1,0 +1,91 @@
+"""Plan and then train a recipe at its real size on a simulated GPU that computes only shapes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import torch
+import torch.distributed as dist
+
+import flexbert
+from flexbert.experiments.workload import RandomDocuments
+from tests import simulated_gpu
+from tests.support.project import ROOT, command
+
+RECIPES = ROOT / "yamls/modernbert"
+VOCAB_SIZE = 50368
+# With shapes only, the losses and the weights are not numbers to judge or keep.
+SETTINGS = [
+    "device=gpu",
+    "data_local=data",
+    "tokenizer_name=tokenizer",
+    "train_loader.dataset.split=train",
+    "train_loader.num_workers=0",
+    "scheduler.t_warmup=1ba",
+    "spike_guard.action=warn",
+    "save_folder=null",
+    "autoresume=false",
+    "init_from_checkpoint=null",
+    "eval_interval=0",
+]
+
+
+def write_inputs(folder):
+    """Write a tokenizer, and documents with the lengths of web text."""
+    documents = RandomDocuments.generate(6000, 8192, VOCAB_SIZE)
+    documents.write_tokenizer(folder / "tokenizer")
+    documents.write_dataset(folder / "data/train")
+    RandomDocuments.generate(200, 8192, VOCAB_SIZE).write_dataset(folder / "data/validation")
+
+
+def growing_batches(rows, steps):
+    """Return the settings for a batch that grows to `rows` in the first half of the steps, so microbatches vary."""
+    return [
+        f"global_train_batch_size={rows}",
+        "train_loader.batch_size_warmup_global_min_size=2",
+        f"train_loader.batch_size_warmup_tokens={rows * 1024 * steps // 4}tok",
+        f"max_duration={steps}ba",
+    ]
+
+
+def measure(config, overrides, ranks=1):
+    """Return the plan's memory and the run's peaks, in bytes. This process must not have used the GPU yet.
+
+    With several `ranks`, this process is rank 0, and torch's fake process group stands in for the others.
+    """
+    arguments = [str(config), *SETTINGS, *overrides]
+    plan = json.loads(command("plan", *arguments, "--devices", ranks, "--json"))
+    if ranks > 1:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    sizes = []
+
+    class Sizes(flexbert.Callback):
+        def after_step(self, run):
+            sizes.append(run.metrics["trainer/device_train_microbatch_size"])
+
+    flexbert.train(*arguments, callbacks=[Sizes()])
+    return {
+        "steps": len(sizes),
+        "microbatch_sizes": sorted(set(sizes)),
+        "planned": plan["memory"],
+        "planned_tokens": plan["microbatch_tokens"],
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+        "total": torch.cuda.mem_get_info()[1],
+    }
+
+
+def measure_on(gpu, folder, config, overrides, ranks=1):
+    """Run `measure` in a new process on one of `simulated_gpu.GPUS`. `folder` has had `write_inputs`."""
+    arguments = [sys.executable, "-m", "tests.simulated_gpu.full_size", str(ranks), str(config), *overrides]
+    environment = {**os.environ, **simulated_gpu.environment(gpu, shapes_only=True)}
+    done = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stderr}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[2], sys.argv[3:], int(sys.argv[1]))))
