@@ -1,4 +1,4 @@
-"""Changes to how training works."""
+"""The `algorithms` section, with the keys of Composer's algorithms."""
 
 from typing import Literal
 
@@ -10,14 +10,14 @@ from flexbert.config.section import Probability, Section, Switches
 
 class GradientClippingOptions(Section):
     clipping_type: Literal["norm", "value", "adaptive"]
-    """What is limited."""
+    """Clip the whole gradient's `norm`, each `value`, or (`adaptive`) each row's norm relative to its weights'."""
     clipping_threshold: NonNegativeFloat
-    """The limit; 0 for none."""
+    """The limit to clip to; 0 turns clipping off."""
 
 
 class EMAOptions(Section):
     half_life: TrainingTime | None = Duration(1000, "ba")
-    """After this long, a step's weights count half."""
+    """The time after which a step's weights count half as much in the average."""
     smoothing: Probability | None = None
     """The old average's share in each update. Replaces `half_life`."""
     ema_start: TrainingTime = Duration(0, "dur")
@@ -30,29 +30,29 @@ class RopeScheduleOptions(Section):
     min_rope_theta: PositiveFloat = 10_000
     """Must equal the model's `rotary_emb_base`."""
     max_rope_theta: PositiveFloat = 80_000
-    """The final base."""
+    """The RoPE base at the end of the schedule."""
     rope_theta_increment: PositiveFloat = 10_000
-    """The size of each rise."""
+    """How much the RoPE base rises each time."""
     warmup_tokens: Tokens = 25_000_000
-    """The tokens over which the base rises."""
+    """The number of tokens over which the RoPE base rises."""
     increment_theta_immediately: bool = False
-    """Make the first rise at the start."""
+    """Raise the RoPE base for the first time at the start of the run."""
     batch_log_interval: PositiveInt = 10
-    """Steps between logs of the base."""
+    """Log the RoPE base once in this many steps."""
 
 
 class AlibiOptions(Section):
     max_sequence_length: PositiveInt
-    """The longest document."""
+    """The length of the longest document, in tokens."""
     train_sequence_length_scaling: float = Field(1.0, ge=1, le=1)
     """Must be 1. To train on shorter sequences, lower `max_seq_len`."""
 
 
 class GatedLinearUnitsOptions(Section):
     gated_layer_bias: bool = False
-    """A bias on the activated half."""
+    """Add a bias to the half of the GLU that goes through the activation."""
     non_gated_layer_bias: bool = False
-    """A bias on the other half."""
+    """Add a bias to the half of the GLU that has no activation."""
 
 
 class AlgorithmsConfig(Switches):
@@ -63,6 +63,6 @@ class AlgorithmsConfig(Switches):
     rope_schedule: RopeScheduleOptions | None = None
     """Raise the RoPE base of the global layers in steps."""
     alibi: AlibiOptions | None = None
-    """For `hf_bert`: Composer's ALiBi."""
+    """For `hf_bert`: replace position embeddings by ALiBi, as Composer does."""
     gated_linear_units: GatedLinearUnitsOptions | None = None
-    """For `hf_bert`: Composer's GLU."""
+    """For `hf_bert`: replace each MLP by a GLU, as Composer does."""

@@ -11,7 +11,7 @@ from flexbert.config.section import Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Role = Literal["embedding", "matrix", "norm", "bias", "head"]
 
-EVERY_OPTIMIZERS_KEYS = ("groups", "layer_decay", "freeze")  # also a plug-in's
+EVERY_OPTIMIZERS_KEYS = ("groups", "layer_decay", "freeze")  # a plug-in optimizer has these too
 
 
 class FreezeOptions(Section):
@@ -20,7 +20,7 @@ class FreezeOptions(Section):
     layers: list[NonNegativeInt] = Field(default_factory=list)
     """Freeze these blocks too, counted from 0."""
     until: TrainingTime | None = None
-    """When they start to train; never, by default."""
+    """When the frozen parameters start to train; never, by default."""
 
     @model_validator(mode="after")
     def _check_it_names_something(self) -> "FreezeOptions":
@@ -31,9 +31,9 @@ class FreezeOptions(Section):
 
 class GroupOptions(Section):
     lr: PositiveFloat | None = None
-    """The group's peak rate; the optimizer's by default."""
+    """The group's peak learning rate; `optimizer.lr` by default."""
     weight_decay: NonNegativeFloat | None = None
-    """The group's weight decay; the optimizer's by default."""
+    """The group's weight decay; `optimizer.weight_decay` by default."""
 
 
 def _as_list(rules: Any) -> Any:
@@ -44,7 +44,7 @@ class OptimizerConfig(Choice):
     no_effect = frozenset({"log_grad_norm"})
 
     name: Literal["decoupled_stableadamw", "stableadamw", "decoupled_adamw", "adamw", "muon", "normuon"]
-    """In the `decoupled` kinds, weight decay follows the schedule but not the peak rate. See [methods](methods.md)."""
+    """The optimizer. In the `decoupled` ones, weight decay does not scale with `lr`. See [methods](methods.md)."""
     lr: PositiveFloat
     """The peak learning rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.98)
@@ -56,15 +56,15 @@ class OptimizerConfig(Choice):
     weight_decay: NonNegativeFloat = 0.0
     """The strength of weight decay."""
     filter_bias_norm_wd: bool = False
-    """Spare biases and norms from weight decay."""
+    """Apply no weight decay to biases and norms."""
     deterministic: bool = False
     """Has no effect: every step is reproducible bit for bit."""
     groups: dict[Role, GroupOptions] = Field(default_factory=dict)
-    """Settings of their own for a role: `embedding`, `matrix` (the blocks'), `norm`, `bias` or `head`."""
+    """A learning rate or weight decay by role: `embedding`, `matrix` (in the blocks), `norm`, `bias` or `head`."""
     layer_decay: float = Field(1.0, gt=0, le=1)
-    """The last block's rate is this times the head's, and so on down to the embeddings."""
+    """Multiply the learning rate by this for each block below the head, and once more for the embeddings."""
     freeze: Annotated[list[FreezeOptions], BeforeValidator(_as_list)] = Field(default_factory=list)
-    """What is not trained, and until when: one rule or a list of them."""
+    """Which parameters are not trained, and until when: one rule or a list of them."""
 
     def arguments(self) -> dict[str, Any]:
         return {key: value for key, value in super().arguments().items() if value is not None}
@@ -78,9 +78,9 @@ class OptimizerConfig(Choice):
 
 class RateDrop(Section):
     at: TrainingTime
-    """From when."""
+    """When the learning rate drops."""
     factor: PositiveFloat
-    """What the rate is multiplied by."""
+    """What the learning rate is multiplied by from then on."""
 
 
 class SchedulerConfig(Choice):
@@ -94,21 +94,21 @@ class SchedulerConfig(Choice):
     ]
     """The shape of the schedule."""
     t_warmup: TrainingTime = Duration(0, "dur")
-    """How long the rate rises. `one_minus_sqrt` has no warmup."""
+    """How long the learning rate rises. `one_minus_sqrt` has no warmup."""
     t_decay: TrainingTime = Duration(0.1, "dur")
     """How long the final decay of `warmup_stable_decay` and `one_minus_sqrt` lasts."""
     t_max: TrainingTime = Duration(1, "dur")
     """Where `one_minus_sqrt` ends. As in upstream, the others end at `max_duration`."""
     alpha_f: NonNegativeFloat = 0.0
-    """The final rate, as a share of the peak."""
+    """The final learning rate, as a share of the peak."""
     drops: list[RateDrop] = Field(default_factory=list)
-    """Lasting cuts of the rate, on top of the shape. A decoupled weight decay falls with it."""
+    """Permanent cuts of the learning rate, on top of the schedule. A decoupled weight decay falls with it."""
     t_cosine: TrainingTime = Duration(0.25, "dur")
     """`cosine_inverse_sqrt`: how long the cosine lasts."""
     t_cooldown: TrainingTime = Duration(0, "dur")
     """`cosine_inverse_sqrt`: how long the final cooldown lasts."""
     alpha_s: NonNegativeFloat = 0.0
-    """`cosine_inverse_sqrt`: the first rate, as a share of the peak."""
+    """`cosine_inverse_sqrt`: the first learning rate, as a share of the peak."""
     warmup_schedule: Literal["linear", "cosine"] = "linear"
     """`cosine_inverse_sqrt`: the shape of the warmup."""
     cooldown_schedule: Literal["linear", "cosine"] = "linear"

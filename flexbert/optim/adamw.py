@@ -1,6 +1,6 @@
 """AdamW and StableAdamW (Wortsman et al., 2023). Their state has the layout of upstream's checkpoints.
 
-Each `step` takes `cancel`, a flag on the device that leaves the weights and the state as they were.
+Each `step` takes `cancel`, a boolean on the device. If it is true, the weights and the state stay as they were.
 """
 
 import logging
@@ -25,28 +25,36 @@ _OPTIMI_FLAGS = {"kahan_sum": None, "foreach": False, "triton": False, "gradient
 
 
 class PlainPasses:
-    """StableAdamW's two passes over rows of (parameter, gradient, mean, mean square), a tensor at a time."""
+    """StableAdamW's two passes in plain torch. Each row is (parameter, gradient, first moment, second moment)."""
 
     def __init__(self, rows: list[tuple[Tensor, Tensor, Tensor, Tensor]]) -> None:
         self.rows = rows
 
     def moments(self, weights: Tensor, eps: float) -> Tensor:
-        """Moves the moments, unless the weights are zero. Returns each tensor's sum of gradient² / mean square."""
-        sums, (first, second), live = [], weights, weights[1] > 0
+        """Update the moments, and return each tensor's sum of gradient² / second moment.
+
+        Args:
+            weights: The gradient's weight in each of the two moments. Zeros cancel the step.
+            eps: Its square is the least that the second moment counts as.
+        """
+        first, second = weights
+        sums = []
+        is_applied = second > 0
         for _, gradient, mean, square in self.rows:
-            gradient = gradient.where(live, 0)
+            gradient = gradient.where(is_applied, 0)
             mean.lerp_(gradient, first)
             square.lerp_(gradient.square_(), second)
             sums.append(gradient.div_(square.clamp(min=eps**2)).sum())
         return torch.stack(sums)
 
     def update(self, rates: Tensor, decay: float, eps: float) -> None:
+        """Decay and update each parameter, at its own learning rate in `rates`."""
         for (parameter, _, mean, square), rate, kept in zip(self.rows, rates, 1 - rates * decay, strict=True):
             parameter.mul_(kept).addcdiv_(mean, square.sqrt().add_(eps).div_(rate), value=-1)
 
 
 class StableAdamW(torch.optim.Optimizer):
-    """AdamW that lowers a tensor's rate when its gradient is larger than its second moment expects."""
+    """AdamW that lowers a tensor's learning rate when its gradient is larger than its second moment expects."""
 
     def __init__(
         self,
@@ -73,36 +81,38 @@ class StableAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                self._step_group(group, parameters, is_live(cancel, parameters[0].device))
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if parameters:
+                self._step_group(group, parameters, not_cancelled(cancel, parameters[0].device))
 
-    def _step_group(self, group: dict[str, Any], parameters: list[Tensor], live: Tensor) -> None:
-        steps = group["step"] = (group["step"].to(live.device) if "step" in group else 0) + live.int()
+    def _step_group(self, group: dict[str, Any], parameters: list[Tensor], applied: Tensor) -> None:
+        steps = group["step"] = (group["step"].to(applied.device) if "step" in group else 0) + applied.int()
         # The newest gradient's weight in each moment is (1 - beta) / (1 - beta ** steps), which corrects its bias.
         betas = group["beta1"], group["beta2"]
         weights = torch.stack([(beta - 1) / (steps * math.log(beta or 1e-30)).expm1() for beta in betas])
-        fits = all(parameter.dtype == torch.float32 for parameter in parameters)
-        passes = (self.passes if fits else PlainPasses)(
-            [self._row(parameter, group["eps"]) for parameter in parameters]
-        )
-        sums = passes.moments(weights.where(live, 0), group["eps"])
+        rows = [self._row(parameter, group["eps"]) for parameter in parameters]
+        is_fp32 = all(parameter.dtype == torch.float32 for parameter in parameters)
+        passes = self.passes(rows) if is_fp32 else PlainPasses(rows)
+        sums = passes.moments(weights.where(applied, 0), group["eps"])
         if is_sharded(parameters[0]):
             sums = sum_over_ranks(sums) / copies_of(parameters[0])
-        rms = (sums / _sizes(tuple(parameter.numel() for parameter in parameters), live.device)).sqrt()
-        passes.update(group["lr"] * live / rms.clamp(min=1), self.decay(group), group["eps"])
+        rms = (sums / _sizes(tuple(parameter.numel() for parameter in parameters), applied.device)).sqrt()
+        passes.update(group["lr"] * applied / rms.clamp(min=1), self.decay(group), group["eps"])
 
     def decay(self, group: dict[str, Any]) -> float:
+        """Return the group's weight decay for each unit of learning rate."""
         return group["weight_decay"] / (group["max_lr"] if group["decouple_lr"] else 1)
 
     def _row(self, parameter: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        if not (state := self.state[parameter]):
+        state = self.state[parameter]
+        if not state:
             state |= _new_moments(parameter) | {"eps_sq": torch.tensor(eps**2), "kahan_comp": None}
         assert parameter.grad is not None
         return local(parameter), local(parameter.grad), local(state["exp_avg"]), local(state["exp_avg_sq"])
 
 
 class AdamW(torch.optim.Optimizer):
-    """torch's fused AdamW, on this rank's part of each tensor."""
+    """torch's fused AdamW, applied to this rank's shard of each tensor."""
 
     def __init__(self, parameters: Iterable[Any], **defaults: Any) -> None:
         super().__init__(parameters, defaults | {"amsgrad": False})
@@ -113,7 +123,8 @@ class AdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if rows := [self._row(parameter) for parameter in group["params"] if parameter.grad is not None]:
+            rows = [self._row(parameter) for parameter in group["params"] if parameter.grad is not None]
+            if rows:
                 parameters, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
                 beta1, beta2 = group["betas"]
                 adamw(
@@ -130,20 +141,21 @@ class AdamW(torch.optim.Optimizer):
                 )
 
     def _row(self, parameter: Tensor) -> tuple[Tensor, ...]:
-        if not (state := self.state[parameter]):
+        state = self.state[parameter]
+        if not state:
             state |= _new_moments(parameter) | {"step": torch.zeros((), device=parameter.device)}
         state["step"] = state["step"].to(parameter.device)
         return *map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])), state["step"]
 
 
 class DecoupledAdamW(AdamW):
-    """Its weight decay follows the schedule, but not the peak rate."""
+    """AdamW whose weight decay follows the schedule, but does not scale with the peak learning rate."""
 
     def decay(self, group: dict[str, Any]) -> float:
         return group["weight_decay"] / group["initial_lr"]
 
     def parts_of_update(self, parameter: Tensor) -> dict[str, Tensor]:
-        """What `optimizer_monitor` reports. As in Composer, it takes the first group's settings."""
+        """Return the tensors that `optimizer_monitor` logs. As in Composer, it uses the first group's settings."""
         state, group = self.state[parameter], self.param_groups[0]
         steps = state["step"].clamp(min=1)
         mean, square = (state[key] / (1 - beta**steps) for key, beta in zip(_MOMENTS, group["betas"], strict=True))
@@ -164,7 +176,7 @@ _register("decoupled_adamw", DecoupledAdamW)
 
 
 def fastest_passes(device: torch.device) -> Any:
-    """On a GPU, the Triton kernels, if they agree with the plain step there."""
+    """Return the fused Triton passes on a GPU where they match the plain ones, and else `PlainPasses`."""
     if device.type != "cuda":
         return PlainPasses
     try:
@@ -179,7 +191,7 @@ def fastest_passes(device: torch.device) -> Any:
 
 
 def check_passes(passes: Any, device: torch.device) -> None:
-    """The second gradient is large, so that the rate is lowered, and the third step is cancelled."""
+    """Raise an error unless `passes` match `PlainPasses` over a normal step, a clipped one and a cancelled one."""
     gradients, results = torch.linspace(-1, 2, 9001, device=device).split([9000, 1]), []
     for each in (passes, PlainPasses):
         results.append([nn.Parameter(gradient.flip(0)) for gradient in gradients])
@@ -191,7 +203,8 @@ def check_passes(passes: Any, device: torch.device) -> None:
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-def is_live(cancel: Tensor | None, device: torch.device) -> Tensor:
+def not_cancelled(cancel: Tensor | None, device: torch.device) -> Tensor:
+    """Return a boolean on the device that is true if the step is to be applied."""
     return torch.ones((), dtype=torch.bool, device=device) if cancel is None else ~cancel
 
 

@@ -11,7 +11,7 @@ from flexbert.system.ranks import copies_of, local
 
 
 class LossScale:
-    """The factor that keeps fp16 gradients in range, by the rule and in the stored form of torch's GradScaler."""
+    """The loss scale that keeps fp16 gradients in range. It follows torch's GradScaler, and is stored like it."""
 
     GROWTH_INTERVAL = 2000
 
@@ -21,6 +21,7 @@ class LossScale:
         self.good_steps = torch.zeros((), dtype=torch.int32, device=device)
 
     def update(self, overflowed: Tensor) -> None:
+        """Halve the scale after an overflow, and double it after `GROWTH_INTERVAL` steps without one."""
         if self.enabled:
             self.good_steps = (self.good_steps + 1) * ~overflowed
             grows = self.good_steps == self.GROWTH_INTERVAL
@@ -39,13 +40,20 @@ class LossScale:
 
 @torch.no_grad()
 def share_of_norm(tensors: list[Any], order: int = 2) -> Tensor:
-    """Summed over the ranks, this is the tensors' joint norm to the power of its order."""
+    """Return this rank's term of norm ** order. The sum over the ranks gives that of all the tensors together."""
     return get_total_norm(list(map(local, tensors)), order) ** order / copies_of(tensors[0])
 
 
 @torch.no_grad()
 def scale_and_clip(parameters: list[Any], scale: Tensor, norm: Tensor, options: GradientClippingOptions | None) -> None:
-    """`norm` is that of the gradients once they are scaled."""
+    """Multiply the gradients by `scale`, and clip them, in place.
+
+    Args:
+        parameters: The parameters that have gradients.
+        scale: The factor, on the device.
+        norm: The L2 norm that all the gradients have once they are scaled.
+        options: How to clip, or None for no clipping.
+    """
     kind, limit = (options.clipping_type, options.clipping_threshold) if options else (None, 0)
     if limit and kind == "norm":
         scale = scale * (limit / (norm + 1e-6)).clamp(max=1)

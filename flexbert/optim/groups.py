@@ -12,12 +12,13 @@ from flexbert.errors import UserError
 
 
 def layer_of(name: str) -> int | None:
-    """The number of the block that a parameter is in."""
-    return int(found[1]) if (found := re.search(r"\.(\d+)\.", name)) else None
+    """Return the number of the block that a parameter is in, by its name, or None if it is in none."""
+    found = re.search(r"\.(\d+)\.", name)
+    return int(found[1]) if found else None
 
 
 def parameter_roles(model: nn.Module) -> dict[Tensor, Role]:
-    """A decoder that is tied to the embeddings has their role."""
+    """Return each parameter's role. A decoder that is tied to the embeddings counts as `embedding`."""
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
 
     def role(name: str, parameter: Tensor) -> Role:
@@ -30,7 +31,7 @@ def parameter_roles(model: nn.Module) -> dict[Tensor, Role]:
 
 
 def decay_groups(parameters: Iterable[Tensor], spare_vectors: bool) -> list[dict[str, Any]]:
-    """Upstream's groups: one, or biases and norms without decay and then the rest."""
+    """Return upstream's parameter groups: one, or with `spare_vectors` a first one of undecayed biases and norms."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not spare_vectors:
         return [{"params": trained}]
@@ -41,17 +42,18 @@ def decay_groups(parameters: Iterable[Tensor], spare_vectors: bool) -> list[dict
 def split_by_role(
     optimizer: torch.optim.Optimizer, roles: Mapping[Tensor, Role], settings: Mapping[Role, GroupOptions]
 ) -> None:
-    """Move each role that has settings into groups of its own, after the others. It works on any optimizer."""
+    """Move the parameters of each role in `settings` into new groups, with that role's rate and decay."""
     for role, options in settings.items():
         own = options.model_dump(exclude_none=True)
         for group in _split_off(optimizer, {parameter for parameter in roles if roles[parameter] == role}):
-            if missing := own.keys() - group.keys():
+            missing = own.keys() - group.keys()
+            if missing:
                 raise UserError(f"optimizer.groups.{role}: This optimizer has no {missing.pop()}. Remove it.")
             group |= own | ({"max_lr": own["lr"]} if "lr" in own and group.get("max_lr") else {})
 
 
 def decay_by_layer(optimizer: torch.optim.Optimizer, model: nn.Module, factor: float) -> None:
-    """Each block gets `factor` times the rate of what is above it. The embeddings count as one more, at the bottom."""
+    """Give each block `factor` times the learning rate of the one above. The embeddings count as the lowest."""
     layers = {each: -1 if "embeddings." in name else layer_of(name) for name, each in model.named_parameters()}
     from_the_top = sorted({layer for layer in layers.values() if layer is not None}, reverse=True)
     for depth, layer in enumerate(from_the_top, 1):
@@ -60,10 +62,11 @@ def decay_by_layer(optimizer: torch.optim.Optimizer, model: nn.Module, factor: f
 
 
 def _split_off(optimizer: torch.optim.Optimizer, chosen: set[Any]) -> list[dict[str, Any]]:
-    """Returns their new groups, each with the settings of the one that it came from."""
+    """Move the chosen parameters into new groups that copy their old groups' settings, and return those."""
     added = []
     for group in list(optimizer.param_groups):
-        if moved := [parameter for parameter in group["params"] if parameter in chosen]:
+        moved = [parameter for parameter in group["params"] if parameter in chosen]
+        if moved:
             group["params"] = [parameter for parameter in group["params"] if parameter not in chosen]
             optimizer.add_param_group(group | {"params": moved})
             added.append(optimizer.param_groups[-1])

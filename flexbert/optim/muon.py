@@ -13,18 +13,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flexbert.optim.adamw import StableAdamW, is_live
+from flexbert.optim.adamw import StableAdamW, not_cancelled
 from flexbert.optim.groups import decay_groups, parameter_roles
 from flexbert.registry import register
 from flexbert.system.ranks import is_sharded, local, rank, sum_over_ranks, world_size
 
-Parts = tuple[int, ...]  # the rows of each matrix that a weight fuses
+Parts = tuple[int, ...]  # the number of rows of each matrix in a fused weight, such as Q, K and V
 
 UPDATE_RMS = 0.2  # about AdamW's, so that its rates and decay carry over (Liu et al., 2025)
 
 
 class Muon(StableAdamW):
-    """Nesterov momentum, orthogonalized. The parameters that are not in `parts` are left to StableAdamW."""
+    """Orthogonalized Nesterov momentum for the matrices in `parts`, and StableAdamW for the other parameters."""
 
     takes_over_from: tuple[str, ...] = ("StableAdamW",)  # its first moment serves as the momentum
 
@@ -47,8 +47,9 @@ class Muon(StableAdamW):
         stacks: dict[tuple[Parts, int, float], dict[Tensor, Any]] = defaultdict(dict)
         for group in self.param_groups:
             trained = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if others := [parameter for parameter in trained if parameter not in self.parts]:
-                self._step_group(group, others, is_live(cancel, others[0].device))
+            others = [parameter for parameter in trained if parameter not in self.parts]
+            if others:
+                self._step_group(group, others, not_cancelled(cancel, others[0].device))
             for matrix in (parameter for parameter in trained if parameter in self.parts):
                 stacks[self.parts[matrix], matrix.shape[1], group["momentum"]][matrix] = group
         for (parts, _, momentum), groups in stacks.items():
@@ -56,10 +57,10 @@ class Muon(StableAdamW):
 
     def _step_stack(self, groups: dict[Tensor, Any], parts: Parts, momentum: float, cancel: Tensor | None) -> None:
         matrices = list(groups)
-        live = is_live(cancel, matrices[0].device)
-        gradients = torch.stack([local(matrix.grad) for matrix in matrices]).where(live, 0)  # [stack, rows, columns]
+        applied = not_cancelled(cancel, matrices[0].device)
+        gradients = torch.stack([local(matrix.grad) for matrix in matrices]).where(applied, 0)  # [stack, rows, columns]
         stored = [self._momentum(matrix) for matrix in matrices]
-        means = torch.stack(stored).lerp_(gradients, (1 - momentum) * live)
+        means = torch.stack(stored).lerp_(gradients, (1 - momentum) * applied)
         torch._foreach_copy_(stored, means.unbind())
         directions = gradients.lerp_(means, momentum).to(self.dtype)
 
@@ -67,13 +68,14 @@ class Muon(StableAdamW):
             updates = _orthogonalize_shards(directions, parts, _shard_group(matrices[0]))
         else:
             updates = _orthogonalize_copies(directions, parts)
-        updates = self._rescale(updates.to(means.dtype), matrices, parts, live)
+        updates = self._rescale(updates.to(means.dtype), matrices, parts, applied)
 
         weights, steps = list(map(local, matrices)), updates.unbind()
-        if any(decays := [self.decay(group) for group in groups.values()]):
+        decays = [self.decay(group) for group in groups.values()]
+        if any(decays):
             torch._foreach_add_(steps, torch._foreach_mul(weights, decays))
         torch._foreach_mul_(steps, [group["lr"] for group in groups.values()])
-        updates.mul_(live)
+        updates.mul_(applied)
         torch._foreach_sub_(weights, steps)
 
     def _momentum(self, matrix: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ class Muon(StableAdamW):
         state.pop("exp_avg_sq", None)  # after a switch from StableAdamW
         return local(state["exp_avg"])
 
-    def _rescale(self, updates: Tensor, matrices: list[Tensor], parts: Parts, live: Tensor) -> Tensor:
+    def _rescale(self, updates: Tensor, matrices: list[Tensor], parts: Parts, applied: Tensor) -> Tensor:
         return updates
 
 
@@ -93,15 +95,15 @@ class NorMuon(Muon):
     takes_over_from = ("Muon", "StableAdamW")
     BETA = 0.95
 
-    def _rescale(self, updates: Tensor, matrices: list[Tensor], parts: Parts, live: Tensor) -> Tensor:
-        """Every rank keeps the running squares of all rows, which are few."""
+    def _rescale(self, updates: Tensor, matrices: list[Tensor], parts: Parts, applied: Tensor) -> Tensor:
+        """Divide each row by its running RMS. Every rank keeps that of all rows, even under FSDP."""
         squares = updates.new_zeros(len(matrices), sum(parts))  # [stack, rows]
         own = _own_rows(matrices[0])
         squares[:, own] = updates.square().mean(2)
         if is_sharded(matrices[0]):
             dist.all_reduce(squares, group=_shard_group(matrices[0]))
         stored = [self._row_squares(matrix) for matrix in matrices]
-        running = torch.stack(stored).lerp_(squares, (1 - self.BETA) * live)
+        running = torch.stack(stored).lerp_(squares, (1 - self.BETA) * applied)
         torch._foreach_copy_(stored, running.unbind())
 
         factors = 1 / (running.sqrt() + 1e-10)
@@ -110,13 +112,14 @@ class NorMuon(Muon):
         return updates.mul_(factors[:, own, None])
 
     def _row_squares(self, matrix: Tensor) -> Tensor:
-        if "row_squares" not in (state := self.state[matrix]):
+        state = self.state[matrix]
+        if "row_squares" not in state:
             state["row_squares"] = local(matrix).new_zeros(len(matrix))
         return state["row_squares"]
 
 
 def newton_schulz(matrices: Tensor) -> Tensor:
-    """Takes the singular values of each of [stack, rows, columns] to near 1, by five steps of a quintic."""
+    """Return [stack, rows, columns] matrices with their singular values near 1, by five Newton-Schulz steps."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = F.normalize(matrices.mT if is_tall else matrices, dim=(1, 2), eps=1e-12)  # type: ignore[arg-type]
     for _ in range(5):
@@ -126,15 +129,15 @@ def newton_schulz(matrices: Tensor) -> Tensor:
 
 
 def orthogonalize(stack: Tensor, parts: Parts) -> Tensor:
-    """Each part by itself, scaled to about `UPDATE_RMS`."""
-    if len(parts) > 1 and len(set(parts)) == 1:  # they can share the products
+    """Orthogonalize each part of each matrix separately, and scale it to an RMS of about `UPDATE_RMS`."""
+    if len(parts) > 1 and len(set(parts)) == 1:  # equal parts can share the matmuls
         return orthogonalize(stack.reshape(-1, parts[0], stack.shape[2]), parts[:1]).view(stack.shape)
     scaled = [newton_schulz(part) * (UPDATE_RMS * math.sqrt(max(part.shape[1:]))) for part in stack.split(parts, 1)]
     return torch.cat(scaled, 1).contiguous()
 
 
 def _orthogonalize_copies(stack: Tensor, parts: Parts) -> Tensor:
-    """Every rank has the whole stack. A sum joins their shares, since a gather would need them equal."""
+    """Orthogonalize a stack that every rank has whole. Each does some matrices, and an all-reduce joins them."""
     updates, share = torch.zeros_like(stack), slice(rank(), None, world_size())
     if rank() < len(stack):
         updates[share] = orthogonalize(stack[share], parts)
@@ -142,19 +145,19 @@ def _orthogonalize_copies(stack: Tensor, parts: Parts) -> Tensor:
 
 
 def _orthogonalize_shards(stack: Tensor, parts: Parts, group: Any) -> Tensor:
-    """Every rank has some rows of all matrices. It trades them for all rows of some, and back."""
+    """Orthogonalize a stack that is sharded by rows. An all-to-all gives each rank some whole matrices."""
     (count, own_rows, _), rows, ranks = stack.shape, sum(parts), group.size()
     share, height = math.ceil(count / ranks), math.ceil(rows / ranks)
 
-    def trade(sent: Tensor) -> Tensor:
+    def all_to_all(sent: Tensor) -> Tensor:
         received = sent.new_empty(sent.shape)  # [ranks, share, height, columns]
         dist.all_to_all_single(received, sent.contiguous(), group=group)
         return received
 
     padded = F.pad(stack, (0, 0, 0, height - own_rows, 0, ranks * share - count))
-    whole = trade(padded.unflatten(0, (ranks, share))).transpose(0, 1).flatten(1, 2)[:, :rows]
+    whole = all_to_all(padded.unflatten(0, (ranks, share))).transpose(0, 1).flatten(1, 2)[:, :rows]
     updates = F.pad(orthogonalize(whole, parts), (0, 0, 0, ranks * height - rows))
-    return trade(updates.unflatten(1, (ranks, height)).transpose(0, 1)).flatten(0, 1)[:count, :own_rows]
+    return all_to_all(updates.unflatten(1, (ranks, height)).transpose(0, 1)).flatten(0, 1)[:count, :own_rows]
 
 
 def _shard_group(matrix: Any) -> Any:
@@ -175,7 +178,7 @@ def _fast_dtype(device: torch.device) -> torch.dtype:
 
 
 def block_matrices(model: nn.Module) -> dict[Tensor, Parts]:
-    """Q, K and V are three matrices in one weight, and a GLU's input and gate are two."""
+    """Return the blocks' weight matrices, each with its parts: three for Q, K and V, and two for a GLU."""
     named, roles = dict(model.named_parameters()), parameter_roles(model)
 
     def parts(name: str, rows: int, width: int) -> Parts:

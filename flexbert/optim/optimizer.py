@@ -19,7 +19,13 @@ _HYPERPARAMETERS = {"initial_lr", "max_lr", "weight_decay", "decouple_lr", "beta
 
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module | None = None) -> Optimizer:
-    """`heads` holds parameters that are trained beside the model's."""
+    """Return the configured optimizer, with a parameter group for each learning rate and weight decay.
+
+    Args:
+        config: The `optimizer` section.
+        model: The model to train.
+        heads: A module with further parameters to train, if the task has any.
+    """
     arguments = {key: value for key, value in config.arguments().items() if key not in EVERY_OPTIMIZERS_KEYS}
     optimizer = registry.build("optimizer", config.name, arguments, model)
     if not isinstance(optimizer, Optimizer):
@@ -39,6 +45,7 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module 
 
 
 def update(optimizer: Optimizer, share_of_rate: float, cancel: Tensor) -> None:
+    """Take one step at `share_of_rate` times each group's peak learning rate, unless `cancel` is true."""
     for group in optimizer.param_groups:
         group["lr"] = group["initial_lr"] * share_of_rate
     if "cancel" in inspect.signature(optimizer.step).parameters:
@@ -48,14 +55,14 @@ def update(optimizer: Optimizer, share_of_rate: float, cancel: Tensor) -> None:
 
 
 def named_state(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[str, Any]:
-    """Its state dict with names for numbers, as Composer stores it."""
+    """Return the optimizer's state dict keyed by parameter name instead of number, as Composer stores it."""
     stored, by_number = optimizer.state_dict(), [names[parameter] for parameter in _parameters(optimizer)]
     groups = [group | {"params": [by_number[number] for number in group["params"]]} for group in stored["param_groups"]]
     return stored | {"state": {by_number[key]: state for key, state in stored["state"].items()}, "param_groups": groups}
 
 
 def load_named_state(optimizer: Optimizer, names: Mapping[Tensor, str], stored: dict[str, Any]) -> bool:
-    """False, with nothing loaded, if the groups differ. Tensors are copied, since they may be mapped from a file."""
+    """Load a copy of what `named_state` returned. If its groups differ from ours, load nothing and return False."""
     if len(stored["param_groups"]) != len(optimizer.param_groups):
         return False
     groups, state = [], {}
@@ -74,7 +81,7 @@ def load_named_state(optimizer: Optimizer, names: Mapping[Tensor, str], stored: 
 
 
 def hyperparameters(optimizer: Optimizer, config: OptimizerConfig) -> list[dict[str, Any]]:
-    """What the config decides in each group, as against the group's state."""
+    """Return each group's settings that come from the config, without its state or its current learning rate."""
     keys = _HYPERPARAMETERS | config.arguments().keys() - {"lr"}
     return [
         {key: tuple(value) if isinstance(value, list) else value for key, value in group.items() if key in keys}

@@ -21,19 +21,20 @@ SHAPES: dict[str, Shape] = {
 
 
 def ramp(shape: str, start: float, finish: float, done: float, length: float) -> float:
+    """Return the value after `done` of `length`, on a curve of this shape from `start` to `finish`."""
     if length <= 0:
         return start
     return finish + (start - finish) * SHAPES[shape](min(max(done / length, 0), 1))
 
 
 class Schedule:
-    """Gives the share of the peak learning rate that a step uses, from the clock before that step."""
+    """Called with the clock before a step, it returns that step's learning rate as a share of the peak."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self.timeline: Timeline | None = None
 
-    def _lay_out(self, timeline: Timeline) -> None:
+    def _resolve_durations(self, timeline: Timeline) -> None:
         config, self.timeline = self.config, timeline
         self.end = timeline.resolve(config.t_max) if config.name == "one_minus_sqrt" else timeline.end
         self.warmup = timeline.resolve(config.t_warmup)
@@ -44,12 +45,14 @@ class Schedule:
 
     def __call__(self, clock: Clock) -> float:
         drops = ((clock.timeline.resolve(drop.at), drop.factor) for drop in self.config.drops)
-        return self._shape(clock) * math.prod(factor for at, factor in drops if clock.elapsed(at.unit) >= at.value)
+        return self._before_drops(clock) * math.prod(
+            factor for at, factor in drops if clock.elapsed(at.unit) >= at.value
+        )
 
-    def _shape(self, clock: Clock) -> float:
+    def _before_drops(self, clock: Clock) -> float:
         config = self.config
         if clock.timeline != self.timeline:
-            self._lay_out(clock.timeline)
+            self._resolve_durations(clock.timeline)
         warmed = clock.elapsed(self.warmup.unit)
         if warmed >= self.warmup.value or config.name == "one_minus_sqrt":
             return self._after_warmup(clock.elapsed(self.end.unit))
@@ -73,7 +76,7 @@ class Schedule:
         return self._decay("sqrt", now, self._length("t_decay"))
 
     def _cosine_inverse_sqrt(self, now: float) -> float:
-        """A quarter of a cosine, then the inverse square root that meets it smoothly, then a cooldown."""
+        """Follow a quarter of a cosine, then the inverse square root that meets it smoothly, then a cooldown."""
         warmup, cosine, cooldown = map(self._length, ("t_warmup", "t_cosine", "t_cooldown"))
         final = self.config.alpha_f
         cooldown_start = self.end.value - cooldown
@@ -94,7 +97,7 @@ class Schedule:
         return ramp(self.config.cooldown_schedule, level, final, now - cooldown_start, cooldown)
 
     def _decay(self, shape: str, now: float, length: float) -> float:
-        """1 until the last `length` of the run, and `alpha_f` at its end."""
+        """Return 1 until the last `length` of the run, and then fall to `alpha_f` at its end."""
         return ramp(shape, 1, self.config.alpha_f, now - (self.end.value - length), length)
 
     def _length(self, key: str) -> float:

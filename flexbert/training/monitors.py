@@ -1,4 +1,4 @@
-"""The callbacks that come with flexbert. Their figures have the names that Composer's and upstream's gave them."""
+"""The callbacks that come with flexbert. Their metrics have the same names as in Composer and upstream."""
 
 import gc
 import time
@@ -21,20 +21,20 @@ HOUR = 3600
 
 
 class Monitor(Callback):
-    """A callback that sees inside the step."""
+    """A callback that adds metrics to each step's record."""
 
     def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
-        """On the device, after the update and while the gradients exist. The host reads it with the step."""
+        """Return metrics as tensors on the device. It runs after the update, while the gradients exist."""
         return {}
 
     def figures(self, step: Step, state: TrainState) -> dict[str, float]:
-        """On the host, when the step is reported."""
+        """Return metrics as numbers. It runs when the step is logged."""
         return {}
 
 
 @register("callback", "speed_monitor")
 class SpeedMonitor(Monitor):
-    """Throughput over a window of steps, and the hours spent."""
+    """Logs throughput over a window of steps, and the hours spent."""
 
     def __init__(self, window_size: int, gpu_flops_available: float | None) -> None:
         self.window: deque[tuple[float, ...]] = deque(maxlen=window_size + 1)  # a job's first step is slow
@@ -67,7 +67,7 @@ class SpeedMonitor(Monitor):
 
 @register("callback", "lr_monitor")
 class RateMonitor(Monitor):
-    """Each group's learning rate."""
+    """Logs each parameter group's learning rate."""
 
     def figures(self, step: Step, state: TrainState) -> dict[str, float]:
         name, groups = type(state.optimizer).__name__, state.optimizer.param_groups
@@ -76,7 +76,7 @@ class RateMonitor(Monitor):
 
 @register("callback", "memory_monitor")
 class MemoryMonitor(Monitor):
-    """What torch's allocator holds on the GPU, in GB."""
+    """Logs what torch's allocator holds on the GPU, in GB."""
 
     def figures(self, step: Step, state: TrainState) -> dict[str, float]:
         if state.device.type != "cuda":
@@ -92,7 +92,7 @@ class MemoryMonitor(Monitor):
 
 @register("callback", "runtime_estimator")
 class RuntimeEstimator(Monitor):
-    """The hours left, at this job's pace since its first step."""
+    """Logs the hours left, at this job's pace since its first step."""
 
     _first: tuple[float, float] | None = None
 
@@ -106,7 +106,7 @@ class RuntimeEstimator(Monitor):
 @register("callback", "log_grad_norm")
 @dataclass
 class GradientNorms(Monitor):
-    """The L1 and L2 norms of the whole gradient, after clipping."""
+    """Logs the L1 and L2 norms of the whole gradient, after clipping."""
 
     log_optimizer_metrics: bool
     batch_log_interval: int
@@ -121,7 +121,7 @@ class GradientNorms(Monitor):
 
 @register("callback", "optimizer_monitor")
 class OptimizerMonitor(GradientNorms):
-    """Each parameter's gradient norm. With `decoupled_adamw`, also the norms of its weights, moment and update."""
+    """Logs each parameter's gradient norm; with `decoupled_adamw`, also those of its weights, moment and update."""
 
     @torch.no_grad()
     def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
@@ -142,7 +142,7 @@ class OptimizerMonitor(GradientNorms):
 @register("callback", "scheduled_gc")
 @dataclass
 class ScheduledGarbageCollector(Callback):
-    """Collects at the same steps on all ranks, so that none waits for another."""
+    """Collects garbage at the same steps on all ranks, so that none waits for another."""
 
     batch_interval: int
 
@@ -159,7 +159,7 @@ class ScheduledGarbageCollector(Callback):
 
 @register("callback", "dataloader_speed")
 class LoaderMonitor(Monitor):
-    """How long the step waited for its batch."""
+    """Logs how long the step waited for its batch."""
 
     def figures(self, step: Step, state: TrainState) -> dict[str, float]:
         waited = round(step.waited * 1e9)
@@ -169,7 +169,7 @@ class LoaderMonitor(Monitor):
 @register("callback", "packing_efficiency")
 @dataclass
 class PackingEfficiency(Monitor):
-    """The share of computed tokens that are real."""
+    """Logs the share of computed tokens that are real."""
 
     log_interval: int
 

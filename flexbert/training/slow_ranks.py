@@ -21,17 +21,19 @@ _LEAST_DELAY = 0.05  # of a step's time
 
 
 class SlowRanks:
-    """All ranks wait for the slowest, so whole steps tell nothing. It compares what each does before the first wait."""
+    """Warns of a rank that is slower than the others. Create it on all ranks.
+
+    All ranks wait for the slowest, so their steps take equally long. It compares the time before the first wait.
+    """
 
     def __init__(self) -> None:
-        """A collective."""
         self.hosts = gather(socket.gethostname())
-        self.own = {"own_seconds": 0.0, "own_tokens": 0.0}  # for the next tally
+        self.own = {"own_seconds": 0.0, "own_tokens": 0.0}  # sent to the other ranks with the next step's metrics
         self._steps: list[np.ndarray] = []
         self._named: set[int] = set()
 
     def observe(self, step: Step) -> None:
-        """A step's tally holds the ranks' times for an earlier one, which they have read."""
+        """Record every rank's time for an earlier step, which came with this one, and measure our own for this."""
         found = step.tally.by_rank()
         self.add(found["own_seconds"], found["own_tokens"], step.seconds)
         seconds = step.forward_done.seconds_since(step.started)
@@ -39,22 +41,24 @@ class SlowRanks:
 
     @contextmanager
     def counting(self, holds_the_others_up: bool) -> Iterator[None]:
-        """For a rank's work between two steps, such as its callbacks."""
+        """Add the block's time to this rank's, if the others wait for it. It is for work between two steps."""
         started = time.perf_counter()
         yield
         self.own["own_seconds"] += (time.perf_counter() - started) * holds_the_others_up
 
     def add(self, own_seconds: list[float], tokens: list[float], step_seconds: float) -> None:
-        """For each rank, the time to the end of its last forward pass, and the tokens that it had."""
+        """Record one step: each rank's time to the end of its last forward pass, and its tokens."""
         if rank() > 0 or len(self.hosts) == 1 or not all(tokens):
             return
         self._steps.append(np.array([own_seconds, tokens, [step_seconds] * len(tokens)]))
         if len(self._steps) == ROUNDS * STEPS_IN_A_ROUND:
-            self._judge(*np.reshape(self._steps, (ROUNDS, STEPS_IN_A_ROUND, 3, -1)).sum(axis=1).swapaxes(0, 1))
+            self._report_slow_ranks(
+                *np.reshape(self._steps, (ROUNDS, STEPS_IN_A_ROUND, 3, -1)).sum(axis=1).swapaxes(0, 1)
+            )
             del self._steps[:STEPS_IN_A_ROUND]
 
-    def _judge(self, seconds: np.ndarray, tokens: np.ndarray, whole: np.ndarray) -> None:
-        """Each is [rounds, ranks]. More tokens excuse a longer time, and fewer do not make it worse."""
+    def _report_slow_ranks(self, seconds: np.ndarray, tokens: np.ndarray, whole: np.ndarray) -> None:
+        """Name the ranks that are slow both in total and for each token. Each argument is [rounds, ranks]."""
         speed = np.maximum(_usual(seconds) / seconds, _usual(seconds / tokens) / (seconds / tokens))
         lags = (speed < SLOW_BELOW) & (seconds - _usual(seconds) > _LEAST_DELAY * whole)
         slow = [
@@ -74,5 +78,5 @@ class SlowRanks:
 
 
 def _usual(times: np.ndarray) -> np.ndarray:
-    """The lower quartile over the ranks, which is still a sound one's if a whole node of two is slow."""
+    """Return the lower quartile over the ranks: still a healthy rank's time if one node of two is slow."""
     return np.quantile(times, 0.25, axis=1, method="lower", keepdims=True)
