@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import flexbert
 from flexbert.experiments.workload import RandomDocuments
+from flexbert.training import parallel
 from tests import simulated_gpu
 from tests.support.project import ROOT, command
 
@@ -57,9 +58,7 @@ def measure(config, overrides, ranks=1):
     arguments = [str(config), *SETTINGS, *overrides]
     plan = json.loads(command("plan", *arguments, "--devices", ranks, "--json"))
     if ranks > 1:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        _fake_the_other_ranks(ranks)
     sizes = []
 
     class Sizes(flexbert.Callback):
@@ -85,6 +84,19 @@ def measure_on(gpu, folder, config, overrides, ranks=1):
     done = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True, text=True)
     assert not done.returncode, done.stderr
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stderr}
+
+
+def _fake_the_other_ranks(ranks):
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    class WithoutReduction(parallel.DistributedDataParallel):  # the fake all-reduce returns nothing, which DDP refuses
+        def __init__(self, *args, **options):
+            super().__init__(*args, **options)
+            self.register_comm_hook(None, noop_hook)
+
+    parallel.DistributedDataParallel = WithoutReduction
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
 
 if __name__ == "__main__":
