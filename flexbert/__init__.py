@@ -7,9 +7,8 @@ if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
     from flexbert.convert.load import load_model
     from flexbert.main import train
-    from flexbert.model.causal_lm import FlexBertForCausalLM
     from flexbert.model.classifier import FlexBertForSequenceClassification
-    from flexbert.model.masked_lm import FlexBertForMaskedLM
+    from flexbert.model.masked_lm import FlexBertForCausalLM, FlexBertForMaskedLM
     from flexbert.objectives.objective import Objective
     from flexbert.registry import register
     from flexbert.training.run import Callback
@@ -30,7 +29,7 @@ __all__ = [
 _MODULES = {
     "Callback": "training.run",
     "FlexBertConfig": "config.model",
-    "FlexBertForCausalLM": "model.causal_lm",
+    "FlexBertForCausalLM": "model.masked_lm",
     "FlexBertForMaskedLM": "model.masked_lm",
     "FlexBertForSequenceClassification": "model.classifier",
     "Objective": "objectives.objective",

@@ -21,23 +21,27 @@ _RENAMES = {
     "bert.pooler.dense": "head.dense",
     "lm_head.": "head.",
 }
+_BUFFERS = (".inv_freq", ".position_ids")  # which some files hold, and transformers computes anew
 
 
 def is_mosaic_bert(weights: dict[str, Any]) -> bool:
+    """Return whether the weights have the names of upstream's MosaicBERT."""
     return any("attention.self.Wqkv" in name for name in weights)
 
 
 def is_ettins_decoder(weights: dict[str, Any]) -> bool:
+    """Return whether the weights have the names of the decoder in Ettin's fork."""
     return any("bert.embeddings.tok_embeddings" in name for name in weights) and any("lm_head." in n for n in weights)
 
 
 def is_from_transformers(weights: dict[str, Any]) -> bool:
+    """Return whether the weights have the names of transformers' ModernBERT."""
     return any(re.fullmatch(r"(model\.)*embeddings\.tok_embeddings\.weight", name) for name in weights)
 
 
 def from_transformers(theirs: dict[str, Any], is_tied: bool = True) -> dict[str, Any]:
-    """A ModernBERT's weights, or its decoder's."""
-    weights = {_our_name(name): tensor for name, tensor in theirs.items()}
+    """Return the weights of a ModernBERT or its decoder under our names. If `is_tied`, one table serves as both."""
+    weights = {_our_name(name): tensor for name, tensor in theirs.items() if not name.endswith(_BUFFERS)}
     for fused in [name.replace(".q_proj.", ".Wqkv.") for name in weights if ".q_proj." in name]:
         weights[fused] = torch.cat([weights.pop(name) for name in qkv_names(fused) if name in weights])
     tied = ("bert.embeddings.tok_embeddings.weight", "decoder.weight")
@@ -48,6 +52,7 @@ def from_transformers(theirs: dict[str, Any], is_tied: bool = True) -> dict[str,
 
 
 def qkv_names(fused: str) -> list[str]:
+    """Return the decoder's names for the three parts of a fused `Wqkv` weight."""
     return [fused.replace(".Wqkv.", f".{part}_proj.") for part in "qkv"]
 
 
@@ -57,7 +62,7 @@ def _our_name(name: str) -> str:
 
 
 def with_our_names(value: Any) -> Any:
-    """Renames parameters wherever they are named: in weights, an optimizer's state and groups, or an average."""
+    """Return `value` with MosaicBERT's and Ettin's parameter names replaced, at any depth of dicts and lists."""
     if isinstance(value, dict):
         return {with_our_names(key): with_our_names(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -22,7 +22,7 @@ def export(
     tokenizer: Annotated[str | None, Option(help="The tokenizer, if not the one in the checkpoint.")] = None,
 ) -> None:
     """Write a folder for transformers, and check its logits. It is a standard ModernBERT wherever it can be."""
-    from flexbert.convert.export import export_for_flexbert, export_for_transformers
+    from flexbert.convert.load import export_model, save_model
     from flexbert.convert.read import read_model
     from flexbert.data.tokenizer import load_tokenizer, tokenizer_from
 
@@ -31,9 +31,9 @@ def export(
     if named:
         stored.check_tokenizer(named, "Name the one that it was trained with, or leave out --tokenizer.")
     if format == ExportFormat.flexbert:
-        error = export_for_flexbert(stored, named, out)
+        error = save_model(stored, named, out)
     elif named or stored.tokenizer_files:
-        error = export_for_transformers(stored, named or tokenizer_from(stored.tokenizer_files), out)
+        error = export_model(stored, named or tokenizer_from(stored.tokenizer_files), out)
     else:
         raise UserError(f"{stored.origin} holds no tokenizer. Name one with --tokenizer.")
     print(f"Wrote {out}. Loaded by {format.value}, its logits are within {error:.1e} of the checkpoint's.")
@@ -44,16 +44,19 @@ def average(
     out: Annotated[Path, Option(help="A new folder, which `export` and `load_model` open.")],
     last: Annotated[int | None, Option(min=2, help="Of a run's folder, the newest so many; all by default.")] = None,
 ) -> None:
-    """Merge checkpoints by the mean of their weights."""
-    from flexbert.checkpoint.format import list_checkpoints
+    """Merge checkpoints by the mean of their weights. A run's untrained step 0 is left out."""
+    from flexbert.checkpoint.format import list_checkpoints, step_of
     from flexbert.convert.average import average_models
-    from flexbert.convert.export import export_for_flexbert
-    from flexbert.convert.read import read_model
+    from flexbert.convert.load import save_model
 
     if len(checkpoints) == 1:
         checkpoints = [str(path) for _, path in list_checkpoints(Path(checkpoints[0]))]
+    # A pattern such as run/*.pt names some checkpoints twice, through links. Step 0 is saved only to roll back to.
+    files = {Path(name).resolve() for name in checkpoints if not Path(name).is_symlink()}
+    checkpoints = [name for name in checkpoints if not (Path(name).is_symlink() and Path(name).resolve() in files)]
+    checkpoints = [name for name in checkpoints if step_of(Path(name).name) != 0]
     if len(checkpoints) < (last or 2):
-        raise UserError(f"Found {len(checkpoints)} checkpoints to average, and need {last or 2}.")
+        raise UserError(f"Found {len(checkpoints)} checkpoints after step 0 to average, and need {last or 2}.")
     checkpoints = checkpoints[-last:] if last else checkpoints
-    export_for_flexbert(average_models([read_model(name) for name in checkpoints]), None, out)
+    save_model(average_models(checkpoints), None, out)
     print(f"Wrote the mean of {', '.join(checkpoints)} to {out}.")

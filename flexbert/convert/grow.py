@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.stored import StoredModel
+from flexbert.convert.weights import same_values
 from flexbert.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,21 @@ _TOKEN_TABLES = ("tok_embeddings", "decoder.")
 def grow(
     small: Mapping[str, Tensor], large: Mapping[str, Tensor], config: FlexBertConfig, mode: str
 ) -> dict[str, Tensor]:
-    """`large`'s weights, filled from `small`'s. Each new layer takes the one at the same share of the depth."""
+    """Return a larger model's weights, filled from a smaller one's.
+
+    Each new layer is filled from the old layer at the same share of the depth.
+
+    Args:
+        small: The trained weights.
+        large: The new model's initial weights.
+        config: The new model's config.
+        mode: `center_weights`, `tile_weights_from_edge` or `tile_weights_from_middle`.
+    """
+    tables = [small.get(name) for name in ("bert.embeddings.tok_embeddings.weight", "decoder.weight")]
+    if config.tie_word_embeddings and all(table is not None for table in tables) and not same_values(*tables):
+        raise UserError(
+            "Cannot grow a model with two token tables into one with one. Set tie_word_embeddings to false."
+        )
     depth = 1 + max(int(layer[0]) for name in small if (layer := _LAYER.search(name)))
     if depth > config.num_hidden_layers:
         raise UserError(f"Cannot grow {depth} layers into {config.num_hidden_layers}. The new model must be larger.")
@@ -52,7 +67,13 @@ def grow(
 
 
 def take_layers(teacher: StoredModel, student: Any, layers: bool | list[int]) -> dict[str, Tensor]:
-    """The student's weights: those layers of the teacher's, or evenly spaced ones, and all that is outside them."""
+    """Return a student's first weights: some of the teacher's layers, with its embeddings and its head.
+
+    Args:
+        teacher: The trained model.
+        student: The new model, as wide as the teacher.
+        layers: The teacher's layer for each of the student's, or True for `spaced_layers`.
+    """
     depth, wanted = teacher.architecture.num_hidden_layers, student.config.num_hidden_layers
     if not isinstance(layers, list):
         layers = spaced_layers(teacher.architecture, student.config)
@@ -77,7 +98,7 @@ def take_layers(teacher: StoredModel, student: Any, layers: bool | list[int]) ->
 
 
 def spaced_layers(teacher: FlexBertConfig, student: FlexBertConfig) -> list[int]:
-    """From the first to the last, about evenly: local layers for the local ones, and global for the global."""
+    """Return evenly spaced layers of the teacher, with a local one for each local layer of the student."""
     stride, chosen = (teacher.num_hidden_layers - 1) / max(1, student.num_hidden_layers - 1), list[int]()
     for place, spec in enumerate(student.layers):
         costs = [
@@ -89,7 +110,7 @@ def spaced_layers(teacher: FlexBertConfig, student: FlexBertConfig) -> list[int]
 
 
 def _parts(name: str, tensor: Tensor, width: int, config: FlexBertConfig) -> list[Tensor]:
-    """A fused projection's parts, which are tiled each by itself."""
+    """Split a fused projection into its parts, which are tiled separately."""
     if ".Wqkv" in name:
         qkv, gated = tensor[: 3 * width], tensor[3 * width :]
         return [*qkv.chunk(3), *(gated.chunk(2) if len(gated) else [])]

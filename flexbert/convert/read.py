@@ -2,59 +2,49 @@
 
 import json
 from collections.abc import Collection
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from torch import Tensor
 
 from flexbert.checkpoint.fetch import local_copy
-from flexbert.checkpoint.format import (
-    BEST_NAME,
-    Checkpoint,
-    DamagedCheckpoint,
-    list_checkpoints,
-    load_plain_values,
-    open_checkpoint,
-)
+from flexbert.checkpoint.format import BEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints, open_checkpoint
 from flexbert.checkpoint.names import is_mosaic_bert, with_our_names
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
 from flexbert.config.section import NO_SUGGESTION, parse, suggest
-from flexbert.convert import huggingface, remote_code
-from flexbert.convert.baseline import is_baseline
-from flexbert.convert.stored import FORMAT_VERSION, StoredModel, load_saved_weights
-from flexbert.data.tokenizer import TOKENIZER_FILES, load_tokenizer, portable_files
+from flexbert.convert import folder, huggingface
+from flexbert.convert.stored import FORMAT_VERSION, StoredModel
+from flexbert.data.tokenizer import TOKENIZER_FILES
 from flexbert.errors import UserError, check_format
-from flexbert.system.hub import from_the_hub
 from flexbert.system.remote import is_url
 
-_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json", "*.model")
 _MOSAIC_KEYS = ("hidden_dropout_prob", "classifier_dropout", "type_vocab_size", "token_type_embeddings")
-_TRANSFORMERS_KEYS = (  # which it stores in any config, and upstream's `alibi_starting_size`
-    "_attn_implementation_autoset", "_commit_hash", "_name_or_path", "alibi_starting_size", "architectures", "auto_map",
-    "directionality", "dtype", "finetuning_task", "id2label", "label2id", "model_type", "output_attentions",
-    "output_hidden_states", "output_past", "pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers",
-    "pooler_size_per_head", "pooler_type", "return_dict", "tokenizer_class", "torch_dtype", "transformers_version",
-)  # fmt: skip
-_MODERNBERT_KEYS = (
-    "deterministic_flash_attn", "global_rope_theta", "local_rope_theta", "norm_bias", "norm_eps", "reference_compile",
-    "repad_logits_with_grad", "sparse_pred_ignore_index",
-)  # fmt: skip
 
 
 def read_model(path_or_hub_name: str | Path) -> StoredModel:
+    """Read a model's weights, config and tokenizer.
+
+    Args:
+        path_or_hub_name: A checkpoint or its URL, a run's folder, a model's folder, or a model's name on the hub.
+            Of a run, the best checkpoint is read if there is one, and otherwise the newest.
+    """
     origin, path = str(path_or_hub_name), Path(path_or_hub_name).expanduser()
     if is_url(origin):
         path, _ = local_copy(origin)
     elif not path.exists() and path.suffix != ".pt":
-        path = _download(origin)
+        path = folder.download(origin)
     if (path / BEST_NAME).is_file():
         path /= BEST_NAME
-    if (path / "config.json").is_file():
-        return _from_folder(path, origin)
+    if (path / "config.json").is_file() and "model_config" in folder.read_json(path / "config.json"):
+        return _from_our_folder(path, origin)
+    if folder.is_model_folder(path):
+        return folder.read_folder(path, origin)
+    if path.suffix in (".safetensors", ".json") and path.is_file():
+        raise UserError(f"{origin} is only one file of a model. Name its folder, which has config.json too.")
     saved = list_checkpoints(path) if path.is_dir() else []
+    if path.is_dir() and not saved:
+        raise UserError(f"{origin} has no checkpoint and no config.json. {_advice_for(path)}")
     try:
         return from_checkpoint(open_checkpoint(saved[-1][1] if saved else path, verify=True))
     except DamagedCheckpoint as error:
@@ -101,10 +91,10 @@ def _from_upstream(checkpoint: Checkpoint, ignored_options: Collection[str]) -> 
 
 
 def _refuse_unknown_options(config: dict[str, Any], origin: str) -> None:
-    """A fork may have acted on one, and the model would then compute something else here."""
-    known = {*FlexBertConfig.model_fields, *FlexBertConfig.no_effect, *_MOSAIC_KEYS, *_TRANSFORMERS_KEYS}
+    """Raise an error for an option that we do not know: the fork that wrote it may have computed something else."""
+    known = {*FlexBertConfig.model_fields, *FlexBertConfig.no_effect, *_MOSAIC_KEYS, *huggingface.GENERAL_KEYS}
     if "ModernBert" in str(config.get("architectures")):  # upstream began from its config.json, and read none of it
-        known |= {*huggingface.OPTIONS, *_MODERNBERT_KEYS}
+        known |= {*huggingface.OPTIONS, *huggingface.OTHER_OPTIONS}
     if unknown := sorted(config.keys() - known):
         raise UserError(
             f"{origin} was trained with the option {unknown[0]}: {config[unknown[0]]}, which flexbert does not know. "
@@ -128,56 +118,23 @@ def _described(
     return stored
 
 
-def _from_folder(path: Path, origin: str) -> StoredModel:
-    try:
-        config = json.loads((path / "config.json").read_bytes())
-        weights = _weights_in(path)
-        files = {name: (path / name).read_text("utf-8") for name in TOKENIZER_FILES if (path / name).exists()}
-    except (json.JSONDecodeError, UnicodeDecodeError, SafetensorError) as error:
-        raise UserError(f"The model in {origin} is damaged ({error}). Copy or download it again.") from None
-    if not weights:
-        raise UserError(f"{origin} has neither model.safetensors nor pytorch_model.bin. Name a whole model.")
-    if "model_config" in config:
-        check_format(origin, config.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-        return _described(origin, config, with_our_names(weights) if is_mosaic_bert(weights) else weights, files)
-    stored = StoredModel(origin, weights, tokenizer_files=files, task_inputs=config.get(huggingface.TASK_INPUTS, {}))
-    stored.task, stored.labels = huggingface.task_of(config)
-    if not is_baseline(config):
-        family = remote_code if config.get("model_type") == remote_code.MODEL_TYPE else huggingface
-        stored.config = family.config_from(config, origin)
-        stored.weights = huggingface.weights_from(weights, stored.config)
-        return stored
-    stored.hf_config = config
-    if files or any(any(path.glob(name)) for name in _VOCABULARIES):  # an older one's files need its config.json
-        stored.tokenizer_files = portable_files(load_tokenizer(str(path)))
+def _from_our_folder(path: Path, origin: str) -> StoredModel:
+    description = folder.read_json(path / "config.json")
+    check_format(origin, description.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    weights = folder.read_weights(path, origin)
+    if is_mosaic_bert(weights):
+        weights = with_our_names(weights)
+    files = {name: (path / name).read_text("utf-8", "replace") for name in TOKENIZER_FILES if (path / name).exists()}
+    stored = _described(origin, description, weights, files)
+    _, stored.module_files = folder.split_sentence_model(path)
     return stored
 
 
-def _weights_in(folder: Path) -> dict[str, Tensor]:
-    """Those that transformers would load. Other files, such as a model.fp16.safetensors, are not the model's."""
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        load = partial(load_plain_values, verify=True) if whole.endswith(".bin") else load_saved_weights
-        if (folder / whole).exists():
-            return load(folder / whole)
-        if (index := folder / f"{whole}.index.json").exists():
-            shards = sorted(folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values()))
-            if missing := [shard for shard in shards if not shard.exists()]:
-                raise UserError(f"{missing[0]} is missing, and {index.name} lists it. Copy or download it again.")
-            return {name: tensor for shard in shards for name, tensor in load(shard).items()}
-    return {}
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            files = ["config.json", *TOKENIZER_FILES, *_VOCABULARIES, weights, "*.index.json"]
-            folder = Path(from_the_hub(weights, name, partial(snapshot_download, allow_patterns=files)))
-            if any(folder.glob(weights)):
-                break
-        return folder
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{name} is neither a path here nor a model that the hub serves ({str(error).splitlines()[0]})"
-        ) from None
+def _advice_for(path: Path) -> str:
+    """Return what to name in place of a folder that holds no model itself."""
+    patterns = ("*/config.json", "*/adapter_config.json", "*/*-rank0.pt", "*/*/config.json")
+    inside = sorted({str(file.parent) for pattern in patterns for file in path.glob(pattern)})
+    inside += sorted(map(str, path.glob("*.pt")))
+    if inside:
+        return f"Name one of the models in it: {', '.join(inside[:5])}."
+    return "Name a run's save_folder, a .pt file, or a folder that save_pretrained wrote."

@@ -18,7 +18,7 @@ FILE_NAME = "flexbert-tokenizer.json"  # beside a dataset's shards
 
 _PLACEHOLDER = re.compile(r"[\[<].*(unused|reserved|placeholder).*[\]>]", re.IGNORECASE)  # which users rename
 _LANDMARKS = 32
-_PROBE = (
+PROBE_TEXT = (
     "The  Quick fox's 12345.67 caf\u00e9s, cafe\u0301 \ufb01ne \uff21!"
     "\n\tdef f(x_y): \u4e2d\u6587 \u0939\u093f\u0902\u0926\u0940 \U0001f600 "
 )
@@ -26,7 +26,7 @@ _PROBE = (
 
 @dataclass
 class Identity:
-    """What it takes to tell whether another tokenizer reads this one's ids rightly. It may have more tokens."""
+    """A small fingerprint of a tokenizer. Another one matches if it has the same ids, even with more tokens."""
 
     size: int
     added: dict[str, str]  # by id: special tokens, added ones and placeholders, which are compared one by one
@@ -37,6 +37,7 @@ class Identity:
 
     @classmethod
     def of(cls, backend: Any) -> "Identity":
+        """Return the fingerprint of a Rust tokenizer."""
         tokens = _tokens_by_id(backend)
         added = backend.get_added_tokens_decoder().keys() | {at for at in tokens if _PLACEHOLDER.fullmatch(tokens[at])}
         ordinary = sorted(tokens.keys() - added)
@@ -51,6 +52,7 @@ class Identity:
 
     @classmethod
     def from_json(cls, text: str | bytes, origin: object) -> "Identity":
+        """Read what `to_json` wrote. Errors name `origin`."""
         try:
             stored = json.loads(text)
             check_format(str(origin), stored["format_version"], FORMAT_VERSION)
@@ -62,7 +64,7 @@ class Identity:
         return json.dumps(asdict(self), indent=1)
 
     def difference(self, backend: Any) -> str | None:
-        """In words, if some id means another token in `backend`."""
+        """Describe an id that means another token in `backend`, or return None if there is none."""
         here = _tokens_by_id(backend)
         for number, token in (self.landmarks | self.added).items():
             found = here.get(int(number), token)
@@ -74,22 +76,30 @@ class Identity:
         return None if same else "some ids mean other tokens"
 
     def check(self, backend: Any, what: object, fix: str) -> None:
-        """`what` holds ids of this tokenizer, and is about to meet `backend`."""
-        if difference := self.difference(backend):
+        """Raise an error unless a Rust tokenizer matches this one.
+
+        Args:
+            backend: The tokenizer that is about to be used.
+            what: The data or model that was made with this one, for the message.
+            fix: What the error advises.
+        """
+        difference = self.difference(backend)
+        if difference:
             raise UserError(f"{what} was made with another tokenizer: {difference}. {fix}")
         known = {*map(int, self.added), *range(self.size)}
-        if more := backend.get_vocab_size() - len(known):
+        more = backend.get_vocab_size() - len(known)
+        if more:
             count = f"{abs(more):,} {'more' if more > 0 else 'fewer'}"
             log.info(f"The tokenizer has {count} tokens than that of {what}. Those that they share have the same ids.")
         ids = _probe_ids(backend)
         if known.issuperset(ids) and digest_of(ids) != self.splitting:  # a new token would explain the difference
-            log.warning(
+            raise UserError(
                 f"The tokenizer of {what} has the same ids, but normalizes or splits text in another way. {fix}"
             )
 
 
 def backend_of(files: dict[str, str], origin: object) -> Any:
-    """The Rust tokenizer in a model's stored files."""
+    """Return the Rust tokenizer in a model's stored files. Errors name `origin`."""
     try:
         return tokenizers.Tokenizer.from_str(files["tokenizer.json"])
     except Exception as error:  # the library raises nothing narrower
@@ -97,7 +107,7 @@ def backend_of(files: dict[str, str], origin: object) -> Any:
 
 
 def check_same_tokenizer(files: dict[str, str], backend: Any, what: object, fix: str) -> None:
-    """`files` are the tokenizer that a checkpoint or a model holds."""
+    """Run `Identity.check` for the tokenizer that a checkpoint or a model holds in `files`."""
     if "tokenizer.json" not in files:
         log.warning(f"{what} holds no tokenizer, so nothing shows whether it was trained with this one.")
     elif files["tokenizer.json"] != backend.to_str():
@@ -105,11 +115,11 @@ def check_same_tokenizer(files: dict[str, str], backend: Any, what: object, fix:
 
 
 def encode_alike(one: Any, other: Any) -> bool:
-    """Whether two tokenizers give the same ids, to a text that holds every one of their tokens."""
+    """Return whether two Rust tokenizers give the same ids, to a text that holds every one of their tokens."""
     if Identity.of(one) != Identity.of(other):
         return False
     size = one.get_vocab_size()
-    texts = [_PROBE, *one.decode_batch([list(range(at, min(size, at + 64))) for at in range(0, size, 64)])]
+    texts = [PROBE_TEXT, *one.decode_batch([list(range(at, min(size, at + 64))) for at in range(0, size, 64)])]
     ours, theirs = ([each.ids for each in backend.encode_batch(texts)] for backend in (one, other))
     return ours == theirs
 
@@ -119,4 +129,4 @@ def _tokens_by_id(backend: Any) -> dict[int, str]:
 
 
 def _probe_ids(backend: Any) -> list[int]:
-    return backend.encode(_PROBE, add_special_tokens=False).ids
+    return backend.encode(PROBE_TEXT, add_special_tokens=False).ids

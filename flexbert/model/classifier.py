@@ -68,6 +68,12 @@ class ClassifierHead(nn.Module):
 class FlexBertForSequenceClassification(SavableModel):
     """The encoder with a head that labels or scores each document."""
 
+    stored_name = "sequence_classification"
+    transformers_suffix = "ForSequenceClassification"
+    is_fine_tuned = True
+    has_labels = True
+    truncates = True
+
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
         self.config = config
@@ -104,6 +110,10 @@ class FlexBertForSequenceClassification(SavableModel):
         loss = None if labels is None else label_loss(logits, labels, self.config)
         return Output(logits, loss, hidden_states=shaped(states, rows))
 
+    @classmethod
+    def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        return model(**inputs).logits
+
     def _outputs(self) -> int:
         return self.config.num_labels
 
@@ -122,6 +132,14 @@ class FlexBertForSequenceClassification(SavableModel):
 class FlexBertForTokenClassification(FlexBertForSequenceClassification):
     """The encoder with a head that labels each token."""
 
+    stored_name = "token_classification"
+    transformers_suffix = "ForTokenClassification"
+    truncates = False
+
+    @classmethod
+    def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        return model(**inputs).logits[inputs["attention_mask"].bool()]
+
     def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
         return rows.pad(self._classify(encode()))
 
@@ -131,6 +149,15 @@ class FlexBertForTokenClassification(FlexBertForSequenceClassification):
 
 class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
     """Each choice is a document with one score."""
+
+    stored_name = "multiple_choice"
+    transformers_suffix = "ForMultipleChoice"
+    has_labels = False
+
+    @classmethod
+    def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        """The rows are the choices of one question."""
+        return model(**{name: tensor[None] for name, tensor in inputs.items()}).logits
 
     def _outputs(self) -> int:
         return 1
@@ -146,6 +173,17 @@ class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
 
 class FlexBertForQuestionAnswering(FlexBertForSequenceClassification):
     """It scores each token as an answer's start and as its end: [rows, 2, length]. `labels` are those two places."""
+
+    stored_name = "question_answering"
+    transformers_suffix = "ForQuestionAnswering"
+    has_labels = False
+    truncates = False
+    exported_inputs = ("max_answer_tokens", "unanswerable")
+
+    @classmethod
+    def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        output = model(**inputs)
+        return torch.stack([output.start_logits, output.end_logits], -1)[inputs["attention_mask"].bool()]
 
     def _outputs(self) -> int:
         return 2

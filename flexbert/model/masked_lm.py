@@ -1,5 +1,9 @@
-"""FlexBERT with a masked-language-model head."""
+"""FlexBERT as a language model, masked or causal, and without a head."""
 
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig
@@ -28,6 +32,14 @@ class PredictionHead(nn.Module):
 
 class FlexBertForMaskedLM(SavableModel):
     """The encoder with a head that predicts tokens."""
+
+    stored_name = "masked_lm"
+    transformers_suffix = "ForMaskedLM"
+
+    @classmethod
+    def for_config(cls, config: FlexBertConfig) -> type[SavableModel]:
+        """The masked and the causal model have the same weights, so `causal_mask` decides between them."""
+        return FlexBertForCausalLM if config.causal_mask else FlexBertForMaskedLM
 
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
@@ -90,3 +102,59 @@ class FlexBertForMaskedLM(SavableModel):
         )
         loss, z_loss, accuracy = (total / max(1, len(labels)) for total in totals[:3])
         return Output(loss=loss, z_loss=z_loss, accuracy=accuracy, target_losses=totals.target_losses)
+
+
+class FlexBertForCausalLM(FlexBertForMaskedLM):
+    """It has the masked model's parameters, so either goes on from the other. No token sees a later one."""
+
+    stored_name = "causal_lm"
+    transformers_suffix = "ForCausalLM"
+
+    def __init__(self, config: FlexBertConfig) -> None:
+        super().__init__(config if config.causal_mask else config.model_copy(update={"causal_mask": True}))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **options: Any,
+    ) -> Output:
+        """As in transformers, padded `labels` line up with `input_ids`, and are shifted here."""
+        if labels is not None and options.get("packing") is None:
+            ignored = self.config.loss_kwargs.ignore_index
+            labels = labels if attention_mask is None else torch.where(attention_mask.bool(), labels, ignored)
+            labels = F.pad(labels[:, 1:], (0, 1), value=ignored)
+        return super().forward(input_ids, attention_mask, labels, token_type_ids, **options)
+
+
+class FlexBertEncoder(SavableModel):
+    """The encoder without a head, as transformers' `AutoModel` and sentence-transformers save it."""
+
+    stored_name = "encoder"
+    transformers_suffix = ""
+
+    def __init__(self, config: FlexBertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.bert = FlexBertModel(config)
+        initialize(self, config)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        output_hidden_states: bool = False,
+    ) -> Output:
+        """Return `.last_hidden_state` for [rows, length] inputs. It is zero at padding."""
+        rows = Unpadder(input_ids, attention_mask)
+        states: list[Tensor] | None = [] if output_hidden_states else None
+        last = self.bert(input_ids[rows.real], rows.packing, rows.flatten(token_type_ids), hidden_states=states)
+        return Output(hidden_states=shaped(states or [last], rows))
+
+    @classmethod
+    def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        return model(**inputs).last_hidden_state[inputs["attention_mask"].bool()]

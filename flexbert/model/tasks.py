@@ -1,36 +1,38 @@
 """The model for each task."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.kernels.packing import Packing
 from flexbert.model.baseline import baseline_logits
-from flexbert.model.causal_lm import FlexBertForCausalLM
 from flexbert.model.classifier import (
     FlexBertForMultipleChoice,
     FlexBertForQuestionAnswering,
     FlexBertForSequenceClassification,
     FlexBertForTokenClassification,
 )
-from flexbert.model.masked_lm import FlexBertForMaskedLM
+from flexbert.model.masked_lm import FlexBertEncoder, FlexBertForCausalLM, FlexBertForMaskedLM
 from flexbert.model.savable import SavableModel
 
-MODELS: dict[str, Callable[[FlexBertConfig], nn.Module]] = {
-    "masked_lm": FlexBertForMaskedLM,
-    "causal_lm": FlexBertForCausalLM,
-    "sequence_classification": FlexBertForSequenceClassification,
-    "token_classification": FlexBertForTokenClassification,
-    "multiple_choice": FlexBertForMultipleChoice,
-    "question_answering": FlexBertForQuestionAnswering,
+MODELS: dict[str, Any] = {
+    head.stored_name: head
+    for head in (
+        FlexBertEncoder,
+        FlexBertForMaskedLM,
+        FlexBertForCausalLM,
+        FlexBertForSequenceClassification,
+        FlexBertForTokenClassification,
+        FlexBertForMultipleChoice,
+        FlexBertForQuestionAnswering,
+    )
 }
-LANGUAGE_MODELS = ("masked_lm", "causal_lm")
+LANGUAGE_MODELS = tuple(name for name, head in MODELS.items() if not head.is_fine_tuned)
 
 
 def language_task(config: FlexBertConfig) -> str:
-    return "causal_lm" if config.causal_mask else "masked_lm"
+    return FlexBertForMaskedLM.for_config(config).stored_name
 
 
 def model_task(kind: str | None) -> str:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import transformers
 
 import flexbert
 from flexbert import FlexBertForMaskedLM
-from flexbert.convert import huggingface
+from flexbert.convert import average, huggingface
 from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
@@ -79,6 +80,33 @@ def test_averaging(project):
     mean = {name: (tensor + second.state_dict()[name]) / 2 for name, tensor in first.state_dict().items()}
     torch.testing.assert_close(flexbert.load_model("mean").state_dict(), mean)
     assert "one shape" in command("average", "a", "c", "--out", "other", code=2)
+    save(project, "d", num_attention_heads=2)
+    assert "num_attention_heads goes from 3 to 2" in command("average", "a", "d", "--out", "other", code=2)
+
+
+def test_averaging_a_run_leaves_out_step_zero_and_counts_a_linked_checkpoint_once(project):
+    flexbert.train("config.yaml", "max_duration=2ba", "save_interval=1ba")
+    shutil.copy("run/ep0-ba1-rank0.pt", "run/ep0-ba0-rank0.pt")
+    steps = [read_model(f"run/ep0-ba{step}-rank0.pt").weights for step in range(3)]
+    mean = {name: (steps[1][name] + steps[2][name]) / 2 for name in steps[0]}
+    for out, names in {"of-run": ["run"], "of-files": sorted(map(str, project.folder.glob("run/*.pt")))}.items():
+        command("average", *names, "--out", out)
+        torch.testing.assert_close(read_model(out).weights, mean, atol=1e-7, rtol=0)
+
+
+def test_averaging_holds_only_a_few_models_at_once(project, monkeypatch):
+    save(project)
+    opened, most_alive = [], []
+
+    def read_and_count(name):
+        stored = read_model(name)
+        opened.append(weakref.ref(stored.weights["decoder.weight"]))
+        most_alive.append(sum(each() is not None for each in opened))
+        return stored
+
+    monkeypatch.setattr(average, "read_model", read_and_count)
+    average.average_models(["saved"] * 10)
+    assert len(opened) == 10 and max(most_alive) <= 3
 
 
 def test_a_changed_vocabulary_keeps_each_tokens_embedding(project):

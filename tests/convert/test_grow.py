@@ -23,7 +23,7 @@ def test_tiling_is_upstreams_and_takes_the_final_norm_too(shared, case, mode):
 
 
 def weights_of(**options):
-    config = small_config(embedding_layer="absolute_pos", **options)
+    config = small_config(**{"embedding_layer": "absolute_pos", "tie_word_embeddings": False} | options)
     return {name: torch.randn_like(tensor) for name, tensor in FlexBertForMaskedLM(config).state_dict().items()}, config
 
 
@@ -41,7 +41,12 @@ def test_from_two_layers_to_four_with_position_embeddings(mode, offset):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"hidden_size": 24}, "would shrink"), ({"vocab_size": 200}, "one vocab_size"), ({"mlp_in_bias": True}, "lacks")],
+    [
+        ({"tie_word_embeddings": True}, "two token tables"),
+        ({"hidden_size": 24}, "would shrink"),
+        ({"vocab_size": 200}, "one vocab_size"),
+        ({"mlp_in_bias": True}, "lacks"),
+    ],
 )
 def test_what_cannot_grow(options, message):
     with pytest.raises(UserError, match=message):

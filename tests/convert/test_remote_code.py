@@ -68,7 +68,7 @@ def random_inputs(task):
     return batch | {"labels": labels.where(labels < 0, labels % 2)}, real
 
 
-@pytest.mark.parametrize("task", huggingface.CLASSES)
+@pytest.mark.parametrize("task", [name for name in MODELS if name != "encoder"])
 @settings(max_examples=15)
 @given(st.randoms(use_true_random=False).map(lambda random: random.getrandbits(30)))
 @torch.no_grad()
@@ -85,7 +85,7 @@ def test_any_architecture_gives_our_logits_and_loss(task, seed):
     ours = MODELS[task](config := small_config(**options)).eval()
     for parameter in ours.parameters():
         parameter.add_(0.1 * torch.randn_like(parameter))
-    stored = remote_code.config_for(config, task, [], None)
+    stored = remote_code.config_for(config, MODELS[task], [], None)
     theirs = getattr(modeling_flexbert, stored["architectures"][0])(modeling_flexbert.FlexBertConfig(**stored)).eval()
     theirs.load_state_dict(
         huggingface.weights_for(ours.state_dict(), config.model_copy(update={"tie_word_embeddings": False}))

@@ -1,5 +1,6 @@
 """Wherever two tokenizers meet, a mismatch is an error or is mapped."""
 
+import contextlib
 import json
 import shutil
 
@@ -93,23 +94,23 @@ def test_one_id_that_was_added_for_two_tokens_is_a_mismatch(project):
         train("data_local=prepared", OTHER, "model.model_config.vocab_size=104")
 
 
-def test_the_same_ids_under_another_normalizer_are_pointed_out(project, caplog):
+def test_the_same_ids_under_another_normalizer_are_an_error(project):
     prepare(project)
     edited(project.folder, lambda content: content.update(pre_tokenizer={"type": "Whitespace"}))
-    train("data_local=prepared", OTHER)
-    assert "splits text in another way" in caplog.text
+    with pytest.raises(UserError, match="splits text in another way"):
+        train("data_local=prepared", OTHER)
     assert "other tokenizer" in prepare(project, tokenizer="other", code=2)
 
 
-@pytest.mark.parametrize(("token", "splitter", "warns"), [("<b>", "Whitespace", True), ("Quick", None, False)])
-def test_an_added_token_neither_hides_another_normalizer_nor_passes_for_one(project, caplog, token, splitter, warns):
+@pytest.mark.parametrize(("token", "splitter", "differs"), [("<b>", "Whitespace", True), ("Quick", None, False)])
+def test_an_added_token_neither_hides_another_normalizer_nor_passes_for_one(project, token, splitter, differs):
     backend = tokenizers.Tokenizer.from_file("tokenizer/tokenizer.json")
     identity = Identity.of(backend)
     backend.add_tokens([token])
     if splitter:
         backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()
-    identity.check(backend, "the data", "")
-    assert ("splits text in another way" in caplog.text) == warns
+    with pytest.raises(UserError, match="splits text in another way") if differs else contextlib.nullcontext():
+        identity.check(backend, "the data", "")
 
 
 def test_a_checkpoint_refuses_another_tokenizer_wherever_its_weights_are_taken_as_they_are(project, caplog):
