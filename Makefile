@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --compile-bytecode
 WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer xopen
 CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py tests/runs/test_leaving.py
 
-.PHONY: setup demo test test-gpu test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
+.PHONY: setup demo test test-gpu test-simulated-gpu test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
 
 setup: .venv/installed
 
@@ -46,9 +46,12 @@ test: setup .venv-streaming/installed .venv/flash-attn/downloaded
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: setup
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no CUDA card')"
-	$(BIN)/pytest tests/kernels tests/model
-	$(BIN)/pytest tests/runs/test_gpu.py -m gpu
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no GPU')"
+	$(BIN)/pytest tests/kernels tests/model -m "not gpu"
+	$(BIN)/pytest -m gpu
+
+test-simulated-gpu: setup
+	$(BIN)/python -m tests.simulated_gpu --count 2 $(BIN)/pytest -m gpu --numprocesses 2 --dist worksteal
 
 test-torch2.7: .venv-streaming/installed .venv/flash-attn/downloaded
 	.venv-streaming/bin/pytest --numprocesses 2 --dist worksteal tests/kernels $(CORE_TESTS)

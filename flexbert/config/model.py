@@ -92,11 +92,11 @@ class FlexBertConfig(Section):
     num_hidden_layers: PositiveInt = 12
     """The number of blocks."""
     num_attention_heads: PositiveInt = 12
-    """Must divide `hidden_size`."""
+    """The number of attention heads, which must divide `hidden_size`."""
     intermediate_size: PositiveInt = 3072
     """The MLP's inner width. A GLU projects to twice this."""
     pad_token_id: NonNegativeInt | None = 0
-    """Its embedding gets no gradient from lookups. Training takes it from the tokenizer."""
+    """The padding token, whose embedding gets no gradient from lookups. Training takes it from the tokenizer."""
     allow_embedding_resizing: bool = False
     """Grow `vocab_size` to fit a larger tokenizer."""
 
@@ -182,7 +182,7 @@ class FlexBertConfig(Section):
     decoder_bias: bool = True
     """A bias on the decoder."""
     loss_function: Literal["cross_entropy", "fa_cross_entropy"] = "cross_entropy"
-    """The two are the same loss here."""
+    """The masked-LM loss. Both values give the same cross-entropy."""
     loss_kwargs: LossOptions = Field(default_factory=LossOptions)
 
     num_labels: PositiveInt = 2
@@ -192,7 +192,7 @@ class FlexBertConfig(Section):
     target_mean: float = 0.0
     """For regression, added to the classifier's output. Fine-tuning sets it to the mean of the training labels."""
     target_std: PositiveFloat = 1.0
-    """The same for their standard deviation, which multiplies that output, and is the unit of the loss."""
+    """For regression, multiplies the classifier's output. Fine-tuning sets it to the labels' standard deviation."""
     pooling_type: Literal["cls", "mean", "max", "last"] = "cls"
     """How the classifier sums up a document. `last`, its last token, is for a decoder."""
     head_class_act: HeadActivation = "silu"
@@ -207,7 +207,7 @@ class FlexBertConfig(Section):
     init_method: Literal["default", "normal", "mitchell", "kaiming_normal", "fan_in", "full_megatron"] = "default"
     """How new weights are drawn."""
     init_std: PositiveFloat = 0.02
-    """Their standard deviation, where the method takes one."""
+    """The standard deviation of new weights, where `init_method` takes one."""
     init_cutoff_factor: PositiveFloat | None = 2.0
     """Where `normal` and `full_megatron` truncate, in standard deviations."""
     init_small_embedding: bool = False
@@ -220,11 +220,11 @@ class FlexBertConfig(Section):
     attention_backend: Literal["auto", "flash4", "flash3", "flash2", "triton", "torch", "sdpa"] = "auto"
     """Forces one implementation of attention. With `auto`, local and global layers each get their fastest."""
     kernels: Literal["auto", "triton", "reference"] = "auto"
-    """`auto` uses the Triton kernels on CUDA and plain PyTorch elsewhere."""
+    """`auto` uses our Triton kernels on CUDA, `triton` requires them, and `reference` uses plain PyTorch."""
     use_fa2: bool = True
     """`false` leaves flash-attn and torch's FlashAttention out of `attention_backend: auto`."""
     deterministic: bool = True
-    """Use only kernels that give the same bits in every run. `false` lets those with atomics win the race."""
+    """Use only kernels that give the same bits in every run. `false` lets autotuning also choose those with atomics."""
     deterministic_fa2: bool = False
     """`true` overrides `deterministic: false`."""
     cuda_graphs: bool = False
@@ -243,12 +243,12 @@ class FlexBertConfig(Section):
         return self.deterministic or self.deterministic_fa2
 
     def for_any_machine(self) -> "FlexBertConfig":
-        """How a model ran where it was trained says nothing about where it is loaded."""
+        """Return a copy without the options that tie the model to the machine that trained it."""
         plain = {"compile_model": False, "cuda_graphs": False, "attention_backend": "auto", "kernels": "auto"}
         return self.model_copy(update=plain)
 
     def changes_to(self, other: "FlexBertConfig") -> list[str]:
-        """In words: the options by which the same weights would compute something else."""
+        """Describe each option that differs in `other`, and would make the same weights compute something else."""
         keys = ["num_attention_heads", "hidden_act", "head_pred_act", "bert_layer", "attention_layer", "normalization"]
         keys += [key for key in type(self).model_fields if re.search("rotary|sliding|global_attn|causal", key)]
         values = {key: (getattr(self, key), getattr(other, key)) for key in keys}
@@ -291,9 +291,11 @@ class FlexBertConfig(Section):
                 "when a token attends to later ones. Set it to null."
             )
         if self.cuda_graphs and self.attention_backend not in ("auto", "triton"):
-            raise ValueError(f"cuda_graphs cannot hold attention_backend: {self.attention_backend}. Set it to auto.")
+            raise ValueError(
+                f"cuda_graphs cannot be combined with attention_backend: {self.attention_backend}. Set it to auto."
+            )
         if self.init_small_embedding and self.init_method == "full_megatron":
-            raise ValueError("init_small_embedding does not go with init_method: full_megatron. Drop one.")
+            raise ValueError("init_small_embedding cannot be combined with init_method: full_megatron. Drop one.")
         if self.loss_kwargs.return_z_loss and not self.loss_kwargs.lse_square_scale:
             raise ValueError("loss_kwargs.return_z_loss needs a loss_kwargs.lse_square_scale above 0.")
         for index, layer in enumerate(self.layers):

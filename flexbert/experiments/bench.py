@@ -29,11 +29,11 @@ from flexbert.convert.huggingface import config_from, weights_from
 from flexbert.errors import UserError
 from flexbert.experiments.workload import MASK_RATE, SHAPES, RandomDocuments
 from flexbert.kernels import cpu
-from flexbert.kernels.candidates import REFERENCES
+from flexbert.kernels.autotune import autotune_kernels
+from flexbert.kernels.operations import OPERATIONS
 from flexbert.kernels.packing import Packing
-from flexbert.kernels.race import race_kernels
 from flexbert.kernels.select import Kernels
-from flexbert.kernels.trials import make_trial, seconds, wait_for
+from flexbert.kernels.trials import seconds, wait_for
 from flexbert.main import train
 from flexbert.model.flops import training_flops
 from flexbert.model.masked_lm import FlexBertForMaskedLM
@@ -100,7 +100,7 @@ def run_bench(
     special_ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
     hf_config = ModernBertConfig(**SHAPES[shape], **special_ids, vocab_size=vocab_size, sparse_prediction=True)
     config = config_from(hf_config.to_dict(), shape)
-    tuned = race_kernels(config, device, dtype, documents.lengths, again=True, wide=wide)
+    tuned = autotune_kernels(config, device, dtype, documents.lengths, again=True, wide=wide)
     bench = Bench(hf_config, config, tuned.kernels, documents, device, dtype)
 
     with phase("Measuring matmuls"):
@@ -168,10 +168,10 @@ class Bench:
         kernels, timings = self.kernels, {}
         with phase("Measuring each kernel, forward and backward"):
             for operation, name in kernels.names.items():
-                trial = make_trial(
-                    operation, self.config, self.documents.lengths, self.device, self.dtype, kernels.rope
+                trial = OPERATIONS[operation].trial(
+                    self.config, self.documents.lengths, self.device, self.dtype, kernels.rope
                 )
-                chosen, reference = getattr(kernels, operation), REFERENCES[operation]
+                chosen, reference = getattr(kernels, operation), OPERATIONS[operation].reference
                 times = {each: seconds(partial(trial.run, each), self.device, budget) for each in {chosen, reference}}
                 timings[operation] = {"name": name, "seconds": times[chosen], "reference_seconds": times[reference]}
         return timings

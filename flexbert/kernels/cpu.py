@@ -1,4 +1,4 @@
-"""What makes training fast on a CPU: the quicker of torch's two matrix libraries, and memory that is reused."""
+"""What makes training fast on a CPU: the quicker of torch's two matmul libraries, and memory that is reused."""
 
 import ctypes
 import os
@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SMALLEST_PRODUCT = 1 << 24  # multiply-adds; below this, setting up oneDNN for a new shape costs more than it saves
+_SMALLEST_MATMUL = 1 << 24  # multiply-adds; below this, setting up oneDNN for a new shape costs more than it saves
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @cache
 def prefers_onednn() -> bool:
-    """torch multiplies with MKL, which on AMD processors can be less than half as fast as oneDNN."""
+    """Return whether this is an AMD processor, where torch's default, MKL, can be half as fast as oneDNN."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as processors:
         amd = "AuthenticAMD" in processors.read(256)
         return amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -25,20 +25,20 @@ def prefers_onednn() -> bool:
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """For the product `left @ right.T`."""
+    """Return whether oneDNN should compute `left @ right.T`."""
     return (
         not torch.compiler.is_compiling()
         and left.device.type == "cpu"
         and left.dtype == right.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and left.ndim == 2
-        and left.numel() * len(right) >= _SMALLEST_PRODUCT
+        and left.numel() * len(right) >= _SMALLEST_MATMUL
         and prefers_onednn()
     )
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right.T + bias`, outside autograd."""
+    """Return `left @ right.T + bias`, outside autograd."""
     if suits_onednn(left, right):
         dense = right if right.T.is_contiguous() else right.contiguous()
         return torch.ops.mkldnn._linear_pointwise(left, dense, bias, "none", [], "")
@@ -46,21 +46,21 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
-    """`output_grad.T @ inputs`."""
+    """Return `output_grad.T @ inputs`."""
     if suits_onednn(output_grad.T, inputs.T) and output_grad.shape[1] > inputs.shape[1]:
         return product(inputs.T, output_grad.T).T  # oneDNN copies the left side to transpose it
     return product(output_grad.T, inputs.T)
 
 
 def row_argmax(x: Tensor) -> Tensor:
-    """[rows, 1], outside autograd. NumPy's is vectorized, and takes half the time of torch's."""
+    """Return each row's argmax, as [rows, 1]. On a CPU, NumPy's takes half the time of torch's."""
     if x.device.type == "cpu" and not torch.compiler.is_compiling():
         return torch.from_numpy(x.detach().numpy().argmax(1, keepdims=True))
     return x.argmax(1, keepdim=True)
 
 
 class OneDNNLinear(torch.autograd.Function):
-    """A linear layer whose three products go to oneDNN where that is quicker."""
+    """A linear layer whose three matmuls go to oneDNN where that is quicker."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -78,7 +78,7 @@ class OneDNNLinear(torch.autograd.Function):
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the kernel, and then faults every page in again at the next step."""
+    """Stop glibc from returning each large tensor to the OS, which then faults every page in again at the next step."""
     # oneDNN would keep a kernel for each of the last 1,024 shapes. Each step brings new ones, which fragment that heap.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # torch's own cache of them

@@ -31,7 +31,7 @@ class Totals(NamedTuple):
 def cross_entropy_chunk(
     logits: Tensor, labels: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool
 ) -> Tensor:
-    """[3, rows]: each row's loss, z-loss and whether it is right. With `grad`, `logits` becomes the loss's gradient."""
+    """Return each row's loss, z-loss and correctness, as [3, rows]. With `grad`, `logits` becomes its gradient."""
     x = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if scale != 1:
         x.mul_(scale)
@@ -55,7 +55,7 @@ def cross_entropy_chunk(
 
 def linear_cross_entropy(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     labels: Tensor,
     *,
@@ -64,10 +64,33 @@ def linear_cross_entropy(
     z_weight: float = 0.0,
     kernel: CrossEntropyChunk = cross_entropy_chunk,
 ) -> Totals:
-    """The loss of `hidden @ weight.T + bias`, with the products in `hidden`'s type."""
+    """Return the loss of the logits `hidden @ weight.T + bias`, with the matmuls in `hidden`'s type.
+
+    With no weight, `hidden` holds the logits themselves, as `layers.matmul_operands` returns them for a hooked decoder.
+    """
     options = (scale, smoothing, z_weight, torch.is_grad_enabled())
     with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        if weight is None:
+            return Totals(*_CrossEntropy.apply(hidden, labels, kernel, options))
         return Totals(*_LinearCrossEntropy.apply(hidden, weight, bias, labels, kernel, options))
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, kernel: CrossEntropyChunk, options: Any
+    ) -> tuple[Tensor, ...]:
+        grad = logits.clone(memory_format=torch.contiguous_format)
+        results = kernel(grad, labels, *options)
+        loss, z_loss, correct = (row.sum() for row in results)
+        target_losses = results[0] - results[1]
+        ctx.save_for_backward(grad)
+        ctx.mark_non_differentiable(z_loss, correct, target_losses)
+        return loss, z_loss, correct, target_losses
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * loss_grad.reshape(1), None, None, None
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

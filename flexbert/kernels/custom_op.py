@@ -10,9 +10,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def custom_op(name: str, outputs: Callable[..., Any]) -> Callable[[Function], Function]:
-    """A custom op under the compiler, and otherwise a plain call, since the dispatcher takes longer than a launch.
+    """Make a function a custom op under torch.compile. Eager calls skip the dispatcher, which is slower than a launch.
 
-    The function changes none of its arguments. `outputs` takes the same ones, and makes its results empty.
+    The function must change none of its arguments. `outputs` takes the same ones, and returns empty results.
     """
 
     def register(function: Function) -> Function:

@@ -37,7 +37,7 @@ class Packing:
         )
 
     def with_spans(self) -> "Packing":
-        """Worked out on the device, once for all layers."""
+        """Return this packing with its `spans`, which are computed on the device, once for all layers."""
         if self.spans is not None:
             return self
         bounds = self.cu_seqlens

@@ -1,15 +1,18 @@
-"""Attention by PyTorch's SDPA, one document at a time: the reference, and for CPUs, Apple GPUs and older cards.
+"""Attention by PyTorch's SDPA: the reference, and what CPUs, Apple GPUs and GPUs before Ampere run.
 
-Under a sliding window, a document is cut into tiles that each see themselves and their two
-neighbours, so time and memory are linear in its length.
+A CPU takes one document at a time, with no padding. A GPU takes a few padded batches, since launches are its cost.
+Under a sliding window, tiles of queries see only the keys near them, so time and memory are linear in the length.
 """
 
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from flexbert.kernels.attention import AttentionOptions
 from flexbert.kernels.custom_op import custom_op
@@ -18,13 +21,103 @@ from flexbert.kernels.packing import Packing
 # ModernBERT-base turns a change in the order of a sum into 1e-3 in its logits. So inference on a
 # CPU takes documents up to this length in one piece, as transformers does, and gets the same bits.
 _WHOLE_IN_INFERENCE = 1024
+_SMALLEST_TILE = 64
+_ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """Return a context in which SDPA does not use cuDNN, which spends up to a second on a plan for each new shape.
+
+    Under gradient checkpointing, the backward pass needs it too, since that runs the forward pass again.
+    """
+    enabled = {
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: True,
+    }
+    return sdpa_kernel([backend for backend, is_enabled in enabled.items() if is_enabled])
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
-    if q.device.type == "cpu" and not options.dropout:
-        whole = 0 if torch.is_grad_enabled() else _WHOLE_IN_INFERENCE
-        return _OnCPU.apply(q, k, v, packing.host_cu_seqlens, options.slopes, options.window, options.causal, whole)
-    return _with_autograd(q, k, v, packing, options)
+    """Return attention within each document. Q, K, V and the result are [tokens, heads, head size]."""
+    if q.device.type != "cpu":
+        return _batched(q, k, v, packing, options)
+    if options.dropout:
+        return _tile_by_tile(q, k, v, packing, options)
+    whole = 0 if torch.is_grad_enabled() else _WHOLE_IN_INFERENCE
+    return _OnCPU.apply(q, k, v, packing.host_cu_seqlens, options.slopes, options.window, options.causal, whole)
+
+
+@torch.compiler.disable
+def _batched(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+    with without_cudnn_attention():
+        if options.window is None or options.window + 1 >= packing.max_seqlen:
+            return _by_length(q, k, v, packing, options)
+        return _in_bands(q, k, v, packing, options, options.window)
+
+
+def _by_length(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+    """Attend over whole documents, with one call for each group whose lengths are within a factor of two."""
+    bounds = packing.host_cu_seqlens.numpy()
+    lengths = np.diff(bounds)
+    starts, lengths = bounds[:-1][lengths > 0], lengths[lengths > 0]
+    groups = np.log2(np.maximum(lengths.max() / np.maximum(lengths, _SMALLEST_TILE), 1)).astype(int)
+    padded_tokens = []  # for each group, [documents, padded length], with -1 for padding
+    for members in (groups == group for group in np.unique(groups)):
+        positions = np.arange(_round_up(lengths[members].max(), _ALIGNMENT))
+        padded_tokens.append(np.where(positions < lengths[members, None], starts[members, None] + positions, -1))
+    tokens = np.concatenate([each.ravel() for each in padded_tokens])
+    places = tokens.argsort()[-len(q) :]  # where each token lies among the padded ones
+    tokens, places = (torch.from_numpy(x).to(q.device, non_blocking=True) for x in (tokens, places))
+
+    sizes = [each.size for each in padded_tokens]
+    qs, ks, vs = (x.index_select(0, tokens.clamp(min=0)).split(sizes) for x in (q, k, v))
+    outputs = []
+    for group, is_token, *qkv in zip(padded_tokens, (tokens >= 0).split(sizes), qs, ks, vs, strict=True):
+        seen, ahead = is_token.view(len(group), 1, -1), None
+        if options.causal or options.slopes is not None:
+            columns = torch.arange(group.shape[1], device=q.device)
+            ahead = (columns - columns[:, None])[None]
+        outputs.append(_attend([x.unflatten(0, group.shape) for x in qkv], seen, ahead, options))
+    return torch.cat(outputs).index_select(0, places)
+
+
+def _in_bands(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions, window: int) -> Tensor:
+    """Attend within a window, in one call: each tile of the stream sees itself and a window's reach to each side."""
+    tokens, spans = len(q), packing.with_spans().spans
+    assert spans is not None
+    reach = _round_up(window, _ALIGNMENT)
+    tile = max(reach, _SMALLEST_TILE)
+    band, padding = tile + 2 * reach, -tokens % tile
+
+    rows = torch.arange(tokens + padding, device=q.device).clamp(max=tokens - 1)  # padding repeats the last token
+    first, end = spans.index_select(0, rows).view(-1, tile, 2).split(1, dim=2)
+    rows = rows.view(-1, tile, 1)
+    columns = rows[:, :1] + torch.arange(-reach, tile + reach, device=q.device)
+    ahead = columns - rows
+    seen = (columns >= first) & (columns < end) & (ahead.abs() <= window)
+
+    q = F.pad(q, (0, 0, 0, 0, 0, padding)).unflatten(0, (-1, tile))
+    k, v = (F.pad(x, (0, 0, 0, 0, reach, reach + padding)).unfold(0, band, tile).movedim(3, 1) for x in (k, v))
+    return _attend([q, k, v], seen, ahead, options)[:tokens]
+
+
+def _attend(qkv: list[Tensor], seen: Tensor, ahead: Tensor | None, options: AttentionOptions) -> Tensor:
+    """Run SDPA on [batch, length, heads, head size], and return [batch x length, heads, head size].
+
+    `seen` says which keys a query sees, and `ahead` how far after it they lie. Both are [batch, queries, keys].
+    """
+    q, k, v = (x.transpose(1, 2) for x in qkv)
+    if options.causal and ahead is not None:
+        seen = seen & (ahead <= 0)
+    mask = seen[:, None]
+    if options.slopes is not None and ahead is not None:
+        mask = torch.where(mask, (-options.slopes[:, None, None] * ahead[:, None].abs()).to(q.dtype), -torch.inf)
+    return F.scaled_dot_product_attention(q, k, v, mask, options.dropout).transpose(1, 2).flatten(0, 1)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 class _Tile(NamedTuple):
@@ -41,8 +134,7 @@ def _tiles(
     longest = max(1, int(cu_seqlens.diff().max()))
     if window is not None and window + 1 >= longest:
         window = None
-    # Small tiles waste the least arithmetic; on a GPU, large ones save launches.
-    size = longest if window is None else max(window, 64 if q.device.type == "cpu" else 512)
+    size = longest if window is None else max(window, _SMALLEST_TILE)
     reach = 0 if window is None else size
     span = min(longest, max(whole, size + 2 * reach))  # a document no longer than this is one tile
     biases = _biases(span, slopes, window, causal, q)
@@ -62,7 +154,7 @@ def _tiles(
 
 
 def _biases(span: int, slopes: Tensor | None, window: int | None, causal: bool, like: Tensor) -> Tensor | None:
-    """[1, heads or 1, span, span]: what is added to the score of each pair of positions."""
+    """Return what is added to the score of each pair of positions, as [1, heads or 1, span, span]."""
     if window is None and slopes is None:
         return None
     positions = torch.arange(span, device=like.device)
@@ -79,7 +171,7 @@ def _heads_first(x: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _with_autograd(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+def _tile_by_tile(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
     tiles = _tiles(q, packing.host_cu_seqlens, options.slopes, options.window, options.causal)
     # Split, not sliced: the gradient of each slice would be as large as the whole stream.
     sizes = [tile.queries.stop - tile.queries.start for tile in tiles]
@@ -89,7 +181,7 @@ def _with_autograd(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: A
             queries,
             torch.cat(ks[tile.neighbours], dim=2),
             torch.cat(vs[tile.neighbours], dim=2),
-            attn_mask=None if tile.bias is None else tile.bias.clone(),  # CUDA wants it aligned
+            attn_mask=tile.bias,
             dropout_p=options.dropout,
             is_causal=tile.is_causal,
         )[0].transpose(0, 1)
@@ -99,7 +191,7 @@ def _with_autograd(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: A
 
 
 class _OnCPU(torch.autograd.Function):
-    """Calls SDPA's own two kernels, which saves autograd's copies."""
+    """Tile-by-tile attention through SDPA's own two CPU kernels, which saves autograd's copies."""
 
     @staticmethod
     def forward(

@@ -1,39 +1,36 @@
-"""Choosing each operation's implementation for a device, and checking it there before it is trusted."""
+"""Choosing each operation's implementation for a device, and checking it there before it is used."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
-from flexbert.errors import FlexBertError, UserError
+from flexbert.errors import UserError
 from flexbert.kernels.attention import SelfAttention
-from flexbert.kernels.candidates import REFERENCES, Candidate, candidates, operations_of
 from flexbert.kernels.cross_entropy import CrossEntropyChunk
-from flexbert.kernels.rope import Rope
-from flexbert.kernels.trials import TOLERANCES, Trial, distance, dropout_error, make_trial, wait_for
+from flexbert.kernels.operations import OPERATIONS, Candidate, Operation, operations_of
+from flexbert.kernels.reference import Rope
+from flexbert.kernels.trials import TOLERANCES, Trial, attempt, distance
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Kernels:
     """The implementations that a model runs on one device, in one precision."""
 
-    dtype: torch.dtype  # of the matrix products
+    dtype: torch.dtype  # of the matmuls
     rope: Rope
     attention: SelfAttention
     local_attention: SelfAttention
     add_norm: Callable[..., tuple[Tensor, Tensor]]
     glu: Callable[..., Tensor]
     cross_entropy_chunk: CrossEntropyChunk
-    names: dict[str, str]  # of the operations that the model uses
+    names: dict[str, str]  # of the chosen candidates, for the operations that the model uses
     failures: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -41,114 +38,95 @@ class Kernels:
 
 
 def choose_kernels(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
-    """The first candidate of each operation that passes its check. Training holds a race instead."""
+    """Return each operation's first deterministic candidate that passes its check. Training autotunes instead."""
     selection = Selection(config, device, dtype)
     for operation in operations_of(config):
-        check = Check(selection, operation)
-        for name, candidate in candidates(operation, config, device, dtype).items():
+        for name, candidate in selection.candidates(operation).items():
             if not candidate.deterministic:
                 continue
-            if failure := check.failure(name, candidate):
-                selection.report(operation, name, failure)
-            else:
+            failure = selection.check(operation, name, candidate)
+            if not failure:
                 selection.take(operation, name, candidate)
                 break
+            selection.report(operation, name, failure)
     return selection.finish()
 
 
-@dataclass
+def is_fault(failure: str | None) -> bool:
+    """Return whether a failed check is worth a warning. A tile too large for this GPU's shared memory is not."""
+    return failure is not None and "OutOfResources" not in failure
+
+
 class Selection:
-    """A choice in the making. An operation for which nothing is taken keeps its reference."""
+    """The kernels chosen so far. An operation for which none is taken keeps its reference."""
 
-    config: FlexBertConfig
-    device: torch.device
-    dtype: torch.dtype
-    chosen: dict[str, Any] = field(default_factory=REFERENCES.copy)
-    names: dict[str, str] = field(default_factory=dict)
-    failures: list[str] = field(default_factory=list)
+    def __init__(self, config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> None:
+        self.config, self.device, self.dtype = config, device, dtype
+        self.chosen: dict[str, Any] = {name: operation.reference for name, operation in OPERATIONS.items()}
+        self.names: dict[str, str] = {}
+        self.failures: list[str] = []
+        self._short_trials: dict[str, tuple[Trial, list[Tensor]]] = {}
 
-    def take(self, operation: str, name: str, candidate: Candidate) -> None:
-        self.chosen[operation], self.names[operation] = candidate.run, name
+    def candidates(self, operation: Operation, wide: bool = False) -> dict[str, Candidate]:
+        return operation.candidates(self.config, self.device, self.dtype, wide)
 
-    def report(self, operation: str, name: str, failure: str) -> None:
-        self.failures.append(f"{operation} by {name} failed its check ({failure})")
-        log.warning(f"{self.failures[-1]}. Another implementation takes its place.")
+    def trial(self, operation: Operation, lengths: list[int]) -> Trial:
+        return operation.trial(self.config, lengths, self.device, self.dtype, self.chosen["rope"])
 
-    def trial(self, operation: str, lengths: list[int]) -> Trial:
-        return make_trial(operation, self.config, lengths, self.device, self.dtype, self.chosen["rope"])
+    def check(self, operation: Operation, name: str, candidate: Candidate) -> str | None:
+        """Compare a candidate with the reference in float64, on short documents. Return why it failed, if it did."""
+        if self.device.type == "meta":
+            return None
+
+        def compare() -> None:
+            trial, expected = self._short_trial(operation)
+            error = distance(trial.run(candidate.run), expected)
+            error = max(error, operation.further_error(candidate.run, self.config, self.device, self.dtype))
+            if error > TOLERANCES[self.dtype]:
+                raise ArithmeticError(f"it is {error:.2g} away from its reference")
+
+        return attempt(compare, f"{operation.name} by {name}", self.device)[1]
+
+    def take(self, operation: Operation, name: str, candidate: Candidate) -> None:
+        self.chosen[operation.name] = candidate.run
+        self.names[operation.name] = name
+
+    def report(self, operation: Operation, name: str, failure: str | None) -> None:
+        """Warn of a failed check, if it is a fault."""
+        if is_fault(failure):
+            self.failures.append(f"{operation.name} by {name} failed its check ({failure})")
+            log.warning(f"{self.failures[-1]}. Another implementation takes its place.")
 
     def finish(self) -> Kernels:
-        config, on_card = self.config, self.device.type == "cuda"
+        """Log and return the choice. Raise if the attention back end that the config forces was not taken."""
+        config, on_gpu = self.config, self.device.type == "cuda"
         names = {
-            operation: self.names.get(operation, "sdpa" if "attention" in operation else "reference")
+            operation.name: self.names.get(operation.name, "sdpa" if operation.is_attention else "reference")
             for operation in operations_of(config)
         }
         if "sdpa" in names.values():
-            if config.attention_backend not in ("auto", "sdpa") or (config.cuda_graphs and on_card):
+            if config.attention_backend not in ("auto", "sdpa") or (config.cuda_graphs and on_gpu):
+                cause = "; ".join(self.failures) or "it needs more shared memory than this GPU has"
                 raise UserError(
-                    f"The attention back end that the config asks for cannot run: {'; '.join(self.failures)}. "
+                    f"The attention back end that the config asks for cannot run: {cause}. "
                     "Set attention_backend: auto and cuda_graphs: false."
                 )
-            if on_card:
+            if on_gpu:
                 log.warning(
-                    "Attention runs by SDPA, a document at a time: many times slower, and not bit-reproducible. The "
-                    "other back ends need an Ampere or later card. With attention dropout they also need amp_bf16 or "
-                    "amp_fp16, and with ALiBi besides, flash-attn."
+                    "Attention runs by SDPA, on padded batches: slower, and not bit-reproducible. The other back "
+                    "ends need an Ampere or later GPU. With attention dropout they also need amp_bf16 or amp_fp16, "
+                    "and with ALiBi besides, flash-attn."
                 )
+        self._short_trials.clear()
         kernels = Kernels(self.dtype, **self.chosen, names=names, failures=self.failures)
         log.info(f"Kernels on {self.device} in {str(self.dtype).removeprefix('torch.')}: {kernels}")
         return kernels
 
-
-@dataclass
-class Check:
-    """Compares candidates with their reference in float64, on a few short documents."""
-
-    selection: Selection
-    operation: str
-
-    def failure(self, name: str, candidate: Candidate) -> str | None:
-        config, device, dtype = self.selection.config, self.selection.device, self.selection.dtype
-        if device.type == "meta":
-            return None
-
-        def compare() -> None:
-            trial, right = self._trial_and_answer
-            error = distance(trial.run(candidate.run), right)
-            if self.operation == "add_norm" and config.attn_out_dropout_prob:
-                error = max(error, dropout_error(candidate.run, config, device, dtype))
-            if error > TOLERANCES[dtype]:
-                raise ArithmeticError(f"it is {error:.2g} away from its reference")
-
-        return attempt(compare, f"{self.operation} by {name}", device)[1]
-
-    @cached_property
-    def _trial_and_answer(self) -> tuple[Trial, list[Tensor]]:
-        # For attention, a document longer than the window and than a tile. None is of a round length.
-        longest = max(self.selection.config.sliding_window, 64) + 67 if "attention" in self.operation else 11
-        trial = self.selection.trial(self.operation, [longest, 1, 5])
-        return trial, trial.run(REFERENCES[self.operation], torch.float64)
-
-
-def attempt(work: Callable[[], T], what: str, device: torch.device, retry: bool = True) -> tuple[T | None, str | None]:
-    """The result of a trial, or why it failed. It runs apart from whatever mode the caller is in."""
-    result, failure = None, None
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            result = work()
-    except OSError as error:  # the compile cache's fault, which must not cost this run a kernel
-        if retry:
-            return attempt(work, what, device, retry=False)
-        raise FlexBertError(
-            f"Cannot build {what}: {error}. Check the C compiler, and set TRITON_CACHE_DIR to a local folder."
-        ) from error
-    except Exception as error:  # a compiler or a driver can fail in any way
-        failure = f"{type(error).__name__}: {error}"
-    try:
-        wait_for(device)
-    except RuntimeError as error:  # after a bad access, CUDA refuses all further work
-        raise FlexBertError(
-            f"{what} left {device} unusable ({error}). Please report it. To train meanwhile, set "
-            "model.model_config.kernels: reference, and attention_backend: torch beside it."
-        ) from error
-    return result, failure
+    def _short_trial(self, operation: Operation) -> tuple[Trial, list[Tensor]]:
+        """Return the trial that `check` uses, and the reference's results on it. Only the latest is kept."""
+        if operation.name not in self._short_trials:
+            # For attention, a document longer than the window and than a tile. None is of a round length.
+            longest = max(self.config.sliding_window, 64) + 67 if operation.is_attention else 11
+            trial = self.trial(operation, [longest, 1, 5])
+            self._short_trials = {operation.name: (trial, trial.run(operation.reference, torch.float64))}
+        return self._short_trials[operation.name]

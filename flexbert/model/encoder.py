@@ -10,14 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.errors import UserError
-from flexbert.kernels.determinism import Embedding
-from flexbert.kernels.norm import stream_dtype
+from flexbert.kernels.layers import Embedding
 from flexbert.kernels.packing import Packing
-from flexbert.kernels.rope import rope_table
+from flexbert.kernels.reference import rope_table, stream_dtype
 from flexbert.kernels.select import Kernels, choose_kernels
 from flexbert.model import graphs
-from flexbert.model.blocks import BLOCKS, Block
-from flexbert.model.parts import Context, Norm
+from flexbert.model.parts import BLOCKS, Block, Context, Norm
 
 
 class Embeddings(nn.Module):
@@ -71,7 +69,7 @@ class FlexBertModel(nn.Module):
         rows: Tensor | None = None,
         hidden_states: list[Tensor] | None = None,
     ) -> Tensor:
-        """From [tokens] to [tokens, hidden size], or to its `rows` alone.
+        """Return the final states of `input_ids`, as [tokens, hidden size], or only those of `rows`.
 
         A list given as `hidden_states` gets the embeddings' output, and then each block's, for all tokens.
         As in transformers, the last block's is taken after the final norm.
@@ -105,14 +103,14 @@ class FlexBertModel(nn.Module):
         return hidden
 
     def rope_tables(self, length: int, device: torch.device) -> list[Tensor | None]:
-        """One for each layer. They are looked up anew, since a schedule may change the base."""
+        """Return each layer's RoPE table. They are looked up anew, since a schedule may change the base."""
         return [
             rope_table(each.rope_dim, each.rope_base, length, device) if each.rope_dim else None
             for each in self.config.layers
         ]
 
     def can_drop_rows(self, stream: Tensor) -> bool:
-        """A CPU draws its masks row after row, and a seed's run there stays the same from release to release."""
+        """Return whether the last block may skip unwanted rows. On a CPU, that would change a seed's dropout masks."""
         config = self.config
         draws = config.attn_out_dropout_prob or config.mlp_dropout_prob or config.hidden_act == "rrelu"
         return not (draws and self.training and stream.is_cpu)
@@ -123,7 +121,7 @@ class FlexBertModel(nn.Module):
 
     def _replay(self, stream: Tensor, packing: Packing, kernels: Kernels) -> Tensor:
         if self.is_compiled or self.gradient_checkpointing:
-            raise UserError("cuda_graphs goes with neither compiling nor gradient_checkpointing. Turn one off.")
+            raise UserError("cuda_graphs cannot be combined with compile_model or gradient_checkpointing.")
         if self._graphs is None:
             encoding = nn.ModuleList([self.encoder, self.final_norm])
             self._graphs = graphs.Graphs(encoding, self._encode, graphs.Recorder(stream.device))
@@ -134,14 +132,14 @@ class FlexBertModel(nn.Module):
         return cast(list[Block], list(self.encoder["layers"].children()))
 
     def set_causal(self, causal: bool) -> None:
-        """From an encoder to a decoder, or back."""
+        """Turn the causal mask on or off in every block."""
         if causal != self.config.causal_mask:
             self.config.causal_mask, self._graphs = causal, None
             for block in self.blocks:
                 block.attn.causal = causal
 
     def kernels(self) -> Kernels:
-        """The implementations for the present device and precision, chosen and checked on first use."""
+        """Return the implementations for the present device and precision, chosen and checked on first use."""
         weight = self.embeddings.tok_embeddings.weight
         kind = weight.device.type
         autocast = kind != "meta" and torch.is_autocast_enabled(kind)
@@ -151,11 +149,11 @@ class FlexBertModel(nn.Module):
         return self._kernels[key]
 
     def use_kernels(self, kernels: Kernels, device: torch.device) -> None:
-        """Takes a race's winners, for their precision on that device."""
+        """Use these autotuned kernels on `device`, whenever the precision is theirs."""
         self._kernels[torch.empty(0, device=device).device, kernels.dtype] = kernels
 
     def compile_blocks(self, **options: Any) -> None:
-        """Blocks of one kind share a graph, in which the numbers of tokens and documents are free."""
+        """Compile each block. Those of one kind share a graph, for any number of tokens and documents."""
         # Duck sizing would tie together any two sizes that happen to be equal in the first batch.
         torch.fx.experimental._config.use_duck_shape = False
         torch._dynamo.config.optimize_ddp = False  # gradients already overlap from block to block

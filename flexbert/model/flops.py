@@ -1,4 +1,4 @@
-"""The arithmetic of a training step, for MFU. Only matrix products count, and only over real tokens.
+"""The arithmetic of a training step, for MFU. Only matmuls count, and only over real tokens.
 
 As is usual, this is the model's count: it takes no credit away for the rows that the last block skips.
 """
@@ -18,7 +18,7 @@ _TERAFLOPS = {
 
 
 def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) -> dict[str, float]:
-    """By operation, forward and backward: 6 FLOPs for each multiply-add of the forward pass."""
+    """Return the FLOPs of both passes, by operation: 6 for each multiply-add of the forward pass."""
     width = config.hidden_size
     tokens = int(lengths.sum())
     layers = config.layers
@@ -34,13 +34,13 @@ def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) ->
 
 
 def document_costs(config: FlexBertConfig, lengths: np.ndarray) -> np.ndarray:
-    """What each document costs the blocks, in multiply-adds for each unit of their width."""
+    """Return what each document costs the blocks, in multiply-adds for each unit of their width."""
     layers = config.layers
     mlp_matrices = sum(3 if "glu" in layer.mlp else 2 for layer in layers)
-    a_token = len(layers) * 4 * config.hidden_size + mlp_matrices * config.intermediate_size
+    per_token = len(layers) * 4 * config.hidden_size + mlp_matrices * config.intermediate_size
     windows = Counter(layer.window for layer in layers)
     pairs = sum(count * _attended_pairs(config, lengths, window) for window, count in windows.items())
-    return a_token * lengths.astype(np.int64) + 2 * pairs
+    return per_token * lengths.astype(np.int64) + 2 * pairs
 
 
 def _attended_pairs(config: FlexBertConfig, lengths: np.ndarray, window: int | None) -> np.ndarray:
@@ -51,7 +51,7 @@ def _attended_pairs(config: FlexBertConfig, lengths: np.ndarray, window: int | N
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """The card's nominal dense rate, if it is known."""
+    """Return the GPU's nominal dense FLOP/s, or None if it is not known."""
     name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
-    half, full = next((rates for card, rates in _TERAFLOPS.items() if card in name), (0, 0))
+    half, full = next((rates for gpu, rates in _TERAFLOPS.items() if gpu in name), (0, 0))
     return 1e12 * (full if dtype == torch.float32 else half) or None

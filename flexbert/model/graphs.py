@@ -16,19 +16,19 @@ from flexbert.errors import UserError
 from flexbert.kernels.packing import Packing
 
 DEVICES = ["cuda"]
-FEWEST_TOKENS, MOST_TOKENS = 256, 8192  # above that, the card is the slower of the two
+FEWEST_TOKENS, MOST_TOKENS = 256, 8192  # above that, the GPU is slower than the host
 
 Run = Callable[[Tensor, Packing], Tensor]
 
 
 def bucket_size(tokens: int) -> int:
-    """256, 384, 512, 768, 1,024 and so on: at most a third is padding."""
+    """Round up to 256, 384, 512, 768, 1,024 and so on, so that at most a third is padding."""
     power = max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
     return power * 3 // 4 if power > FEWEST_TOKENS and tokens <= power * 3 // 4 else power
 
 
 class Recorder:
-    """Records work on a card. Its graphs share their memory, so only one microbatch may be in flight."""
+    """Records work as CUDA graphs. They share their memory, so only one microbatch may be in flight."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
@@ -60,7 +60,7 @@ class Graphs:
         self.forward_passes = 0
 
     def __call__(self, stream: Tensor, packing: Packing, constants: list[object]) -> Tensor:
-        """`constants` are whatever else `run` reads. A graph holds addresses, so it is recorded again if any moves."""
+        """Replay `run`. It is recorded again if a parameter or one of `constants`, its other inputs, moves."""
         parameters = [getattr(owner, name) for owner, name in self.owners]
         signature = [*map(id, constants), *((each.data_ptr(), each.requires_grad) for each in parameters)]
         if signature != self.signature:
@@ -69,12 +69,12 @@ class Graphs:
         size = bucket_size(len(stream))
         if size not in self.buckets:
             self.buckets[size] = _Bucket(self, size, stream, packing)
-        learning = [each for each in parameters if each.requires_grad]
-        return _Replay.apply(self, self.buckets[size], packing, stream, *learning)
+        trainable = [each for each in parameters if each.requires_grad]
+        return _Replay.apply(self, self.buckets[size], packing, stream, *trainable)
 
     @contextmanager
-    def stand_ins(self) -> Iterator[list[Tensor]]:
-        """New leaves on the parameters' memory. Their own are tied to the default stream, and to DDP's hooks."""
+    def detached_parameters(self) -> Iterator[list[Tensor]]:
+        """Swap in new leaves on the parameters' memory. The originals are tied to the default stream and to DDP."""
         originals = [getattr(owner, name) for owner, name in self.owners]
         leaves = [nn.Parameter(each.detach(), each.requires_grad) for each in originals]
         try:
@@ -109,7 +109,7 @@ class _Bucket:
             leaf = self.stream.detach().requires_grad_()
             # Autocast's cache would keep the weights as they were when this was recorded.
             autocast = torch.autocast(kind, dtype, enabled=mixed, cache_enabled=False)
-            with graphs.stand_ins() as leaves, torch.enable_grad(), autocast:
+            with graphs.detached_parameters() as leaves, torch.enable_grad(), autocast:
                 in_flight[:] = graphs.run(leaf, self.packing), [leaf, *leaves]
             if not self.out.numel():  # while warming up, so outside the graphs' shared memory
                 self.out, self.out_grad = torch.zeros_like(in_flight[0]), torch.zeros_like(in_flight[0])
@@ -135,11 +135,11 @@ class _Bucket:
 
 
 class _Replay(torch.autograd.Function):
-    """Everything is copied on its way out, since the next replay overwrites it."""
+    """Replays a bucket's graphs. Results are copied out, since the next replay overwrites them."""
 
     @staticmethod
     def forward(
-        ctx: Any, graphs: Graphs, bucket: _Bucket, packing: Packing, stream: Tensor, *learning: Tensor
+        ctx: Any, graphs: Graphs, bucket: _Bucket, packing: Packing, stream: Tensor, *trainable: Tensor
     ) -> Tensor:
         graphs.forward_passes += 1
         ctx.graphs, ctx.bucket, ctx.number = graphs, bucket, graphs.forward_passes

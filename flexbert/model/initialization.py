@@ -1,4 +1,4 @@
-"""Drawing new weights, by each of upstream's methods."""
+"""Initializing weights, by each of upstream's methods."""
 
 import math
 
@@ -6,15 +6,16 @@ import torch
 from torch import nn
 
 from flexbert.config.model import FlexBertConfig
-from flexbert.model.parts import Linear
+from flexbert.kernels.layers import Linear
 
 
 @torch.no_grad()
 def initialize(model: nn.Module, config: FlexBertConfig) -> None:
+    """Draw the weights of every linear and embedding layer in `model`, by `config.init_method`."""
     for module in model.modules():
         if not isinstance(module, Linear | nn.Embedding) or module.weight.is_meta:
             continue
-        std, cutoff = _spread(module, config)
+        std, cutoff = _std_and_cutoff(module, config)
         if isinstance(module, nn.Embedding) and config.init_small_embedding:
             module.weight.uniform_(-1e-4, 1e-4)
         elif cutoff is None:
@@ -29,8 +30,8 @@ def initialize(model: nn.Module, config: FlexBertConfig) -> None:
             module.weight[module.padding_idx] = 0
 
 
-def _spread(module: Linear | nn.Embedding, config: FlexBertConfig) -> tuple[float, float | None]:
-    """The standard deviation, and at how many of them the distribution is cut off."""
+def _std_and_cutoff(module: Linear | nn.Embedding, config: FlexBertConfig) -> tuple[float, float | None]:
+    """Return the standard deviation, and at how many of them the distribution is cut off."""
     inputs = module.weight.shape[1]
     role, layer = (module.role, module.layer) if isinstance(module, Linear) else ("in", None)
     megatron = {

@@ -1,19 +1,21 @@
-"""The parts that blocks are made of."""
+"""The parts of the encoder: norms, attention, the MLP, and the three kinds of block that they make.
+
+A block takes and returns the residual stream as two terms, `stream + update`, because the next norm adds them for free
+as it reads them. After its attention, it computes only `context.rows`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig, LayerSpec
-from flexbert.kernels import glu, linear
-from flexbert.kernels.alibi import alibi_slopes
-from flexbert.kernels.attention import AttentionOptions
+from flexbert.kernels.attention import AttentionOptions, alibi_slopes
+from flexbert.kernels.layers import Linear
 from flexbert.kernels.packing import Packing
-from flexbert.kernels.rope import QKV
+from flexbert.kernels.reference import GLU_ACTIVATIONS, QKV
 from flexbert.kernels.select import Kernels
 
 ACTIVATIONS: dict[str | None, Callable[[], nn.Module]] = {
@@ -36,18 +38,8 @@ class Context:
     rows: Tensor | None = None  # in the last block: the only tokens whose outputs are wanted
 
     def keep(self, x: Tensor) -> Tensor:
+        """Return the wanted rows of `x`."""
         return x if self.rows is None else x.index_select(0, self.rows)
-
-
-class Linear(linear.Linear):
-    """A projection that knows its role, which decides how its weights are drawn."""
-
-    def __init__(
-        self, inputs: int, outputs: int, bias: bool, role: Literal["in", "out", "final"], layer: int | None = None
-    ) -> None:
-        super().__init__(inputs, outputs, bias)
-        self.role = role
-        self.layer = layer
 
 
 class Norm(nn.Module):
@@ -59,9 +51,9 @@ class Norm(nn.Module):
         self.absent = absent
         self.eps = options.eps
         self.rms = config.normalization == "rmsnorm"
-        learns = not absent and (self.rms or options.elementwise_affine)
-        self.weight = nn.Parameter(torch.ones(config.hidden_size)) if learns else None
-        self.bias = nn.Parameter(torch.zeros(config.hidden_size)) if learns and options.bias and not self.rms else None
+        affine = not absent and (self.rms or options.elementwise_affine)
+        self.weight = nn.Parameter(torch.ones(config.hidden_size)) if affine else None
+        self.bias = nn.Parameter(torch.zeros(config.hidden_size)) if affine and options.bias and not self.rms else None
 
     def forward(
         self,
@@ -71,7 +63,7 @@ class Norm(nn.Module):
         dropout: float = 0.0,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The new stream, and its norm: in `dtype`, or ready for a matrix product."""
+        """Return the new stream, and its norm in `dtype`, which is by default that of the matmuls."""
         dtype = dtype or kernels.dtype
         if self.absent:
             stream = stream if update is None else stream + nn.functional.dropout(update, dropout).to(stream.dtype)
@@ -79,11 +71,11 @@ class Norm(nn.Module):
         return kernels.add_norm(stream, update, self.weight, self.bias, self.eps, self.rms, dtype, dropout)
 
     def plain(self, x: Tensor, kernels: Kernels) -> Tensor:
-        """The norm with nothing added, ready for a matrix product."""
+        """Return the norm of `x`, with nothing added, in the type of the matmuls."""
         return self(x, None, kernels)[1]
 
     def in_stream(self, stream: Tensor, update: Tensor | None, kernels: Kernels, dropout: float = 0.0) -> Tensor:
-        """The norm as the new stream, at the stream's own precision."""
+        """Return the norm of the sum in the stream's own type, to serve as the new stream."""
         return self(stream, update, kernels, dropout, stream.dtype)[1]
 
 
@@ -128,7 +120,7 @@ class MLP(nn.Module):
         self.Wo = Linear(inner, width, config.mlp_out_bias, "out", layer)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        if self.gated and self.act_name in glu.ACTIVATIONS:
+        if self.gated and self.act_name in GLU_ACTIVATIONS:
             drops = self.training and self.drop.p > 0
             return context.kernels.glu(x, self.Wi, self._drop_and_project if drops else self.Wo, self.act_name)
         if not self.gated:
@@ -138,3 +130,66 @@ class MLP(nn.Module):
 
     def _drop_and_project(self, x: Tensor) -> Tensor:
         return self.Wo(self.drop(x))
+
+
+class Block(nn.Module):
+    """Attention and an MLP. The kinds differ in where the norms stand."""
+
+    def __init__(self, config: FlexBertConfig, layer: int) -> None:
+        super().__init__()
+        self.input_is_normed = layer == 0 and config.skip_first_prenorm and config.embed_norm
+        self.attn_dropout = config.attn_out_dropout_prob
+        self.attn = Attention(config, config.layer(layer), layer)
+        self.mlp = MLP(config, config.layer(layer), layer)
+
+    @property
+    def dropout(self) -> float:
+        """The dropout rate of attention's output. The norm that adds that output applies it."""
+        return self.attn_dropout if self.training else 0.0
+
+
+class PreNormBlock(Block):
+    """A norm before attention, and one before the MLP, as in ModernBERT."""
+
+    def __init__(self, config: FlexBertConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.attn_norm = Norm(config, absent=self.input_is_normed)
+        self.mlp_norm = Norm(config)
+
+    def forward(self, stream: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+        stream, x = self.attn_norm(stream, update, context.kernels)
+        stream, x = self.mlp_norm(context.keep(stream), self.attn(x, context), context.kernels, self.dropout)
+        return stream, self.mlp(x, context)
+
+
+class PostNormBlock(Block):
+    """A norm of the stream itself after attention, and one after the MLP, as in BERT."""
+
+    def __init__(self, config: FlexBertConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.attn_norm = Norm(config)
+        self.mlp_norm = Norm(config)
+
+    def forward(self, stream: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, None]:
+        kernels, x = context.kernels, stream if update is None else stream + update.to(stream.dtype)
+        x = self.attn_norm.in_stream(context.keep(x), self.attn(x.to(kernels.dtype), context), kernels, self.dropout)
+        return self.mlp_norm.in_stream(x, self.mlp(x.to(kernels.dtype), context), kernels), None
+
+
+class ParallelBlock(Block):
+    """Attention and the MLP side by side, from one projection."""
+
+    def __init__(self, config: FlexBertConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.widths = [3 * config.hidden_size, 2 * config.intermediate_size]
+        self.norm = Norm(config, absent=self.input_is_normed)
+        self.Wqkvff = Linear(config.hidden_size, sum(self.widths), config.attn_qkv_bias, "in")
+
+    def forward(self, stream: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+        stream, x = self.norm(stream, update, context.kernels)
+        qkv, inner = self.Wqkvff(x).split(self.widths, dim=1)
+        mixed = nn.functional.dropout(self.attn(qkv, context), self.dropout)
+        return context.keep(stream), mixed + self.mlp(context.keep(inner), context)
+
+
+BLOCKS = {"prenorm": PreNormBlock, "postnorm": PostNormBlock, "parallel_prenorm": ParallelBlock}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from flexbert.kernels.operations import triton_works
 from flexbert.optim.groups import decay_groups
 from flexbert.registry import register
 from flexbert.system.ranks import copies_of, is_sharded, local, sum_over_ranks
@@ -177,7 +178,7 @@ _register("decoupled_adamw", DecoupledAdamW)
 
 def fastest_passes(device: torch.device) -> Any:
     """Return the fused Triton passes on a GPU where they match the plain ones, and else `PlainPasses`."""
-    if device.type != "cuda":
+    if device.type != "cuda" or not triton_works():
         return PlainPasses
     try:
         from flexbert.kernels.triton.stable_adamw import FusedPasses

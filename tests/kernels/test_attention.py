@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from flexbert.errors import UserError
-from flexbert.kernels import candidates, flash, sdpa
-from flexbert.kernels.alibi import alibi_slopes
-from flexbert.kernels.attention import AttentionOptions
+from flexbert.kernels import operations, sdpa
+from flexbert.kernels.attention import FLASH_PACKAGES, AttentionOptions, alibi_slopes, load_flash
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.select import choose_kernels
 from flexbert.kernels.trials import Trial
+from tests import simulated_gpu
 from tests.support.models import by_definition, small_config
 
 META = torch.device("meta")
@@ -25,7 +25,7 @@ def trial_of(lengths, window, alibi=False, causal=False, device="cpu", dtype=tor
     return Trial(inputs, lambda function, *qkv: [function(*qkv, packing, AttentionOptions(window, causal, slopes))])
 
 
-@pytest.mark.parametrize("attend", [sdpa.sdpa, sdpa._with_autograd])
+@pytest.mark.parametrize("attend", [sdpa.sdpa, sdpa._tile_by_tile, sdpa._batched])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("window", "alibi"), [(None, False), (None, True), (1, False), (64, False), (70, True)])
 @pytest.mark.parametrize("lengths", [[1], [65, 0, 66], [193, 3, 192, 257]])
@@ -52,7 +52,7 @@ def test_attention_dropout_drops_and_keeps_the_mean():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*flash.PACKAGES, "torch", "sdpa"])
+@pytest.mark.parametrize("name", [*FLASH_PACKAGES, "torch", "sdpa"])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("window", "alibi"), [(None, False), (64, False), (None, True)])
 def test_each_back_end_on_the_gpu(name, window, alibi, causal):
@@ -60,22 +60,33 @@ def test_each_back_end_on_the_gpu(name, window, alibi, causal):
         small_config(attention_layer="alibi" if alibi else "rope"),
         torch.cuda.get_device_capability()[0],
     )
-    if name != "sdpa" and (objection := candidates.BACKENDS[name].objection(config, generation, torch.bfloat16)):
+    if name != "sdpa" and (objection := operations.BACKENDS[name].objection(config, generation, torch.bfloat16)):
         pytest.skip(objection)
-    if not (attend := sdpa.sdpa if name == "sdpa" else flash.load(name, deterministic=True)):
+    if not (attend := sdpa.sdpa if name == "sdpa" else load_flash(name, deterministic=True)):
         pytest.skip(f"{name} is not installed")
-    trial = trial_of([1700, 1, 129, 64], window, alibi, causal, "cuda", torch.bfloat16, size=64)
+    trial = trial_of([700, 1, 129, 64], window, alibi, causal, "cuda", torch.bfloat16, size=64)
     assert trial.error(attend, by_definition) < 2e-2
     assert name == "sdpa" or all(map(torch.equal, trial.run(attend), trial.run(attend)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "expected"), [(None, 3), (64, 1)])
+def test_sdpa_on_a_gpu_takes_a_few_calls_without_cudnn_or_a_wait(simulate, window, expected):
+    trial = trial_of(list(range(1, 520, 13)), window, device="cuda", dtype=torch.float16, size=64)
+    simulated_gpu.calls.clear()
+    with simulated_gpu.record_waits() as waits:
+        trial.run(sdpa.sdpa)
+    calls = {name: count for name, count in simulated_gpu.calls.items() if name.endswith("_attention")}
+    assert calls == {"_scaled_dot_product_efficient_attention": expected} and not waits
+
+
 @pytest.fixture
 def install(monkeypatch):
-    """Makes the named back ends, and only those, look installed on a card of some generation."""
+    """Makes the named back ends, and only those, look installed on a GPU of some generation."""
 
     def install(names, generation, varlen=lambda *arguments, **options: None):
-        monkeypatch.setattr(candidates, "card_generation", lambda device: generation)
-        for name, (path, _) in flash.PACKAGES.items():
+        monkeypatch.setattr(operations, "gpu_generation", lambda device: generation)
+        for name, (path, _) in FLASH_PACKAGES.items():
             module = ModuleType(path)
             module.flash_attn_varlen_func = varlen
             monkeypatch.setitem(sys.modules, path, module if name in names else None)

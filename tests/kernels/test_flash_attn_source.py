@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from flexbert.kernels import flash
-from flexbert.kernels.attention import AttentionOptions
+from flexbert.kernels.attention import AttentionOptions, from_package
 from flexbert.kernels.packing import Packing
 
 SOURCES = Path(__file__).parents[2] / ".venv/flash-attn"
@@ -51,7 +50,7 @@ def signature_of(function):
 def test_each_call_fits_the_real_signature(version):
     signature = signature_of(function_in(read(version, FILES[version]), "flash_attn_varlen_func"))
     calls = []
-    attend = flash.from_package(
+    attend = from_package(
         lambda *given, **named: calls.append(signature.bind(*given, **named).arguments), version, True
     )
     (q, k, v), packing = torch.zeros(3, 9, 2, 8), Packing.of_lengths([2, 7])

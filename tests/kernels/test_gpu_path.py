@@ -19,8 +19,11 @@ from flexbert import FlexBertForMaskedLM
 from flexbert.experiments.workload import SHAPES
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope
-from flexbert.model.compile_check import compiled_fault
+from flexbert.training.kernels import compiled_fault
+from tests import simulated_gpu
 from tests.support.models import DEVICE, gradients, small_config
+
+COMPILER = "inductor" if DEVICE.type == "cuda" and not simulated_gpu.is_active() else "aot_eager"
 
 
 @pytest.mark.parametrize(("architecture", "instruction"), [(80, "mma.sync"), (90, "wgmma"), (100, "tcgen05.mma")])
@@ -41,7 +44,7 @@ def loss_of(model, lengths, device, targets=9):
     return model(**inputs, packing=Packing.of_lengths(lengths).to(device)).loss
 
 
-def fuse_products(model):
+def fuse_matmuls(model):
     kernels, tile = model.bert.kernels(), rope.Tile(64, 32, 4, 2)
     fused = replace(kernels, rope=rope.Rope(tile), glu=glu.GLU(tile, tile))
     model.bert.use_kernels(fused, model.decoder.weight.device)
@@ -68,15 +71,15 @@ def modernbert_base(**options):
 def test_modernbert_base_runs_on_the_meta_device_in_bf16(launches):
     """A meta tensor has no values, so any read by the host would raise."""
     model = modernbert_base(attn_out_dropout_prob=0.1, attention_backend="triton")
-    fuse_products(model)
+    fuse_matmuls(model)
     loss = loss_of(model, [1024] * 95 + [700, 324], "meta", targets=29_000)
     loss.backward()
 
     assert loss.dtype == torch.float32
     assert all(gradient.dtype == torch.bfloat16 for gradient in gradients(model).values())
-    everywhere = ["rope_product", "attention_forward", "attention_dq", "attention_dkdv"]
+    everywhere = ["rope_matmul", "attention_forward", "attention_dq", "attention_dkdv"]
     expected = {(name, 98304): 22 for name in everywhere}
-    for name in ("glu_product", "glu_product_backward"):  # the last MLP and three norms see the targets alone
+    for name in ("glu_matmul", "glu_matmul_backward"):  # the last MLP and three norms see the targets alone
         expected |= {(name, 98304): 21, (name, 29_000): 1}
     for name in ("add_norm_forward", "add_norm_backward"):
         expected |= {(name, 98304): 43, (name, 29_000): 3}
@@ -115,7 +118,7 @@ def test_compiling_breaks_no_graph_and_never_recompiles(device, backend):
     torch.compiler.reset()
     config = small_config(num_hidden_layers=5, attn_out_dropout_prob=0.1, attention_backend=backend)
     model = FlexBertForMaskedLM(config).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
-    counter = CompileCounterWithBackend("inductor" if device == "cuda" else "aot_eager")
+    counter = CompileCounterWithBackend(COMPILER if device == "cuda" else "aot_eager")
     model.bert.compile_blocks(backend=counter, fullgraph=True)
 
     # The first batch has as many tokens as the model is wide, and is one document, to tempt the compiler.
@@ -130,33 +133,33 @@ def test_compiled_blocks_run_the_same_kernels_with_the_same_dropout():
     torch.compiler.reset()
     config = small_config(kernels="triton", num_hidden_layers=2, intermediate_size=32, attn_out_dropout_prob=0.2)
     model, results = FlexBertForMaskedLM(config).to(DEVICE), []
-    fuse_products(model)
+    fuse_matmuls(model)
     for _ in range(2):
         torch.manual_seed(0)
         model.zero_grad()
         loss_of(model, [9, 4], DEVICE).backward()
         results.append(gradients(model))
-        model.bert.compile_blocks(backend="inductor" if DEVICE.type == "cuda" else "aot_eager", fullgraph=True)
+        model.bert.compile_blocks(backend=COMPILER, fullgraph=True)
     torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(
-    ("kernels", "products", "residual", "stream"),
+    ("kernels", "matmuls", "residual", "stream"),
     [
         ("triton", torch.float16, "fp32", torch.float32),
         ("reference", torch.bfloat16, "fp32", torch.float32),
         ("auto", torch.bfloat16, "bf16", torch.bfloat16),
     ],
 )
-def test_under_autocast_the_residual_stream_has_the_type_that_is_asked_for(kernels, products, residual, stream):
+def test_under_autocast_the_residual_stream_has_the_type_that_is_asked_for(kernels, matmuls, residual, stream):
     model = FlexBertForMaskedLM(small_config(kernels=kernels, num_hidden_layers=2, residual_dtype=residual)).to(DEVICE)
     seen = []
     model.bert.blocks[1].register_forward_hook(lambda block, inputs, outputs: seen.extend(x.dtype for x in outputs))
     exact = loss_of(model, [9, 4], DEVICE)
-    with torch.autocast(DEVICE.type, products):
+    with torch.autocast(DEVICE.type, matmuls):
         mixed = loss_of(model, [9, 4], DEVICE)
         assert not model.bert.kernels().failures
-    assert seen == [torch.float32, torch.float32, stream, products]
+    assert seen == [torch.float32, torch.float32, stream, matmuls]
     assert mixed.item() == pytest.approx(exact.item(), abs=3e-2)
     for found, right in zip(
         *(torch.autograd.grad(loss, [*model.parameters()]) for loss in (mixed, exact)), strict=True
@@ -166,12 +169,12 @@ def test_under_autocast_the_residual_stream_has_the_type_that_is_asked_for(kerne
 
 def test_a_compiler_that_fails_is_named():
     def backend(graph, inputs):
-        raise AssertionError("no such kernel on this card")
+        raise AssertionError("no such kernel on this GPU")
 
     torch.compiler.reset()
     model = FlexBertForMaskedLM(small_config(num_hidden_layers=1)).to(DEVICE)
     model.bert.compile_blocks(backend=backend)
-    assert "no such kernel on this card" in compiled_fault(model.bert)
+    assert "no such kernel on this GPU" in compiled_fault(model.bert)
 
 
 @pytest.mark.parametrize("wrong", [False, True])

@@ -11,27 +11,43 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from flexbert import FlexBertForMaskedLM
-from flexbert.kernels import cross_entropy
-from flexbert.kernels.alibi import alibi_slopes
-from flexbert.kernels.attention import AfterRope, AttentionOptions
-from flexbert.kernels.candidates import REFERENCES, candidates, card_generation
+from flexbert.kernels import cross_entropy, reference
+from flexbert.kernels.attention import AfterRope, AttentionOptions, alibi_slopes
+from flexbert.kernels.operations import OPERATIONS, gpu_generation, linear_with
 from flexbert.kernels.packing import Packing
-from flexbert.kernels.rope import QKV, rope_table
-from flexbert.kernels.trials import Trial, dropout_error, linear_with, make_trial
+from flexbert.kernels.reference import QKV, rope_table
+from flexbert.kernels.trials import Trial, dropout_error
 from flexbert.kernels.triton import attention, glu, launch, norm, rope
 from flexbert.kernels.triton.cross_entropy import CrossEntropyChunk
 from flexbert.kernels.triton.launch import Tile
+from tests import simulated_gpu
 from tests.support.models import DEVICE, by_definition, gradients, padded_batch, small_config
 
-LIMITS = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-HALVES = [torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float16]
-# Our products are offered for fp32 only in the interpreter, where they do not round to TF32.
-PRODUCT_TYPES = HALVES if DEVICE.type == "cuda" else [torch.float32, *HALVES]
+# Without a GPU, these tests run in Triton's interpreter, which has no bf16. The simulated GPU's interpreter has.
+pytestmark = [pytest.mark.gpu] if DEVICE.type == "cuda" else []
 
-engines = st.booleans() if launch.HAS_DESCRIPTORS and card_generation(DEVICE) != 8 else st.just(False)
+ON_A_REAL_GPU = DEVICE.type == "cuda" and not simulated_gpu.is_active()
+LIMITS = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+HALVES = [torch.float16] * (ON_A_REAL_GPU or DEVICE.type == "cpu") + [torch.bfloat16] * (DEVICE.type == "cuda")
+# Our matmuls are offered for fp32 only in the interpreter, where they do not round to TF32.
+MATMUL_TYPES = HALVES if DEVICE.type == "cuda" else [torch.float32, *HALVES]
+
+tma_or_not = st.booleans() if launch.HAS_DESCRIPTORS and gpu_generation(DEVICE) not in (7, 8) else st.just(False)
 # One token, each side of a tile's edge, and longer than the window.
 documents = st.lists(st.sampled_from([1, 1, 2, 31, 63, 64, 65, 129, 150]), min_size=1, max_size=3)
 few = settings(max_examples=12)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def real_kernels():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SIMULATED_GPU_KERNELS", "interpreter")
+        yield
+
+
+@pytest.fixture(params=[torch.float32, *HALVES], ids=str)
+def dtype(request):
+    return request.param
 
 
 def random(*shape, dtype, scale=1.0):
@@ -43,7 +59,7 @@ def parameters(inputs, outputs, bias, dtype):
 
 
 def qkv_trial(lengths, heads, size, dim, interleaved, bias, parallel, dtype, call):
-    """A parallel block hands over a slice of a wider product, in place of a `Linear`."""
+    """A parallel block hands over a slice of a wider matmul, in place of a `Linear`."""
     torch.manual_seed(0)
     packing, width = Packing.of_lengths(lengths).to(DEVICE), heads * size
     table = rope_table(dim, 100.0, max(lengths), DEVICE) if dim else None
@@ -64,18 +80,18 @@ def qkv_trial(lengths, heads, size, dim, interleaved, bias, parallel, dtype, cal
     window=st.sampled_from([None, 1, 40, 64]),
     causal=st.booleans(),
     positions=st.sampled_from(["rope", "rope", "half", "interleaved", "alibi", "parallel", "their rope"]),
-    tma=engines,
+    tma=tma_or_not,
     dtype=st.sampled_from([torch.float32, *HALVES]),
 )
-@example([1, 330, 0, 64], 32, 256, False, "rope", False, torch.float16)  # with whole tiles that skip the mask
-@example([200, 1, 130], 64, None, True, "rope", False, torch.float16)
+@example([1, 330, 0, 64], 32, 256, False, "rope", False, HALVES[-1])  # with whole tiles that skip the mask
+@example([200, 1, 130], 64, None, True, "rope", False, HALVES[-1])
 def test_attention(lengths, size, window, causal, positions, tma, dtype):
     tiles = [Tile(64, 32, 4, 2, tma), Tile(32, 64, 4, 1, tma), Tile(64, 32, 4, 2, tma)]
     options = AttentionOptions(window, causal, alibi_slopes(2).to(DEVICE) if positions == "alibi" else None)
 
     def call(attend, qkv, packing):
         ours = qkv.x.dtype != torch.float64 and positions != "their rope"
-        return [attend(qkv, rope.Rope() if ours else REFERENCES["rope"], packing, options)]
+        return [attend(qkv, rope.Rope() if ours else reference.rope, packing, options)]
 
     dim = {"alibi": 0, "half": size // 2}.get(positions, size)
     trial = qkv_trial(lengths, 2, size, dim, positions == "interleaved", causal, positions == "parallel", dtype, call)
@@ -88,19 +104,21 @@ def test_attention(lengths, size, window, causal, positions, tma, dtype):
     st.sampled_from([(3, 24, 10), (2, 64, 64), (1, 2, 2)]),
     st.booleans(),
     st.booleans(),
-    st.sampled_from(PRODUCT_TYPES),
+    st.sampled_from(MATMUL_TYPES),
 )
 def test_rope_as_a_pass(lengths, shape, interleaved, parallel, dtype):
     trial = qkv_trial(lengths, *shape, interleaved, True, parallel, dtype, lambda rope, qkv, packing: rope(qkv))
-    assert trial.error(rope.Rope(), REFERENCES["rope"]) < LIMITS[dtype]
+    assert trial.error(rope.Rope(), reference.rope) < LIMITS[dtype]
 
 
 @few
-@given(documents, st.sampled_from([(2, 16), (3, 32), (1, 64)]), st.booleans(), engines, st.sampled_from(PRODUCT_TYPES))
-def test_rope_in_the_product(lengths, shape, bias, tma, dtype):
+@given(
+    documents, st.sampled_from([(2, 16), (3, 32), (1, 64)]), st.booleans(), tma_or_not, st.sampled_from(MATMUL_TYPES)
+)
+def test_rope_in_the_matmul(lengths, shape, bias, tma, dtype):
     heads, size = shape
     trial = qkv_trial(lengths, heads, size, size, False, bias, False, dtype, lambda rope, qkv, packing: rope(qkv))
-    assert trial.error(rope.Rope(Tile(64, 64, 4, 2, tma)), REFERENCES["rope"]) < LIMITS[dtype]
+    assert trial.error(rope.Rope(Tile(64, 64, 4, 2, tma)), reference.rope) < LIMITS[dtype]
 
 
 @settings(max_examples=25)
@@ -110,10 +128,10 @@ def test_rope_in_the_product(lengths, shape, bias, tma, dtype):
     activation=st.sampled_from(["gelu", "silu"]),
     fused=st.sampled_from([*product([True, False], repeat=2), None]),
     bias=st.booleans(),
-    tma=engines,
-    dtype=st.sampled_from(PRODUCT_TYPES),
+    tma=tma_or_not,
+    dtype=st.sampled_from(MATMUL_TYPES),
 )
-@example(5, (7, 131), "gelu", (False, False), True, False, torch.float16)
+@example(5, (7, 131), "gelu", (False, False), True, False, HALVES[-1])
 def test_glu(tokens, shape, activation, fused, bias, tma, dtype):
     torch.manual_seed(0)
     (width, inner), tile = shape, Tile(64, 64, 4, 2, tma)
@@ -124,7 +142,7 @@ def test_glu(tokens, shape, activation, fused, bias, tma, dtype):
 
     weights = parameters(width, 2 * inner, bias, dtype) + parameters(inner, width, bias, dtype)
     trial = Trial([random(tokens, width, dtype=dtype, scale=2), *weights], call)
-    assert trial.error(glu.GLU(*(tile if each else () for each in fused or ())), REFERENCES["glu"]) < LIMITS[dtype]
+    assert trial.error(glu.GLU(*(tile if each else () for each in fused or ())), reference.glu) < LIMITS[dtype]
 
 
 @settings(max_examples=30)
@@ -171,14 +189,14 @@ def test_dropout_is_independent_across_rows_columns_and_calls():
 
 def test_the_start_up_check_sees_a_dropout_with_another_mask_in_its_backward_pass():
     def wrong(stream, update, *others):
-        forward, backward = (REFERENCES["add_norm"](stream, update, *others)[0] for _ in range(2))
+        forward, backward = (reference.add_norm(stream, update, *others)[0] for _ in range(2))
         return forward.detach() + backward - backward.detach(), None
 
     arguments = (small_config(attn_out_dropout_prob=0.1), DEVICE, torch.float32)
-    assert dropout_error(REFERENCES["add_norm"], *arguments) < 1e-6 < 0.1 < dropout_error(wrong, *arguments)
+    assert dropout_error(reference.add_norm, *arguments) < 1e-6 < 0.1 < dropout_error(wrong, *arguments)
 
 
-@pytest.mark.parametrize("kernel", [REFERENCES["cross_entropy_chunk"], CrossEntropyChunk(4096, 8)])
+@pytest.mark.parametrize("kernel", [cross_entropy.cross_entropy_chunk, CrossEntropyChunk(4096, 8)])
 @pytest.mark.parametrize(("scale", "smoothing", "z_weight"), [(1.0, 0.0, 0.0), (0.7, 0.1, 0.01)])
 @pytest.mark.parametrize(("targets", "vocabulary"), [(7, 20011), (13, 5), (0, 9)])
 def test_cross_entropy(dtype, kernel, targets, vocabulary, scale, smoothing, z_weight, monkeypatch):
@@ -214,25 +232,24 @@ def test_of_tied_logits_the_first_is_predicted_and_an_unknown_label_is_not_a_num
     assert correct.tolist() == [1, 0, 0, 0] and loss.isnan().tolist() == [False, False, False, True]
 
 
-@pytest.mark.parametrize("operation", REFERENCES)
-def test_every_tile_that_a_card_is_offered(operation):
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_every_tile_that_a_gpu_is_offered(operation):
     """The interpreter takes an H100's, of which each appears in some candidate here."""
     sizes = {"hidden_size": 128, "intermediate_size": 144, "num_attention_heads": 2, "sliding_window": 128}
-    config, card = small_config(**sizes), DEVICE if DEVICE.type == "cuda" else torch.device("meta")
-    trial = make_trial(
-        operation,
+    config, gpu = small_config(**sizes), DEVICE if DEVICE.type == "cuda" else torch.device("meta")
+    trial = OPERATIONS[operation].trial(
         config,
         [9, 1] if operation == "add_norm" else [131, 1],
         DEVICE,
-        torch.float16,
+        HALVES[-1],
         rope.Rope(rope.TILES[2]),
     )
     seen = set()
-    for name, candidate in reversed(candidates(operation, config, card, torch.float16, wide=True).items()):
+    for name, candidate in reversed(OPERATIONS[operation].candidates(config, gpu, HALVES[-1], wide=True).items()):
         tiles = set(enumerate(name.split()[1:] or ["cuBLAS"]))
-        if name.startswith("triton") and (DEVICE.type == "cuda" or not tiles & seen):
+        if name.startswith("triton") and (ON_A_REAL_GPU or not tiles & seen):
             seen |= tiles
-            assert trial.error(candidate.run, REFERENCES[operation]) < LIMITS[torch.float16], name
+            assert trial.error(candidate.run, OPERATIONS[operation].reference) < LIMITS[HALVES[-1]], name
     assert len(seen) > 2
 
 
@@ -264,13 +281,13 @@ def test_a_whole_training_step(options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("operation", ["rope", "local_attention", "glu"])
 def test_offsets_past_32_bits(operation):
-    if torch.cuda.get_device_properties(DEVICE).total_memory < 60e9:
-        pytest.skip("needs 60 GB")
+    if not ON_A_REAL_GPU or torch.cuda.get_device_properties(DEVICE).total_memory < 60e9:
+        pytest.skip("needs a real GPU of 60 GB")
     config = small_config(hidden_size=768, intermediate_size=1152, num_attention_heads=12)
     copies, dtype = 2**31 // (3 * 768 * 128) + 1, torch.bfloat16
-    trial = make_trial(operation, config, [128] * copies, DEVICE, dtype, rope.Rope())
+    trial = OPERATIONS[operation].trial(config, [128] * copies, DEVICE, dtype, rope.Rope())
     trial.inputs[0][-128:] = trial.inputs[0][:128]
-    for name, candidate in candidates(operation, config, DEVICE, dtype).items():
+    for name, candidate in OPERATIONS[operation].candidates(config, DEVICE, dtype).items():
         if name.startswith("triton"):
             output = trial.run(candidate.run)[0]
             torch.testing.assert_close(output[-128:], output[:128], atol=0.05, rtol=0.05)

@@ -1,4 +1,4 @@
-"""CUDA graphs. Without a card, a stand-in runs the recorded work again, on the same fixed tensors."""
+"""CUDA graphs. Without a GPU, a stand-in runs the recorded work again, on the same fixed tensors."""
 
 import copy
 
@@ -13,6 +13,8 @@ from flexbert import FlexBertForSequenceClassification
 from flexbert.errors import UserError
 from flexbert.model import graphs
 from tests.support.models import DEVICE, gradients, padded_batch, small_config
+
+pytestmark = [pytest.mark.gpu] if DEVICE.type == "cuda" else []
 
 
 class Rerunner:

@@ -7,7 +7,7 @@ import transformers
 
 import flexbert
 from flexbert.convert.huggingface import weights_from
-from flexbert.kernels.race import race_kernels
+from flexbert.kernels.autotune import autotune_kernels
 from tests.support.models import DEVICE, gradients, padded_batch, save_small_modernbert
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4} if DEVICE.type == "cuda" else {}  # a card sums in another order
@@ -96,7 +96,7 @@ def test_the_winners_of_a_race_give_transformers_gradients(tmp_path, residual, d
     ours = flexbert.FlexBertForMaskedLM(loaded.config.model_copy(update={"residual_dtype": residual})).to(DEVICE)
     ours.load_state_dict(loaded.state_dict())
     batch, labels = padded_batch(lengths := [700, 1, 129, 64])
-    kernels = race_kernels(ours.config, DEVICE, dtype, lengths).kernels
+    kernels = autotune_kernels(ours.config, DEVICE, dtype, lengths).kernels
     assert not kernels.failures and not {"sdpa", "reference"} & set(kernels.names.values())
     ours.bert.use_kernels(kernels, DEVICE)
 

@@ -78,7 +78,7 @@ def assert_resumes_exactly(project, start):
         file.unlink()  # so that the choice can come from the checkpoint alone
     resumed = start().succeeded().log
 
-    assert "Racing the kernels" in unbroken and "Racing the kernels" not in resumed
+    assert "Autotuning the kernels" in unbroken and "Autotuning the kernels" not in resumed
     assert int(re.search(r"Resumed at step (\d+)", resumed)[1]) > 0
     assert "failed its check" not in unbroken + resumed and "may differ" not in resumed
     project.assert_identical("run", "unbroken")
@@ -162,5 +162,5 @@ def test_two_interpreted_ranks_share_one_race_and_resume_exactly(project):
 
 def test_cuda_graphs_refuse_what_they_cannot_hold(project):
     project.start(f"{MODEL}cuda_graphs=true", "model.gradient_checkpointing=true").failed(
-        2, "cuda_graphs goes with none"
+        2, "cuda_graphs cannot be combined"
     )

@@ -37,7 +37,7 @@ def _patch_autotune(autotune):
 _PATCHES = {
     "torch": _patch_torch,
     "triton": lambda triton: import_module("tests.simulated_gpu.triton_launch"),
-    "flexbert.kernels.race": _patch_autotune,
+    "flexbert.kernels.autotune": _patch_autotune,
     "flexbert.kernels.trials": _patch_trials,
     "flexbert.optim.adamw": lambda adamw: _skip_if_shapes_only(adamw, "check_passes"),
     "flexbert.model.initialization": lambda module: _skip_if_shapes_only(module, "initialize"),

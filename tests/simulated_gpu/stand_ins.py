@@ -33,7 +33,7 @@ def rope_pass(q, k, v, q_out, k_out, v_out, table, positions, *sizes):
         v_out.copy_(v)
 
 
-def rope_product(x, weight, packed, bias, table, positions, tokens, width, size, *tile):
+def rope_matmul(x, weight, packed, bias, table, positions, tokens, width, size, *tile):
     qk, v = _linear(x, weight, bias).split(2 * width, 1)
     packed.copy_(torch.cat([_rotate(qk, table, positions, size, 1), v], 1))
 
@@ -114,14 +114,14 @@ def glu_pass(projected, result, grad, tokens, stride, inner, gelu, *tile):
     result.copy_(_gate(value, gate, gelu) if grad is None else torch.cat(_gate_backward(value, gate, grad, gelu), 1))
 
 
-def glu_product(x, weight, values, gates, gated, bias, tokens, width, inner, gelu, *tile):
+def glu_matmul(x, weight, values, gates, gated, bias, tokens, width, inner, gelu, *tile):
     value, gate = _linear(x, weight, bias).chunk(2, 1)
     values.copy_(value)
     gates.copy_(gate)
     gated.copy_(_gate(value, gate, gelu))
 
 
-def glu_product_backward(grad, weight, values, gates, values_grad, gates_grad, tokens, width, inner, gelu, *tile):
+def glu_matmul_backward(grad, weight, values, gates, values_grad, gates_grad, tokens, width, inner, gelu, *tile):
     found = _gate_backward(values, gates, grad.float() @ weight.float(), gelu)
     values_grad.copy_(found[0])
     gates_grad.copy_(found[1])

@@ -1,4 +1,4 @@
-"""Builds the race's candidates for one GPU architecture, with no GPU, and prints a line of JSON for each kernel.
+"""Builds the autotuning candidates for one GPU architecture, with no GPU, and prints a line of JSON for each kernel.
 
 It runs the real operations on CPU tensors and intercepts their launches, so what is built is exactly what training
 would launch. It needs a process without TRITON_INTERPRET. For every tile at every shape, which takes a while:
@@ -24,12 +24,12 @@ from triton.backends.compiler import GPUTarget
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.huggingface import FIXED_OPTIONS
 from flexbert.experiments.workload import SHAPES
-from flexbert.kernels import candidates
-from flexbert.kernels.trials import dropout_error, make_trial
+from flexbert.kernels import operations as all_operations
+from flexbert.kernels.trials import dropout_error
 from flexbert.kernels.triton import attention, cross_entropy, glu, norm, rope, stable_adamw
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
 MODERNBERT = FIXED_OPTIONS | {"vocab_size": 50368, "sliding_window": 128, "global_attn_every_n_layers": 3}
 MODERNBERT |= {"norm_kwargs": {"bias": False}, "attn_out_dropout_prob": 0.1}
 BIASES = {"attn_qkv_bias": True, "mlp_in_bias": True, "norm_kwargs": {}, "loss_kwargs": {"label_smoothing": 0.1}}
@@ -42,6 +42,7 @@ CASES = {
             SHAPES["base"] | {"num_attention_heads": 6, "normalization": "rmsnorm", "vocab_size": 256_000},
             torch.bfloat16,
         ),
+        (SHAPES["base"] | {"num_attention_heads": 6}, torch.float32),
         (SHAPES["base"] | {"attention_layer": "alibi"}, torch.bfloat16),
         (SHAPES["base"] | {"rotary_emb_interleaved": True, "rotary_emb_dim": 32}, torch.float32),
     ],
@@ -94,7 +95,7 @@ def main(architecture, shapes, tiles, operations):
             print(json.dumps({**build, "faults": found}), flush=True)
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(candidates, "card_generation", lambda device: architecture // 10))
+        stack.enter_context(patch.object(all_operations, "gpu_generation", lambda device: architecture // 10))
         for module in (attention, cross_entropy, glu, norm, rope, stable_adamw):
             stack.enter_context(patch.object(module, "launch", launch))
         if not operations:
@@ -104,14 +105,14 @@ def main(architecture, shapes, tiles, operations):
         for shape in shapes:
             for number, (options, dtype) in enumerate(CASES[shape]):
                 config = FlexBertConfig(**MODERNBERT | options, use_fa2=False)
-                for operation in filter(
-                    (operations or candidates.REFERENCES).__contains__, candidates.operations_of(config)
-                ):
-                    trial = make_trial(operation, config, [4], cpu, dtype, rope.Rope())
-                    offered = list(candidates.candidates(operation, config, cpu, dtype, tiles == "wide").items())
+                for operation in all_operations.operations_of(config):
+                    if operations and operation.name not in operations:
+                        continue
+                    trial = operation.trial(config, [4], cpu, dtype, rope.Rope())
+                    offered = list(operation.candidates(config, cpu, dtype, tiles == "wide").items())
                     for name, candidate in offered[-1:] if tiles == "one" else offered:
-                        label.update(shape=f"{shape} {number}", operation=operation, candidate=name)
-                        if operation == "cross_entropy_chunk":
+                        label.update(shape=f"{shape} {number}", operation=operation.name, candidate=name)
+                        if operation.name == "cross_entropy_chunk":
                             logits, smoothing = (
                                 torch.empty(3, config.vocab_size, dtype=dtype),
                                 config.loss_kwargs.label_smoothing,
@@ -119,7 +120,7 @@ def main(architecture, shapes, tiles, operations):
                             candidate.run(logits, torch.zeros(3).int(), 1.0, smoothing, 0.0, True)
                         else:
                             trial.run(candidate.run)
-                        if operation == "add_norm":
+                        if operation.name == "add_norm":
                             dropout_error(candidate.run, config, cpu, dtype)
     return bool(faulty)
 
@@ -128,6 +129,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=SHARED_BYTES)
     parser.add_argument("--shapes", nargs="+", default=["base"], choices=CASES)
-    parser.add_argument("--tiles", default="race", choices=["one", "race", "wide"])
-    parser.add_argument("--operations", nargs="+", choices=candidates.REFERENCES)
+    parser.add_argument("--tiles", default="usual", choices=["one", "usual", "wide"])
+    parser.add_argument("--operations", nargs="+", choices=all_operations.OPERATIONS)
     sys.exit(main(**vars(parser.parse_args())))

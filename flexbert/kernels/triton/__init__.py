@@ -1,1 +1,1 @@
-"""Our Triton kernels. Each module has its reference one level up, and lists its `variants` for the race."""
+"""Our Triton kernels. Each module lists its `candidates` for autotuning."""

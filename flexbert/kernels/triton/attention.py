@@ -1,12 +1,13 @@
-"""FlashAttention over one flat stream, where each token sees one run of keys.
+"""FlashAttention over one flat stream, where each token sees one range of keys.
 
-Documents, windows and causal masks are all just the bounds of that run, so the grid depends on the number of tokens
+Documents, windows and causal masks are all just the bounds of that range, so the grid depends on the number of tokens
 alone, and a CUDA graph can hold it. Each gradient is written once, by one program: there are no atomics, and every
 run gives the same bits. The backward pass also undoes RoPE, while the gradients of Q and K are in registers.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -18,9 +19,9 @@ from torch import Tensor
 from flexbert.config.model import FlexBertConfig
 from flexbert.kernels.attention import AttentionOptions
 from flexbert.kernels.custom_op import custom_op
-from flexbert.kernels.linear import cast_like, linear_backward
+from flexbert.kernels.layers import cast_like, linear_backward, matmul_operands
 from flexbert.kernels.packing import Packing
-from flexbert.kernels.rope import QKV, Rope
+from flexbert.kernels.reference import QKV, Rope
 from flexbert.kernels.triton import rope as our_rope
 from flexbert.kernels.triton.launch import Tile, Value, cdiv, launch, load_tile, offered, store_tile, tiled
 from flexbert.kernels.triton.rope import rotate_tile
@@ -43,7 +44,7 @@ GLOBAL_TILES = (
 LARGE_ROW_TILES = ([Tile(64, 32, 4, 2)], [Tile(64, 16, 4, 2)], [Tile(32, 16, 4, 2)])
 
 
-def variants(
+def _candidates(
     config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool, local: bool
 ) -> dict[str, "Attention"]:
     tiles = LOCAL_TILES if local and config.sliding_window < 2 * NARROW_WINDOW else GLOBAL_TILES
@@ -51,6 +52,10 @@ def variants(
         tiles = LARGE_ROW_TILES
     choices = product(*(offered(each, generation, wide) for each in tiles))
     return {f"triton {' '.join(map(str, choice))}": Attention(*choice) for choice in choices}
+
+
+global_candidates = partial(_candidates, local=False)
+local_candidates = partial(_candidates, local=True)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Attention:
         if options.dropout:
             raise NotImplementedError("Our attention has no dropout.")
         if isinstance(rope, our_rope.Rope):
-            operands, table, rope_tile = our_rope.operands(qkv), qkv.table, list(rope.tile)
+            operands, table, rope_tile = matmul_operands(qkv.x, qkv.projection), qkv.table, list(rope.tile)
         else:
             operands, table, rope_tile = (torch.stack(rope(qkv), 1).flatten(1), None, None), None, []
         before = UNLIMITED if options.window is None else options.window
@@ -170,7 +175,7 @@ def _launch(
 def _place(
     spans: Value, tokens: Value, before: Value, after: Value, HEADS: tl.constexpr, OWN: tl.constexpr
 ) -> tuple[Value, Value, Value, Value]:
-    """This program's head and first row, and each row's half-open run. Neighbours read the same rows."""
+    """Return this program's head and first row, and the half-open range of tokens that each of its rows sees."""
     head, first = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * OWN
     rows = tl.minimum(first + tl.arange(0, OWN), tokens - 1)
     low = tl.maximum(tl.load(spans + 2 * rows), rows - before)
@@ -179,8 +184,8 @@ def _place(
 
 
 @triton.jit
-def _statistics(head: Value, tokens: Value) -> Value:
-    """Where a head's number for each token starts: aligned, with zeros after them for a tile to run over."""
+def _statistics_offset(head: Value, tokens: Value) -> Value:
+    """Return the offset of a head's row in `log_sums` or `deltas`. Zeros follow it, for a tile to overrun."""
     return head * (tokens // 128 + 2) * 128
 
 
@@ -203,16 +208,15 @@ def _scores(
     own: Value, others: Value, slopes: Value, head: Value, first: Value, start: Value,
     low: Value, high: Value, all_low: Value, all_high: Value, SKIP: tl.constexpr,
 ) -> Value:  # fmt: skip
-    """Not yet scaled, and minus infinity outside each row's run. With SKIP, a tile inside every run is not masked."""
+    """Return unscaled scores, -inf outside each row's range. With SKIP, a tile inside every range is not masked."""
     STEP: tl.constexpr = others.shape[0]
     scores, columns = _pairs(own, others), tl.arange(0, STEP)[None, :]
     if slopes is not None:
         distance = tl.abs(columns + (start - first - tl.arange(0, own.shape[0]))[:, None])
         scores -= tl.load(slopes + head) * own.shape[1] ** 0.5 * distance
     if not SKIP or (start < all_low) | (start + STEP > all_high):
-        seen = (columns + (start - low)[:, None]).to(tl.uint32) < (high - low).to(tl.uint32)[
-            :, None
-        ]  # both ends at once
+        # An unsigned comparison tests both ends at once.
+        seen = (columns + (start - low)[:, None]).to(tl.uint32) < (high - low).to(tl.uint32)[:, None]
         scores = tl.where(seen, scores, float("-inf"))
     return scores
 
@@ -230,18 +234,18 @@ def attention_forward(
     column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
     q = load_tile(qkv, first, column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
     peak = tl.full([OWN], -1e30, tl.float32)  # finite, since a row may see no key of a tile
-    total, mixed = tl.zeros([OWN], tl.float32), tl.zeros([OWN, SIZE], tl.float32)
+    total, output = tl.zeros([OWN], tl.float32), tl.zeros([OWN, SIZE], tl.float32)
     for start in range(tl.min(low), tl.max(high), STEP):
         k = load_tile(qkv_tiled, start, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
         v = load_tile(qkv_tiled, start, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
         scores = _scores(q, k, slopes, head, first, start, low, high, all_low, all_high, SKIP)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, fade = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total, peak = total * fade + tl.sum(weights, 1), new_peak
-        mixed = _dot(weights, v, mixed * fade[:, None])
-    store_tile(out, mixed * (1 / total)[:, None], first, column, tokens, WIDTH, WIDTH, False)
+        weights, rescale = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total, peak = total * rescale + tl.sum(weights, 1), new_peak
+        output = _dot(weights, v, output * rescale[:, None])
+    store_tile(out, output * (1 / total)[:, None], first, column, tokens, WIDTH, WIDTH, False)
     rows = first + tl.arange(0, OWN)
-    tl.store(log_sums + _statistics(head, tokens) + rows, peak + tl.log2(total), rows < tokens)
+    tl.store(log_sums + _statistics_offset(head, tokens) + rows, peak + tl.log2(total), rows < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens", "before", "after"])
@@ -252,16 +256,16 @@ def attention_dq(
     HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     SKIP: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also leaves each row's `out . out_grad` in `deltas`, for the next kernel."""
+    """Write the gradient of Q, and each row's `out . out_grad` to `deltas`, for the next kernel."""
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634
     head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
     column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
     q = load_tile(qkv, first, column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
     incoming = load_tile(out_grad, first, column, tokens, WIDTH, WIDTH, OWN, SIZE, False)
-    mixed = load_tile(out, first, column, tokens, WIDTH, WIDTH, OWN, SIZE, False)
-    own = _statistics(head, tokens) + first + tl.arange(0, OWN)
-    log_sum, delta = tl.load(log_sums + own), tl.sum(incoming.to(tl.float32) * mixed.to(tl.float32), 1)
+    output = load_tile(out, first, column, tokens, WIDTH, WIDTH, OWN, SIZE, False)
+    own = _statistics_offset(head, tokens) + first + tl.arange(0, OWN)
+    log_sum, delta = tl.load(log_sums + own), tl.sum(incoming.to(tl.float32) * output.to(tl.float32), 1)
     tl.store(deltas + own, delta)
     dq = tl.zeros([OWN, SIZE], tl.float32)
     for start in range(tl.min(low), tl.max(high), STEP):
@@ -285,7 +289,7 @@ def attention_dkdv(
     HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     SKIP: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Its own rows are keys, and their runs are the queries that see them."""
+    """Write the gradients of K and V. A program's rows are keys, and their ranges are the queries that see them."""
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634
     head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
@@ -296,7 +300,7 @@ def attention_dkdv(
     for start in range(tl.min(low) // 4 * 4, tl.max(high), STEP):  # aligned, so that the statistics load as vectors
         q = load_tile(qkv_tiled, start, column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
         incoming = load_tile(grad_tiled, start, column, tokens, WIDTH, WIDTH, STEP, SIZE, TMA)
-        others = _statistics(head, tokens) + tl.multiple_of(start, 4) + tl.arange(0, STEP)
+        others = _statistics_offset(head, tokens) + tl.multiple_of(start, 4) + tl.arange(0, STEP)
         log_sum, delta = tl.load(log_sums + others), tl.load(deltas + others)
         weights_grad = _pairs(v, incoming)
         scores = _scores(k, q, slopes, head, first, start, low, high, all_low, all_high, SKIP)

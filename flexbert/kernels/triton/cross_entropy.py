@@ -13,14 +13,16 @@ from flexbert.kernels.triton.launch import Value, launch, next_power_of_2
 BLOCKS = [(8192, 16), (4096, 8), (8192, 8), (16384, 32), (2048, 4)]  # logits at once, and warps
 
 
-def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "CrossEntropyChunk"]:
+def candidates(
+    config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool
+) -> dict[str, "CrossEntropyChunk"]:
     blocks = BLOCKS if wide else BLOCKS[: 3 if generation else 1]
     return {f"triton {block}w{warps}": CrossEntropyChunk(block, warps) for block, warps in blocks}
 
 
 @dataclass(frozen=True)
 class CrossEntropyChunk:
-    """One program for each row."""
+    """The fused form of `cross_entropy_chunk`, with one program for each row."""
 
     block: int
     warps: int

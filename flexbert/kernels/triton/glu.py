@@ -1,4 +1,4 @@
-"""The MLP with GeGLU or SwiGLU: the gate in the last step of our own products, or in a pass beside cuBLAS's."""
+"""The MLP with GeGLU or SwiGLU: the gate in the epilogue of our own matmuls, or in a pass beside cuBLAS's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.kernels.custom_op import custom_op
-from flexbert.kernels.linear import Linear, Projection, cast_like, linear_backward
+from flexbert.kernels.layers import Projection, can_fuse, cast_like, linear_backward
 from flexbert.kernels.triton.launch import (
     Tile,
     Value,
@@ -31,7 +31,7 @@ from flexbert.kernels.triton.launch import (
 # For the separate pass. 128 columns divide ModernBERT-base's 1,152, and leave half a tile of large's 2,624.
 ROWS, COLUMNS = 16, 128
 
-DEPTH = 64  # of each step of a product's loop
+DEPTH = 64  # of each step of a matmul's loop
 FORWARD_TILES = [
     Tile(128, 64, 4, 3, tma=1),
     Tile(128, 128, 8, 3, tma=1),
@@ -48,29 +48,27 @@ BACKWARD_TILES = [
 ]
 
 
-def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "GLU"]:
+def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "GLU"]:
     aligned = config.hidden_size % 16 == config.intermediate_size % 16 == 0
     if not aligned or (generation and dtype.itemsize > 2):  # in fp32, cuBLAS alone keeps every bit
         return {"triton": GLU()}
     choices: Any = product(*([(), *offered(tiles, generation, wide)] for tiles in (FORWARD_TILES, BACKWARD_TILES)))
-    return {
-        f"triton {forward or 'cuBLAS'} {backward or 'cuBLAS'}" if forward or backward else "triton": GLU(
-            forward, backward
-        )
-        for forward, backward in choices
+    fused = [(forward, backward) for forward, backward in choices if forward or backward]
+    return {"triton": GLU()} | {
+        f"triton {one or 'cuBLAS'} {other or 'cuBLAS'}": GLU(one, other) for one, other in fused
     }
 
 
 @dataclass(frozen=True)
 class GLU:
-    """Each pass has a tile for our own product, or none for cuBLAS."""
+    """Each pass has a tile for our own matmul, or none for cuBLAS."""
 
     forward: Sequence[int] = ()
     backward: Sequence[int] = ()
 
     def __call__(self, x: Tensor, Wi: Projection, Wo: Projection, activation: str) -> Tensor:
         gelu = {"gelu": True, "silu": False}[activation]
-        if isinstance(Wi, Linear) and isinstance(Wo, Linear):
+        if can_fuse(Wi) and can_fuse(Wo):
             return _MLP.apply(x, Wi.weight, Wi.bias, Wo.weight, Wo.bias, gelu, list(self.forward), list(self.backward))
         return Wo(_Gate.apply(Wi(x), gelu))
 
@@ -127,7 +125,7 @@ def _gate_output(projected: Tensor, grad: Tensor | None, *unused: Any) -> Tensor
 
 @custom_op("glu", _gate_output)
 def _gate(projected: Tensor, grad: Tensor | None, gelu: bool) -> Tensor:
-    """Without `grad`, the forward pass. With it, the gradient of `projected`."""
+    """Return the gated activations; or, given their `grad`, the gradient of `projected`."""
     result, projected, tokens, inner = _gate_output(projected, grad), with_dense_rows(projected), *projected.shape
     launch(
         glu_pass,
@@ -140,16 +138,16 @@ def _gate(projected: Tensor, grad: Tensor | None, gelu: bool) -> Tensor:
     return result
 
 
-def _product_outputs(x: Tensor, weight: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+def _matmul_outputs(x: Tensor, weight: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty(x.shape[0], weight.shape[0] // 2)
 
 
-@custom_op("project_and_gate", _product_outputs)
+@custom_op("project_and_gate", _matmul_outputs)
 def _project_and_gate(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, tile: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    projected, gated = _product_outputs(x, weight)
-    _launch_product(glu_product, tile, x, weight, (tile[1], DEPTH), [*projected.chunk(2, 1), gated], [bias], gelu)
+    projected, gated = _matmul_outputs(x, weight)
+    _launch_matmul(glu_matmul, tile, x, weight, (tile[1], DEPTH), [*projected.chunk(2, 1), gated], [bias], gelu)
     return projected, gated
 
 
@@ -157,11 +155,11 @@ def _project_and_gate(
 def _projected_gradient(projected: Tensor, out_grad: Tensor, weight: Tensor, gelu: bool, tile: Sequence[int]) -> Tensor:
     grad = _gate_output(projected, out_grad)
     halves = [*projected.chunk(2, 1), *grad.chunk(2, 1)]
-    _launch_product(glu_product_backward, tile, out_grad, weight, (DEPTH, tile[1]), halves, [], gelu)
+    _launch_matmul(glu_matmul_backward, tile, out_grad, weight, (DEPTH, tile[1]), halves, [], gelu)
     return grad
 
 
-def _launch_product(
+def _launch_matmul(
     kernel: Any,
     tile: Sequence[int],
     left: Tensor,
@@ -187,7 +185,7 @@ def _launch_product(
 
 @triton.jit
 def _factor(x: Value, GELU: tl.constexpr) -> tuple[Value, Value]:
-    """Both activations are x times a factor, the normal distribution's CDF or the sigmoid. Gives it and its slope."""
+    """Return the factor by which the activation multiplies x, the normal CDF or the sigmoid, and its slope."""
     if GELU:
         # One exponential serves both. Abramowitz and Stegun, 26.2.17: within 1e-7.
         slope = 0.3989422804014327 * tl.exp2(-0.7213475204444817 * x * x)
@@ -220,7 +218,7 @@ def glu_pass(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def glu_product(
+def glu_matmul(
     x: Value, weight: Value, values: Value, gates: Value, gated: Value, bias: Value, tokens: Value,
     WIDTH: tl.constexpr, INNER: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
@@ -242,7 +240,7 @@ def glu_product(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def glu_product_backward(
+def glu_matmul_backward(
     out_grad: Value, weight: Value, values: Value, gates: Value, values_grad: Value, gates_grad: Value, tokens: Value,
     WIDTH: tl.constexpr, INNER: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,

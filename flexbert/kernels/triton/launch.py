@@ -1,4 +1,4 @@
-"""What our kernels share: launching them, and moving tiles of a matrix by pointers or by the copy engine (TMA)."""
+"""What our kernels share: launching them, and moving tiles of a matrix by pointers or by TMA."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -18,26 +18,28 @@ if HAS_DESCRIPTORS:
 
 
 class Tile(NamedTuple):
-    """The part of a product that one program computes, and how it is fed."""
+    """The part of a matmul's result that one program computes, and how its inputs are loaded."""
 
     rows: int
     columns: int
     warps: int
     stages: int
-    tma: int = 0  # 1 for the copy engine; a custom op takes a tile as a list of integers
+    tma: int = 0  # 1 to load by TMA; a custom op takes a tile as a list of integers
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}w{self.warps}s{self.stages}{'t' if self.tma else ''}"
 
 
 def offered(tiles: Sequence[Tile], generation: int, wide: bool) -> list[Tile]:
-    """The first two that the card and this Triton can build, or all of them. The interpreter is generation 0."""
+    """Return the first two tiles that suit the GPU and this Triton, or all if `wide`. The interpreter gets one."""
+    if 0 < generation < 8:  # before Ampere, Triton's matmuls use no tensor cores
+        return []
     usable = [tile for tile in tiles if not tile.tma or (HAS_DESCRIPTORS and generation != 8)]
     return usable if wide else usable[: 2 if generation else 1]
 
 
 def tiled(matrix: Tensor, rows: int, columns: int, tma: int) -> Any:
-    """The argument that `load_tile` and `store_tile` take."""
+    """Return the argument that `load_tile` and `store_tile` take."""
     return TensorDescriptor.from_tensor(matrix, [rows, columns]) if tma and matrix.numel() else matrix
 
 
@@ -61,7 +63,7 @@ def next_power_of_2(count: int) -> int:
 
 
 def with_dense_rows(x: Tensor) -> Tensor:
-    """The kernels take a stride between rows, so a slice of a wider projection needs no copy."""
+    """Return `x` with contiguous rows. The kernels take a row stride, so a slice of columns needs no copy."""
     return x if x.stride(1) == 1 else x.contiguous()
 
 
@@ -96,7 +98,7 @@ def load_tile(
     COLUMNS: tl.constexpr,
     TMA: tl.constexpr,
 ) -> Value:
-    """From a [height, WIDTH] matrix, with zeros beyond its edges. `column` is a multiple of COLUMNS."""
+    """Load a tile of a [height, WIDTH] matrix, with zeros beyond its edges. `column` is a multiple of COLUMNS."""
     if TMA:
         tile = matrix.load([row, column])
     else:
@@ -125,7 +127,7 @@ def store_tile(
 
 @triton.jit
 def corner(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Value, Value]:
-    """Of this program's tile of a product. Neighbours share their rows, which then come from the cache."""
+    """Return the first row and column of this program's tile. Neighbours share rows, which then come from the cache."""
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     return tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLUMNS
 

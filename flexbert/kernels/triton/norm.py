@@ -1,4 +1,4 @@
-"""Dropout, a residual add, LayerNorm or RMSNorm, and the cast for the next product, in one pass."""
+"""Dropout, a residual add, LayerNorm or RMSNorm, and the cast for the next matmul, in one pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class Layout(NamedTuple):
     """How rows are spread. Each backward program sums the weight's gradient over its own, so there are no atomics."""
 
     rows: int  # that a program takes at once
-    per_thread: int  # numbers of those rows, in the backward pass; a row within one warp needs no barrier
-    vector: int  # numbers in one load; with 4, those in fp32 and in bf16 meet in the same thread
+    per_thread: int  # elements of those rows, in the backward pass; a row within one warp needs no barrier
+    vector: int  # elements in one load; with 4, those in fp32 and in bf16 meet in the same thread
     programs: int  # of the backward pass
 
 
@@ -34,14 +34,14 @@ LAYOUTS = [
 INTERPRETED = Layout(32, 8, 8, 4)  # the interpreter's time goes by the number of programs
 
 
-def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "AddNorm"]:
+def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "AddNorm"]:
     layouts = LAYOUTS[: None if wide else 3] if generation else [INTERPRETED]
     return {f"triton {'x'.join(map(str, layout))}": AddNorm(layout) for layout in layouts}
 
 
 @dataclass(frozen=True)
 class AddNorm:
-    """Its dropout draws one seed from torch's generator, and stores no mask."""
+    """Add-and-norm in one kernel. Its dropout draws one seed from torch's generator, and stores no mask."""
 
     layout: Layout
 
@@ -92,7 +92,7 @@ class _AddNorm(torch.autograd.Function):
 
 
 def _optional(results: list[Tensor]) -> list[Any]:
-    """A custom op cannot return None, so it leaves out the last of its three results where they are absent."""
+    """Pad a list of results to three with None, which a custom op cannot return."""
     return [*results, None, None][:3]
 
 
@@ -120,7 +120,7 @@ def _forward(
     dropout: float,
     layout: Sequence[int],
 ) -> list[Tensor]:
-    """The norm, the sum, and dropout's seed."""
+    """Return the norm; with an update, also the sum; and with dropout, also its seed."""
     results, (tokens, width) = _forward_outputs(stream, update, dtype, dropout, layout), stream.shape
     (rows, _, vector, _), block = layout, max(8, next_power_of_2(width))
     launch(
@@ -158,7 +158,7 @@ def _backward(
     has_bias: bool,
     layout: Sequence[int],
 ) -> list[Tensor]:
-    """The gradients of the weight and bias together, of the stream, and of the update."""
+    """Return the gradients of the weight and bias together, of the stream, and of the update."""
     (tokens, width), (rows, per_thread, vector, most) = total.shape, layout
     block, programs = max(8, next_power_of_2(width)), min(most, cdiv(tokens, rows))
     partial_sums = total.new_empty(programs, 1 + has_bias, width, dtype=torch.float32)
@@ -175,8 +175,8 @@ def _backward(
     return [partial_sums.sum(0), *grads]
 
 
-def _warps(numbers: int, per_thread: int) -> int:
-    return min(16, max(1, numbers // (32 * per_thread)))
+def _warps(elements: int, per_thread: int) -> int:
+    return min(16, max(1, elements // (32 * per_thread)))
 
 
 def _contiguous(x: Tensor | None) -> Tensor | None:
@@ -185,7 +185,7 @@ def _contiguous(x: Tensor | None) -> Tensor | None:
 
 @triton.jit
 def _dropout(x: Value, seed: Value, rows: Value, P: tl.constexpr) -> Value:
-    """The mask is a function of the seed, the row and the column, so the backward pass draws it again."""
+    """Apply a mask that depends only on the seed, row and column, so that the backward pass can draw it again."""
     EIGHTH: tl.constexpr = x.shape[1] // 8
     a, b, c, d = tl.randint4x(tl.load(seed), rows.to(tl.int32) * EIGHTH + tl.arange(0, EIGHTH)[None, :])
     words = tl.join(tl.join(a, b), tl.join(c, d)).to(tl.uint32)

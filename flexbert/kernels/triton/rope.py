@@ -1,4 +1,4 @@
-"""The projection to Q, K and V with RoPE: in the product's last step, or in place after cuBLAS."""
+"""The projection to Q, K and V with RoPE: in the matmul's epilogue, or in place after cuBLAS."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from flexbert.config.model import FlexBertConfig
-from flexbert.kernels import rope as reference
+from flexbert.kernels import reference
 from flexbert.kernels.custom_op import custom_op
-from flexbert.kernels.linear import Linear, cast_like, linear_backward
-from flexbert.kernels.rope import QKV
+from flexbert.kernels.layers import cast_like, linear_backward, matmul_operands
+from flexbert.kernels.reference import QKV
 from flexbert.kernels.triton.launch import (
     Tile,
     Value,
@@ -29,8 +29,8 @@ from flexbert.kernels.triton.launch import (
     with_dense_rows,
 )
 
-PASS_NUMBERS = 2048  # that a program of the separate pass takes from each of Q, K and V
-DEPTH = 64  # of each step of a product's loop
+PASS_ELEMENTS = 2048  # that a program of the separate pass takes from each of Q, K and V
+DEPTH = 64  # of each step of a matmul's loop
 TILES = [
     Tile(128, 128, 4, 3, tma=1),
     Tile(128, 256, 8, 3, tma=1),
@@ -40,7 +40,7 @@ TILES = [
 ]
 
 
-def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "Rope"]:
+def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "Rope"]:
     whole = any(
         rotates_in_tiles(layer.rope_dim, config.head_size, config.rotary_emb_interleaved) for layer in config.layers
     )
@@ -55,27 +55,21 @@ def variants(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: 
 
 
 def rotates_in_tiles(dim: int, head_size: int, interleaved: bool) -> bool:
-    """Whether `rotate_tile` can do it."""
+    """Return whether `rotate_tile` supports this kind of RoPE."""
     return dim == head_size and not interleaved
 
 
 @dataclass(frozen=True)
 class Rope:
-    """With a tile, our own product rotates its result. Without, a pass over Q and K follows cuBLAS."""
+    """With a tile, our own matmul rotates its result. Without, a pass over Q and K follows cuBLAS."""
 
     tile: Sequence[int] = ()
 
     def __call__(self, qkv: QKV) -> tuple[Tensor, ...]:
         if qkv.table is None:
             return reference.rope(qkv)
-        return _Rope.apply(*operands(qkv), qkv.table, qkv.position_ids, qkv.heads, qkv.interleaved, list(self.tile))
-
-
-def operands(qkv: QKV) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The input, weight and bias; or the finished product, where the projection has to be called."""
-    if isinstance(qkv.projection, Linear):
-        return qkv.x, qkv.projection.weight, qkv.projection.bias
-    return qkv.projection(qkv.x), None, None
+        operands = matmul_operands(qkv.x, qkv.projection)
+        return _Rope.apply(*operands, qkv.table, qkv.position_ids, qkv.heads, qkv.interleaved, list(self.tile))
 
 
 class _Rope(torch.autograd.Function):
@@ -119,7 +113,7 @@ def project(
     interleaved: bool,
     tile: Sequence[int],
 ) -> Tensor:
-    """[tokens, 3 x width], with Q and K rotated."""
+    """Return Q, K and V as [tokens, 3 x width], with Q and K rotated. With no weight, `x` is already projected."""
     if weight is None:
         if table is None:
             return x.clone(memory_format=torch.contiguous_format)
@@ -131,7 +125,7 @@ def project(
     if tile and table is not None and rotates_in_tiles(2 * table.shape[2], width // heads, interleaved):
         (rows, columns, warps, stages, tma), packed = tile, _projected(x, weight)
         launch(
-            rope_product,
+            rope_matmul,
             (cdiv(tokens, rows) * cdiv(3 * width, columns),),
             x.device,
             tiled(x.contiguous(), rows, DEPTH, tma),
@@ -165,7 +159,7 @@ def _pack_gradients(
 def rotate_in_place(
     packed: Tensor, table: Tensor, position_ids: Tensor, heads: int, interleaved: bool, sign: int
 ) -> None:
-    """Q and K lie side by side, so they are rotated as twice as many heads. V is not touched."""
+    """Rotate Q and K within `packed`. They lie side by side, so they count as twice as many heads."""
     both = [packed[:, : packed.shape[1] // 3 * 2], None, None]
     _rotate(both, both, table, position_ids, 2 * heads, interleaved, sign)
 
@@ -175,7 +169,7 @@ def _rotate(
 ) -> None:
     (tokens, width), pairs = sources[0].shape, table.shape[2]
     size_block = next_power_of_2(width // heads)
-    rows = max(1, PASS_NUMBERS // size_block)
+    rows = max(1, PASS_ELEMENTS // size_block)
     launch(
         rope_pass,
         (cdiv(tokens * heads, rows),),
@@ -190,7 +184,7 @@ def _rotate(
 def rotate_tile(
     tile: Value, table: Value, position_ids: Value, row: Value, tokens: Value, SIZE: tl.constexpr, SIGN: tl.constexpr
 ) -> Value:
-    """Rotates a tile of whole heads while it is in registers."""
+    """Rotate a tile of whole heads while it is in registers."""
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
     positions = tl.load(position_ids + tl.minimum(row + tl.arange(0, ROWS), tokens - 1))
@@ -201,7 +195,7 @@ def rotate_tile(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def rope_product(
+def rope_matmul(
     x: Value,
     weight: Value,
     packed: Value,
@@ -233,7 +227,7 @@ def rope_product(
 def _rotate_heads(
     source: Value, target: Value, real: Value, cos: Value, sin: Value, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> None:
-    """The target may be the source, so all threads read before any writes."""
+    """Rotate one head in each row. The target may be the source, so all threads read before any writes."""
     ROWS: tl.constexpr = cos.shape[0]
     BLOCK: tl.constexpr = cos.shape[1]
     if INTERLEAVED:
@@ -268,7 +262,7 @@ def rope_pass(
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, SIGN: tl.constexpr,
     ROWS: tl.constexpr, PAIR_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row is one head of one token. Without `k` and `v` it works in place, and copies nothing."""
+    """Rotate Q and K, and copy V. Each row is one head of one token. Without `k` and `v` it works in place."""
     rows, pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PAIR_BLOCK)[None, :]
     token, column = (rows // HEADS).to(tl.int64), rows % HEADS * SIZE
     real, read, write = token < tokens, token * in_stride + column, token * out_stride + column

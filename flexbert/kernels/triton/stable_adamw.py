@@ -18,7 +18,7 @@ BLOCK, WARPS = 4096, 16  # with fewer warps, the addresses alone overflow the re
 
 @triton.jit
 def _locate(table: Value, owners: Value, firsts: Value, column: tl.constexpr, BLOCK: tl.constexpr) -> Value:
-    """This program's pointers into a column of the table: the parameter, its gradient or a moment."""
+    """Return this program's pointers into a column of the table: the parameter, its gradient or a moment."""
     owner = tl.load(owners + tl.program_id(0))
     offsets = (tl.program_id(0) - tl.load(firsts + owner)) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(table + 5 * owner + column).to(tl.pointer_type(tl.float32))
@@ -74,6 +74,6 @@ class FusedPasses:
 
 @lru_cache(maxsize=256)
 def _blocks(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The tensor of each block, and the first block of each tensor. An empty shard has one block too."""
+    """Return the tensor of each block, and the first block of each tensor. An empty shard has one block too."""
     counts = torch.tensor([0, *(max(1, cdiv(size, BLOCK)) for size in sizes)])
     return torch.repeat_interleave(counts[1:]).to(device), counts.cumsum(0).to(device)

@@ -1,19 +1,20 @@
-"""The race, with planted candidates and planted timings."""
+"""Autotuning, with planted candidates and planted timings."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from flexbert.errors import FlexBertError
-from flexbert.kernels import race, select
-from flexbert.kernels.candidates import REFERENCES, Candidate
+from flexbert.kernels import autotune, select
+from flexbert.kernels.operations import OPERATIONS, Candidate, Operation
 from tests.support.models import small_config
 
 CPU, LENGTHS = torch.device("cpu"), [40, 3, 21]
-right = REFERENCES["glu"]
+right = OPERATIONS["glu"].reference
 calls = count()
 rank = threading.local()
 
@@ -44,28 +45,26 @@ def plant(monkeypatch, tmp_path):
     """Takes the candidates for the GLU by name: (implementation, seconds). Returns the names that get timed."""
     monkeypatch.setenv("FLEXBERT_CACHE", str(tmp_path))
 
-    def plant(**entrants):
+    def plant(**planted):
         def offered(operation, *unused):
-            return {
-                name: Candidate(run, "atomics" not in name) for name, (run, _) in entrants.items() if operation == "glu"
-            }
+            glu = {name: Candidate(run, "atomics" not in name) for name, (run, _) in planted.items()}
+            return glu if operation.name == "glu" else {}
 
         def time_of(name, work, device):
             timed.append(name)
-            seconds = entrants[name][1]
+            seconds = planted[name][1]
             return seconds[rank.number] if isinstance(seconds, list) else seconds
 
         timed = []
-        for module in (race, select):
-            monkeypatch.setattr(module, "candidates", offered)
-        monkeypatch.setattr(race, "time_of", time_of)
+        monkeypatch.setattr(Operation, "candidates", offered)
+        monkeypatch.setattr(autotune, "time_of", time_of)
         return timed
 
     return plant
 
 
 def run(lengths=LENGTHS, config=None, **options):
-    return race.race_kernels(config or small_config(), CPU, torch.float32, lengths, **options)
+    return autotune.autotune_kernels(config or small_config(), CPU, torch.float32, lengths, **options)
 
 
 def on_two_ranks(**options):
@@ -143,14 +142,14 @@ def test_the_cache_is_by_shapes_and_versions(plant, monkeypatch, tmp_path):
     assert run().kernels.names["glu"] == "b"
 
 
-def test_a_race_with_a_failure_is_not_cached(plant):
+def test_a_choice_after_a_failure_is_not_cached(plant):
     plant(a=(broken, 1), b=(right, 2))
     run()
     plant(a=(right, 1), b=(right, 2))
     assert run().kernels.names["glu"] == "a"
 
 
-def test_a_resume_keeps_its_choice_on_the_same_kind_of_card_alone(plant, caplog):
+def test_a_resume_keeps_its_choice_on_the_same_kind_of_gpu_alone(plant, caplog):
     plant(a=(right, 1), b=(right, 2))
     kept = run().choice
     timed = plant(a=(right, 2), b=(right, 1))
@@ -162,11 +161,67 @@ def test_a_resume_keeps_its_choice_on_the_same_kind_of_card_alone(plant, caplog)
     assert "the bits may differ" in caplog.text
 
 
-def test_past_its_budget_the_race_tries_no_more_of_our_tiles_once_one_is_right(plant, monkeypatch):
-    monkeypatch.setattr(race, "BUDGET_SECONDS", 0)
-    timed = plant(triton_a=(broken, 1), triton_b=(right, 3), triton_c=(right, 1), flash=(right, 2))
-    assert run().kernels.names["glu"] == "flash" and timed == ["triton_b", "flash"]
-    assert run(wide=True, again=True).kernels.names["glu"] == "triton_c"
+@pytest.fixture
+def compiling(monkeypatch):
+    """Return a function that makes an implementation take `seconds` on autotuning's clock, the first time it runs."""
+    clock = [0.0]
+    monkeypatch.setattr(autotune, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+
+    def compiling(implementation, seconds):
+        costs = [seconds]
+
+        def run(*arguments):
+            clock[0] += costs.pop() if costs else 0
+            return implementation(*arguments)
+
+        return run
+
+    return compiling
+
+
+def test_a_choice_that_was_cut_short_is_not_cached_and_the_next_run_goes_on(plant, compiling, caplog):
+    ours = {"triton_a": (compiling(right, 99), 4), "triton_b": (compiling(right, 99), 3), "triton_c": (right, 1)}
+    timed = plant(**ours, flash=(right, 2))
+    assert run().kernels.names["glu"] == "flash" and timed == ["triton_a", "triton_b", "flash"]
+    assert "Autotuning glu left 1 of 4 candidates" in caplog.text
+    assert run().kernels.names["glu"] == "triton_c"
+    timed.clear()
+    assert run().kernels.names["glu"] == "triton_c" and not timed
+
+
+def test_a_wide_search_has_no_budget(plant, compiling):
+    plant(triton_a=(right, 3), triton_b=(compiling(right, 99), 2), triton_c=(right, 1))
+    assert run(wide=True).kernels.names["glu"] == "triton_c"
+
+
+@pytest.mark.parametrize("slow", OPERATIONS)
+def test_no_candidate_is_dropped_for_the_slowness_of_another_operation_or_package(
+    slow, compiling, monkeypatch, tmp_path
+):
+    def candidates(operation):
+        ours = {f"triton {n}": compiling(operation.reference, 999 if operation.name == slow else 1) for n in range(4)}
+        runs = {"flash": compiling(operation.reference, 999), **ours}
+        return {name: Candidate(run) for name, run in runs.items()}
+
+    planted = {name: candidates(operation) for name, operation in OPERATIONS.items()}
+    monkeypatch.setenv("FLEXBERT_CACHE", str(tmp_path))
+    monkeypatch.setattr(Operation, "candidates", lambda operation, *unused: planted[operation.name])
+    timed = {name: sum(each.seconds is not None for each in results.values()) for name, results in run().table.items()}
+    assert timed == dict.fromkeys(OPERATIONS, 5) | {slow: 3}
+    assert list(run().table) == [slow]  # the others were cached
+
+
+def test_a_tile_too_large_for_shared_memory_is_passed_over_in_silence(plant, caplog):
+    class OutOfResources(Exception):
+        pass
+
+    def too_large(*arguments):
+        raise OutOfResources("shared memory, Required: 131072, Hardware limit: 101376")
+
+    timed = plant(a=(too_large, 1), b=(right, 2))
+    for kernels in (run().kernels, run().kernels, select.choose_kernels(small_config(), CPU, torch.float32)):
+        assert kernels.names["glu"] == "b" and not kernels.failures
+    assert timed == ["b"] and "failed" not in caplog.text
 
 
 @pytest.mark.parametrize("failures", [1, 2])
@@ -186,8 +241,8 @@ def test_a_fault_of_the_compile_cache_is_tried_again_and_then_ends_the_run(plant
             run()
 
 
-def test_a_cpu_holds_no_race(tmp_path, monkeypatch, caplog):
+def test_a_cpu_does_not_autotune(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("FLEXBERT_CACHE", str(tmp_path))
     outcome = run(gather=None)
     assert set(outcome.kernels.names.values()) == {"reference", "sdpa"}
-    assert not outcome.table and not any(tmp_path.iterdir()) and "Racing" not in caplog.text
+    assert not outcome.table and not any(tmp_path.iterdir()) and "Autotuning" not in caplog.text
