@@ -1,11 +1,13 @@
 """The `flexbert` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
 from collections.abc import Callable
-from typing import Annotated
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
 
 from flexbert.cli import bench, data, evaluate, experiments, finetune, inspect, models, prepare, runs
+from flexbert.config.limits import check_number
 from flexbert.errors import exit_on_error
 from flexbert.system.progress import log_to_stderr
 from flexbert.system.startup import set_library_defaults
@@ -24,9 +26,23 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Models": [inspect.inspect, models.export, models.average],
     "Fine-tuning": [finetune.finetune, finetune.predict, evaluate.evaluate],
 }
+
+
+def _with_limits(command: Callable[..., None]) -> Callable[..., None]:
+    """Return the command, checking its numeric options against their limits first."""
+
+    @wraps(command)
+    def checked(**options: Any) -> None:
+        for name, value in options.items():
+            check_number(name, value, f"--{name.replace('_', '-')}")
+        command(**options)
+
+    return checked
+
+
 for panel, commands in _COMMANDS.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(rich_help_panel=panel)(_with_limits(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler
 from pydantic_core import core_schema
 
+from flexbert.config.limits import MAX_INTEGER
+
 _COUNT = re.compile(r"(\d[\d_]*\.?\d*(?:e[+-]?\d+)?|\.\d+) ?(tok|ba|sp|ep|dur)")
 _WALL_TIME = re.compile(r"(?:(\d+\.?\d*)h)? ?(?:(\d+\.?\d*)m(?:in)?)? ?(?:(\d+\.?\d*)s(?:ec)?)?")
 
@@ -25,6 +27,8 @@ class Duration:
             return cls(text, "ep")  # as Composer reads a bare number
         if count := _COUNT.fullmatch(str(text)):
             value, unit = Decimal(count[1]), count[2]
+            if value > MAX_INTEGER:
+                raise ValueError(f"{text} is past the limit of {MAX_INTEGER:,}. Check its zeros.")
             if value == int(value):
                 return cls(int(value), unit)
             if unit in ("dur", "ep"):

@@ -1,5 +1,6 @@
-"""Limits on a config's size, checked before any work that grows with it."""
+"""Limits on a config's size and on the numbers in configs and options, checked before any work that grows with them."""
 
+import math
 import re
 from itertools import accumulate
 from typing import Any
@@ -12,6 +13,16 @@ MAX_DEPTH = 32
 MAX_SUBSTITUTIONS = 30_000
 MAX_CHARACTERS = 10_000_000
 
+MAX_INTEGER = 10**18  # fits in 64 bits
+MAX_STEPS = 10**10
+_MAX_BY_NAME = {  # of a config key or a command's option
+    r"num_hidden_layers|num_initial_layers|num_attention_heads|(num_)?workers|prefetch_factor|seeds": 1024,
+    r"hidden_size|intermediate_size|world_size|devices": 2**17,
+    r"\w*batch_size|batch_size_warmup_\w*min_size|documents|epochs|window|window_size": 2**20,
+    r"vocab_size|num_labels|num_token_types|max_seq_len|max_sequence_length|max_position_embeddings": 2**24,
+    r"steps?|skip_steps": MAX_STEPS,
+}
+
 TEXT_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # it leaves every value as it was typed
 _REFERENCE = re.compile(r"(?:\$\{|[:,])\s*['\"]?(\.*)([\w.\[\]-]+)")  # also in a resolver's arguments
 _CHARACTERS_OF_A_VALUE = 30
@@ -19,8 +30,26 @@ _CHARACTERS_OF_A_VALUE = 30
 Keys = tuple[Any, ...]
 
 
+def check_number(name: str, value: Any, label: str) -> None:
+    """Raise if `value` is a number, or a list of them, past the limit for a key or option called `name`.
+
+    Args:
+        name: The key or option, with underscores.
+        value: Its value, of any type.
+        label: What the message calls it.
+    """
+    if isinstance(value, list | tuple):
+        for each in value:
+            check_number(name, each, label)
+    elif isinstance(value, int | float) and abs(value) > 1024:
+        general = MAX_INTEGER if isinstance(value, int) else math.inf
+        limit = next((most for names, most in _MAX_BY_NAME.items() if re.fullmatch(names, name)), general)
+        if abs(value) > limit:
+            raise UserError(f"{label} is {value:,}, past the limit of {limit:,}. Check its zeros.")
+
+
 def check_depth(source: bytes | str, origin: object) -> None:
-    """By the parser's events, since what builds values from them is recursive."""
+    """Raise if YAML text nests too deeply. It reads the parser's events, since building the values is recursive."""
     depth = 0
     for event in yaml.parse(source, TEXT_LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -30,7 +59,7 @@ def check_depth(source: bytes | str, origin: object) -> None:
 
 
 def check_expansion(values: dict[str, Any], origin: object) -> None:
-    """A few lines of variables that each repeat the one before can fill any memory."""
+    """Raise if filling in the `${variables}` would take too long. A few nested ones can fill any memory."""
     sizes: dict[Keys, tuple[int, int]] = {}
 
     def size_of(keys: Keys, value: Any, depth: int) -> tuple[int, int]:
@@ -65,7 +94,7 @@ def _items(value: Any) -> dict[Any, Any]:
 
 
 def _lookup(value: Any, keys: list[Any]) -> list[tuple[Keys, Any]]:
-    """What the keys lead to, or the variable that they lead through."""
+    """Return the value that the keys lead to, or the variable that they lead through."""
     for depth, key in enumerate(keys):
         if isinstance(value, str):
             return [(tuple(keys[:depth]), value)]

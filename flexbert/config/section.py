@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_serializer, model_validator
 
+from flexbert.config.limits import check_number
 from flexbert.errors import UserError
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -51,6 +52,12 @@ class Section(BaseModel):
             for key, value in values.items()
             if key in fields and not (value is None and fields[key].default_factory)
         }
+
+    @model_validator(mode="after")
+    def _check_limits(self: SectionT) -> SectionT:
+        for name, value in self:
+            check_number(name, value, name)
+        return self
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

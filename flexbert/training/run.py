@@ -1,10 +1,24 @@
 """What users' code sees of training: the run, and the events of a callback."""
 
+import inspect
+import re
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from flexbert.config.run import RunConfig
+from flexbert.errors import UserError
+
+# As transformers, Lightning, Keras, Composer and OLMo-core name their events.
+_EVENT_NAME = re.compile(r"(on|before|after|pre|post)_\w+|\w+_(start|begin|end|checkpoint)|run_event")
+_NEAREST_EVENTS = {
+    "eval|valid|epoch": "after_eval",
+    "save|checkpoint": "after_save",
+    "step|batch|log|backward|forward": "after_step",
+    "start|begin|init|pre_|before_": "on_start",
+    "end|finish|post_": "on_end",
+}
 
 
 @dataclass
@@ -26,6 +40,20 @@ class Run:
 
 class Callback:
     """Watches a run, on every rank. A logger is a callback that runs on rank 0, after the others and the evaluation."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Raise for a method that is named like an event but is none, since it would never be called."""
+        super().__init_subclass__(**options)
+        methods = {name: method.__code__ for name, method in inspect.getmembers(cls, inspect.isfunction)}
+        helpers = {name for code in methods.values() for name in code.co_names}
+        events = [name for name in vars(Callback) if not name.startswith("_")]
+        for name in sorted(methods.keys() - helpers - set(events)):
+            if not name.startswith("_") and (_EVENT_NAME.fullmatch(name) or get_close_matches(name, events, 1, 0.85)):
+                nearest = next((event for words, event in _NEAREST_EVENTS.items() if re.search(words, name)), None)
+                raise UserError(
+                    f"{cls.__name__}.{name} is not an event, so it would never run. "
+                    f"Did you mean {nearest or get_close_matches(name, events, 1, 0)[0]}? If it is a helper, rename it."
+                )
 
     def on_start(self, run: Run) -> None:
         """Before the first step of this job, and after `load_state_dict`."""
