@@ -30,12 +30,12 @@ from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.mds_writer import ShardWriter, write_index
 from flexbert.data.tokenizer import Tokenizer, portable_files
-from flexbert.errors import FlexBertError, UserError, check_format
-from flexbert.system.files import remove_partial_files, write_files, write_json
+from flexbert.errors import UserError, check_format
+from flexbert.system.files import atomic_write, remove_partial_files, write_files, write_json, writing
 from flexbert.system.locks import locked
 from flexbert.system.processes import ordered_map
-from flexbert.system.progress import activity, phase
-from flexbert.system.remote import filesystem_of, is_url
+from flexbert.system.progress import phase
+from flexbert.system.remote import filesystem_of, is_url, open_url, retry, version_of
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Job:
         Returns:
             The counts if all parts are done, by whichever tasks; or else None.
         """
-        try:
+        with writing(self.out):
             self.out.mkdir(parents=True, exist_ok=True)
             with locked(self.out / ".lock"):
                 counts = self._finished_counts()
@@ -91,10 +91,6 @@ class Job:
                 self._do_part(number, workers)
             with locked(self.out / ".lock"):
                 return self._finished_counts() or self._finish(workers)
-        except OSError as error:
-            raise FlexBertError(
-                f"Cannot write to {self.out}: {error.strerror}. Fix that, and run this again."
-            ) from None
 
     def account(self, counts: dict[str, int]) -> str:
         """Return a sentence that says why each record that was left out was."""
@@ -279,26 +275,18 @@ def _version(file: InputFile) -> str:
         return ""
     filesystem, path = filesystem_of(file.url)
     with file.explaining_errors():
-        details = filesystem.info(path)
-    return digest_of([str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")])
+        details = retry(file.url, lambda: filesystem.info(path))
+    stamps = [str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")]
+    return digest_of(stamps if set(stamps) != {"None"} else version_of(details))
 
 
 def _download(url: str, to: Path) -> None:
     """Download a file, unless this or another task has already."""
-    from fsspec.callbacks import Callback
-
-    def tick(*_: Any, **__: Any) -> None:
-        activity.ticks += 1
-
     to.parent.mkdir(exist_ok=True)
     with locked(to.with_suffix(".lock")):
         if not to.exists():
-            filesystem, path = filesystem_of(url)
-            try:
-                filesystem.get_file(path, str(to.with_suffix(".partial")), callback=Callback(hooks={"progress": tick}))
-            except Exception as error:  # each store's library has errors of its own
-                raise FlexBertError(f"Cannot download {url} ({error!r}). Run this again.") from None
-            to.with_suffix(".partial").replace(to)
+            with open_url(url) as remote, atomic_write(to) as copy:
+                shutil.copyfileobj(remote, copy, 1 << 22)
 
 
 def _group(files: list[InputFile], part_bytes: int) -> Iterator[list[InputFile]]:

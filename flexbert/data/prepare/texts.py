@@ -14,7 +14,7 @@ from flexbert.config.recipe import TextInputs
 from flexbert.data.cells import as_list
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, read_records
 from flexbert.data.records.lines import is_unicode
-from flexbert.data.records.record import MAX_RECORD_CHARACTERS, too_long
+from flexbert.data.records.record import MAX_RECORD_CHARACTERS, TOO_LONG
 from flexbert.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter],
     if not isinstance(text, str):
         raise BadRecord(record.place, f"The column '{column}' holds {text!r:.40}, which is not text.")
     if len(text) > MAX_RECORD_CHARACTERS:
-        raise too_long(record.place)
+        raise BadRecord(record.place, TOO_LONG)
     if not is_unicode(text):
         raise BadRecord(record.place, "The text holds half of a surrogate pair, which is not Unicode.")
     return text if text and not text.isspace() else Dropped("empty")

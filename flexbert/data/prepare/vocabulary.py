@@ -125,7 +125,7 @@ def train_tokenizer(sample: TextSample, out: Path, vocab_size: int, nfc: bool = 
         pair="[CLS] $A [SEP] $B [SEP]",
         special_tokens=[(token, tokenizer.token_to_id(token)) for token in ("[CLS]", "[SEP]")],
     )
-    _write(out, files_for(tokenizer, {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}, 8192))
+    write_files(out, files_for(tokenizer, {f"{role}_token": token for role, token in SPECIAL_TOKENS.items()}, 8192))
     return tokenizer
 
 
@@ -153,7 +153,7 @@ def extend_tokenizer(sample: TextSample, out: Path, vocab_size: int, name: str) 
         base, stored["model"], ids, sample, vocab_size
     )
     new = Tokenizer.from_str(json.dumps(stored))
-    _write(out, portable_files(loaded) | {"tokenizer.json": new.to_str()})
+    write_files(out, portable_files(loaded) | {"tokenizer.json": new.to_str()})
     return old, new
 
 
@@ -242,10 +242,3 @@ def _train(tokenizer: Tokenizer, texts: Iterable[str], trainer: Any) -> None:
 def _check_is_free(out: Path) -> None:
     if (out / "tokenizer.json").exists():
         raise UserError(f"{out} already holds a tokenizer, and data may depend on it. Choose another --out.")
-
-
-def _write(out: Path, files: dict[str, str]) -> None:
-    try:
-        write_files(out, files)
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None

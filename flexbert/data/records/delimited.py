@@ -10,7 +10,6 @@ import math
 import re
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -23,14 +22,15 @@ from flexbert.data.records.record import (
     ReadOptions,
     Record,
     free_name,
-    match_columns,
     missing_column,
+    select,
 )
 
 log = logging.getLogger(__name__)
 
 _TITLE_LINES = 20  # how far down the header may be
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
+_NUMBER = re.compile(r"-?\d+\.?\d*")
 _RETURN = "\ud800"  # stands in for a carriage return in a text, which `csv` would take for the end of the row
 
 
@@ -40,7 +40,6 @@ def read_delimited(file: InputFile, options: ReadOptions) -> Iterator[Record | B
     names: list[str] = []
     for name in table.names:
         names.append(free_name(name, names))
-    places = {name: names.index(column) for name, column in match_columns(names, options).items()}
     header = _folded(table.names)
 
     place, row = "", list[str]()
@@ -52,8 +51,8 @@ def read_delimited(file: InputFile, options: ReadOptions) -> Iterator[Record | B
         if len(header) > 1 and row[0].strip().casefold() == header[0] and _folded(row) == header:
             log.info(f"{place} repeats the column names, and is left out.")
             continue
-        filled = {name: at for name, at in places.items() if at < table.width or any(row[at : at + 1])}
-        yield Record(place, {name: row[at] for name, at in filled.items()})
+        cells = enumerate(zip(names, row, strict=False))
+        yield select(place, {name: cell for at, (name, cell) in cells if at < table.width or cell}, options)
     if any(_TOTAL.fullmatch(field.strip()) for field in row) and table.is_total(row):
         raise BadRecord(place, "This is a spreadsheet's total of the rows above it. Remove it.")
 
@@ -95,14 +94,12 @@ class _Table:
 
     def is_total(self, last: list[str]) -> bool:
         """Return whether a number in the last row is the sum of three or more above it."""
-        sums, counts = [0.0] * self.width, [0] * self.width
-        for _, row in (each for each in self.rows() if not isinstance(each, BadRecord)):
-            for at in range(self.width):
-                with suppress(ValueError):
-                    sums[at] += float(row[at])
-                    counts[at] += float(row[at]) != 0
-        numbers = [(at, float(last[at])) for at in range(self.width) if re.fullmatch(r"-?\d+\.?\d*", last[at])]
-        return any(counts[at] > 3 and math.isclose(sums[at], 2 * number, rel_tol=1e-6) for at, number in numbers)
+        for at in (at for at in range(self.width) if _NUMBER.fullmatch(last[at])):
+            cells = (each[1][at] for each in self.rows() if not isinstance(each, BadRecord))
+            numbers = [float(cell) for cell in cells if _NUMBER.fullmatch(cell) and float(cell)]
+            if len(numbers) > 3 and math.isclose(sum(numbers), 2 * float(last[at]), rel_tol=1e-6):
+                return True
+        return False
 
     @cached_property
     def _is_quoted(self) -> bool:

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,10 +20,10 @@ from flexbert.data.hashing import digest_of
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
-from flexbert.errors import FlexBertError, UserError, import_extra
+from flexbert.errors import FlexBertError, Outage, UserError, import_extra, is_outage
 from flexbert.system.files import cache_folder
 from flexbert.system.progress import activity
-from flexbert.system.remote import Remote, filesystem_of, is_url
+from flexbert.system.remote import Remote, filesystem_of, is_url, open_url, retry
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ SUFFIXES = {
     "text": "txt|text|md|rst",
     "tsv": "tsv|tab",
 }
-_NOT_DATA = re.compile(r"readme(\.md)?|licen[cs]e|_success|dataset_(infos?|dict)\.json|.*\.(py|sh|png|jpg|md5|lock)")
+_NOT_DATA = re.compile(r"readme(\.md)?|licen[cs]e|_success|(dataset_(infos?|dict)|state)\.json|.*\.(py|sh|png|jpg)")
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?:ing)?(?![a-z])")
 
 
@@ -51,14 +51,10 @@ class InputFile:
     local_copy: str | None = field(default=None, repr=False)  # read in place of `url`
     streams: bool = field(default=True, repr=False)  # a Hugging Face dataset is streamed, or else cached
 
-    def open_stored(self) -> IO[bytes]:
-        filesystem, path = filesystem_of(self.local_copy or self.url)
-        return filesystem.open(path, "rb")
-
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
         """Open the file, and decompress it if it is compressed."""
-        with self.open_stored() as stored, xopen(stored, "rb", threads=0) as file:
+        with open_url(self.local_copy or self.url) as stored, xopen(stored, "rb", threads=0) as file:
             yield file
 
     @contextmanager
@@ -74,6 +70,8 @@ class InputFile:
         except FlexBertError:
             raise
         except (OSError, EOFError, ValueError, LookupError, zlib.error) as error:
+            if is_outage(error):
+                raise Outage(f"Lost the connection to {self.url} ({error}). Run this again.") from None
             raise UserError(f"Cannot read {self.url} as {self.format}: {error}. Is it whole?") from None
 
 
@@ -97,7 +95,7 @@ def find_inputs(
             files += [InputFile(name, "dataset", shard=shard, streams=streams) for shard in range(shards)]
             continue
         try:
-            files += _find_files(name, format, split)
+            files += retry(name, partial(_find_files, name, format, split))
         except OSError as error:
             raise UserError(f"Cannot list {name}: {error}") from None
     return files
@@ -111,7 +109,7 @@ def content_digest(files: Sequence[InputFile]) -> str:
         if file.format in ("mds", "dataset"):
             checksum = zlib.crc32(repr(file).encode())
         else:
-            with file.explaining_errors(), file.open_stored() as stored:
+            with file.explaining_errors(), open_url(file.local_copy or file.url) as stored:
                 while chunk := stored.read(1 << 22):
                     checksum = zlib.crc32(chunk, checksum)
                     activity.ticks += 1
@@ -134,18 +132,24 @@ def open_dataset(name: str, streams: bool) -> Any:
     """Load `dataset:NAME[:CONFIG[:SPLIT]]` from the Hugging Face hub or a folder."""
     path, config, split = [*name.removeprefix(DATASET_PREFIX).split(":", 2), "", ""][:3]
     datasets = import_extra("datasets", "data")
+    load = partial(datasets.load_dataset, path, config or None, split=split or "train", streaming=streams)
     try:
-        return datasets.load_dataset(path, config or None, split=split or "train", streaming=streams)
+        return retry(name, load)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise UserError(f"Cannot load {name}: {str(error).splitlines()[0]}") from None
 
 
 def _find_files(name: str, format: str | None, split: str | None) -> list[InputFile]:
     filesystem, path = filesystem_of(name)
-    if filesystem.isfile(path):
-        return [InputFile(name, format or _format_of(name), filesystem.size(path))]
-
-    is_folder = filesystem.isdir(path)
+    details = {}
+    try:
+        details = filesystem.info(path)  # `isfile` and `isdir` would hide an outage
+    except FileNotFoundError as error:
+        if is_outage(error):
+            raise
+    is_folder = details.get("type") == "directory"
+    if details and not is_folder:
+        return [InputFile(name, format or _format_of(name), details["size"])]
     if is_folder and filesystem.isfile(f"{path}/dataset_dict.json"):
         splits = json.loads(filesystem.cat_file(f"{path}/dataset_dict.json"))["splits"]
         if len(splits) > 1 and split not in splits:
@@ -201,27 +205,21 @@ def _list_local(path: str, is_folder: bool) -> dict[str, int]:
 
 
 def _data_files(filesystem: Any, paths: list[str]) -> Iterator[str]:
-    """Yield the paths that hold data. A dataset that lists its own files is read by that list."""
-    skipped: tuple[str, ...] = ()
-    saved: dict[str, list[str] | None] = {}  # by folder: the files that `save_to_disk` wrote there
-    indexes = [each for each in paths if each.endswith(f"/{INDEX_NAME}")]
-    mds_folders = sorted((each.removesuffix(INDEX_NAME) for each in indexes), key=len)
+    """Yield the paths that hold data, and the folders of MDS datasets. A saved dataset lists its own files."""
+    mds_folders = sorted((each.removesuffix(INDEX_NAME) for each in paths if each.endswith(f"/{INDEX_NAME}")), key=len)
+    unlisted = set[str]()
+    for folder in {os.path.dirname(each) for each in paths if each.endswith(".arrow")}:
+        if filesystem.isfile(f"{folder}/state.json"):
+            state = json.loads(filesystem.cat_file(f"{folder}/state.json"))
+            listed = {filesystem.info(f"{folder}/{entry['filename']}")["name"] for entry in state["_data_files"]}
+            unlisted |= {each for each in paths if os.path.dirname(each) == folder and each not in listed}
     for each in paths:
-        folder, _, name = each.rpartition("/")
-        if each.startswith(skipped):
-            continue
-        mds_folder = next((candidate for candidate in mds_folders if each.startswith(candidate)), None)
-        if mds_folder:  # the outermost, since a merged index covers its subfolders
-            skipped += (mds_folder,)
+        # The outermost, since a merged index covers its subfolders.
+        mds_folder = next((folder for folder in mds_folders if each.startswith(folder)), None)
+        if mds_folder and each == mds_folder + INDEX_NAME:
             yield mds_folder.rstrip("/")
-        elif not _NOT_DATA.fullmatch(name.lower()) and name != "state.json":
-            if name.endswith(".arrow") and folder not in saved and filesystem.isfile(f"{folder}/state.json"):
-                state = json.loads(filesystem.cat_file(f"{folder}/state.json"))
-                saved[folder] = [entry["filename"] for entry in state["_data_files"]]
-                for listed in saved[folder] or []:
-                    filesystem.info(f"{folder}/{listed}")  # raises if it is missing
-            if name in (saved.get(folder) or [name]):
-                yield each
+        elif not (mds_folder or each in unlisted or _NOT_DATA.fullmatch(os.path.basename(each).lower())):
+            yield each
 
 
 def _format_of(path: str, found_in: str | None = None) -> str:

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import IO, Any
 
 from flexbert.data.records.inputs import InputFile
-from flexbert.data.records.record import MAX_RECORD_CHARACTERS, BadRecord, ReadOptions, Record, select, too_long
+from flexbert.data.records.record import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, ReadOptions, Record, select
 
 Line = tuple[int, str | BadRecord]  # its number, and its text
 
@@ -28,7 +28,7 @@ def numbered_lines(file: InputFile, text: IO[str]) -> Iterator[Line]:
         if number == 1 and "\0" in line[:4]:  # skipping bad lines would leave text that is half zeros
             raise BadRecord(f"{file.url}, line 1", problem)
         if len(line) > MAX_RECORD_CHARACTERS and not line.endswith("\n"):
-            yield number, too_long(f"{file.url}, line {number}")
+            yield number, BadRecord(f"{file.url}, line {number}", TOO_LONG)
             while line and not line.endswith("\n"):
                 line = text.readline(1 << 20)
         elif is_unicode(line):
@@ -76,7 +76,7 @@ def _join(file: InputFile, entries: Iterable[Line], options: ReadOptions) -> lis
         lines.append(line)
         size += len(line)
         if size > MAX_RECORD_CHARACTERS + 1:
-            return [too_long(place)]
+            return [BadRecord(place, TOO_LONG)]
     document = "".join(lines).removesuffix("\n")
     if len(options.wanted) > 1:
         problem = (

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from flexbert.errors import UserError
 
 MAX_RECORD_CHARACTERS = 1 << 24
+TOO_LONG = f"This record is past the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it."
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,6 @@ class BadRecord(UserError):
 
     def __init__(self, place: str, problem: str = "") -> None:
         super().__init__(f"{place}: {problem}" if problem else place)
-
-
-def too_long(place: str) -> BadRecord:
-    return BadRecord(place, f"This record is past the limit of {MAX_RECORD_CHARACTERS:,} characters. Split it.")
 
 
 def match_columns(present: Iterable[str], options: ReadOptions) -> dict[str, str]:
