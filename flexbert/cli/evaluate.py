@@ -82,7 +82,7 @@ def evaluate(
 
 
 def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple[str | None, Any, Path | None]:
-    """The checkpoint, the tasks' plans, and the folder that the file names. The overrides are to the file."""
+    """Return the checkpoint, the task plans and the output folder of an upstream GLUE file, after `overrides`."""
     from flexbert.config.load import load_benchmark_file
     from flexbert.experiments.benchmarks import upstream_plans
 
@@ -114,7 +114,7 @@ def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path
 
 
 def _print_means(rows: list[dict[str, Any]]) -> None:
-    """In percent. A loss keeps its own unit, and stays out of the mean over the tasks."""
+    """Print the scores in percent. A loss keeps its own unit, and is left out of the mean over the tasks."""
     from flexbert.finetune.metrics import LOWER_IS_BETTER
 
     table = []

@@ -1,4 +1,4 @@
-"""The whole pipeline on a CPU, with text that every machine has: Python's own library."""
+"""`flexbert demo`: the whole pipeline on a CPU, with Python's standard library as the corpus."""
 
 import json
 import shutil
@@ -23,6 +23,7 @@ PROMPTS = ["def __init__([MASK], name):", "for item [MASK] items:", "if value is
 
 
 def run_demo(out: Path, steps: int) -> None:
+    """Prepare data in `out`, train for `steps` with a kill halfway, check that the resume is exact, and fill masks."""
     if out.exists() and any(out.iterdir()) and not (out / CONFIG_NAME).exists():
         raise UserError(f"{out} holds other files. Choose an empty folder with --out.")
     for name in ("tokenizer", "data", "run"):

@@ -1,4 +1,4 @@
-"""`flexbert doctor`: trying everything that a run depends on, before a job waits in a queue for it."""
+"""`flexbert doctor`: check everything that a run depends on, before its job waits in a queue."""
 
 import os
 import resource
@@ -44,6 +44,7 @@ class Finding:
 
 
 def finding(is_fine: bool, text: str, fix: str, level: str = "warning") -> Finding:
+    """Return `text` as an "ok" finding if `is_fine`, or else at `level` with `fix` appended."""
     return Finding("ok", text) if is_fine else Finding(level, f"{text} {fix}")
 
 
@@ -58,7 +59,7 @@ class Doctor:
         self.forecast: Forecast | None = None
 
     def examine(self) -> dict[tuple[str, Finding], list[str]]:
-        """A collective. Each topic's findings, with the ranks that found them."""
+        """Run every check, and return the ranks that reported each (topic, finding). Call it on all ranks."""
         checks: dict[str, Callable[[], Iterator[Finding]]] = {
             "data": self.data,
             "start": self.start,
@@ -195,7 +196,7 @@ class Doctor:
         yield finding(
             self.device.type != "cuda" or "sdpa" not in kernels.names.values(),
             f"On {self.device}: {kernels}.",
-            "SDPA is many times slower: use amp_bf16 on an Ampere or later card, with attention_backend: auto.",
+            "SDPA is many times slower: use amp_bf16 on an Ampere or later GPU, with attention_backend: auto.",
         )
 
     def pinned_memory(self) -> Iterator[Finding]:

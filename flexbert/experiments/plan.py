@@ -29,7 +29,7 @@ _SOURCES_NAMED = 5
 
 
 class Clocks:
-    """The run's clock after any step. It costs a seek, however far away the step is."""
+    """Computes the run's clock after any future step, by a seek in the data order and without listing the steps."""
 
     def __init__(self, config: RunConfig, run_plan: RunPlan) -> None:
         self.plan, self.counts_padding = run_plan.plan, config.count_padding_tokens
@@ -52,12 +52,12 @@ class Clocks:
         return self.start.after(last, samples, tokens, int(self.plan.epochs_after(last)))
 
     def trained(self, step: int) -> np.ndarray:
-        """[sources, 2]: each one's tokens and samples, from the start up to this step."""
+        """Return [sources, 2]: each source's tokens and samples from this job's start up to `step`."""
         parts = (self._size_after(last) - self._size_after(before) for before, last in self._stretches(step))
         return sum(parts, np.zeros((len(self.plan.lines), 2), np.int64))
 
     def step_reaching(self, duration: Duration) -> int:
-        """The first after which this much has been trained."""
+        """Return the first step after which `duration` has been trained."""
         wanted, start = self.start.timeline.resolve(duration), self.start
         origin, left = self.plan.phase.position_after(start.step), wanted.value - start.elapsed(wanted.unit)
 
@@ -77,11 +77,11 @@ class Clocks:
         return bisect_left(range(high), left, low + 1, key=gain)
 
     def step_at(self, position: float) -> int:
-        """The first that ends at or past a run position."""
+        """Return the first step that ends at or past a run position, in tokens."""
         return bisect_left(range(1 << 48), position, self.start.step + 1, key=self.plan.phase.position_after)
 
     def _stretches(self, step: int) -> Iterator[tuple[int, int]]:
-        """Of steps that are not skipped: the one before each stretch, and its last."""
+        """Yield each range of steps up to `step` that is not skipped, as (the step before it, its last step)."""
         before = self.start.step
         for low, high in [*self.skipped, (step + 1, step + 1)]:
             if before < (last := min(low - 1, step)):
@@ -96,7 +96,7 @@ class Clocks:
 
 
 class Forecast:
-    """Counts are exact. Memory, disk and hours are estimates."""
+    """What the rest of a run will take. Steps and tokens are exact; memory, disk and hours are estimates."""
 
     def __init__(
         self, config: RunConfig, inputs: Inputs, run_plan: RunPlan, devices: int, tokens_per_second: float | None = None
@@ -133,7 +133,7 @@ class Forecast:
 
     @cached_property
     def sources(self) -> dict[str, dict[str, float]]:
-        """The tokens that each has yet to give, and the passes over it by the end."""
+        """For each source: its size, the tokens still to be trained from it, and its epochs at the end."""
         cursors = self.plan.cursors_after(self.end.step)
         return {
             line.source: {"size": line.tokens, "tokens": tokens, "epochs": cursors[line.source] / line.epoch_size}
@@ -141,7 +141,7 @@ class Forecast:
         }
 
     def schedule(self) -> list[dict[str, Any]]:
-        """At each tenth of the steps, and at the first step after a warmup or a change."""
+        """Return the learning rate, batch size and masking rate at each tenth of the run, and after each change."""
         clocks, phase, corpus = self.clocks, self.plan.phase, self.config.train_loader.corpus
         positions = [until for until, _ in phase.warmup[-1:]] + [
             each.at for each in (corpus.schedule if corpus else [])
@@ -166,19 +166,20 @@ class Forecast:
 
     @cached_property
     def disk(self) -> dict[str, int] | None:
-        """`needed` is beyond what the folder holds now. An old checkpoint goes only once the new one is whole."""
+        """The size and number of checkpoints, the most additional space that they need, and the free space."""
         if not (folder := self.config.run_folder):
             return None
         saves, keep = self._times(self.config.save_interval), self.config.save_num_checkpoints_to_keep
         most = saves + 1 if saves and rolls_back(self.config) else saves  # one more before the first step
         if keep >= 0:
-            at_once = max(1, keep) + MAX_SPARED_CHECKPOINTS + 1
+            at_once = max(1, keep) + MAX_SPARED_CHECKPOINTS + 1  # an old one is deleted after the new one is written
             most = min(most, max(1, at_once - len(list_checkpoints(folder))))
+        most += bool(saves and self.config.task)  # the best checkpoint
         size, free = self.footprint.checkpoint_bytes, shutil.disk_usage(nearest_existing(folder)).free
         return {"checkpoint": size, "saves": saves, "needed": most * size, "free": free}
 
     def warnings(self) -> Iterator[str]:
-        """Each ends with its fix."""
+        """Yield what is probably not intended in the run, each with its fix."""
         epochs = {name: source["epochs"] for name, source in self.sources.items() if source["tokens"]}
         repeated = sorted((name for name in epochs if round(epochs[name], 1) > MANY_EPOCHS), key=lambda x: -epochs[x])
         if repeated and not self.config.task:
@@ -199,11 +200,11 @@ class Forecast:
             needed, free = (format_bytes(self.disk[key]) for key in ("needed", "free"))
             yield f"Checkpoints need {needed}, and {free} are free. Make room, or lower save_num_checkpoints_to_keep."
         if self.footprint.device == "gpu" and torch.cuda.is_available():
-            needed_bytes, card = self.footprint.memory()["total"], torch.cuda.get_device_properties(0)
-            if needed_bytes > card.total_memory:
+            needed_bytes, gpu = self.footprint.memory()["total"], torch.cuda.get_device_properties(0)
+            if needed_bytes > gpu.total_memory:
                 yield (
-                    f"A device needs about {format_bytes(needed_bytes)}, and the {card.name} has "
-                    f"{format_bytes(card.total_memory)}. Lower device_train_microbatch_size, or set it to auto."
+                    f"A device needs about {format_bytes(needed_bytes)}, and the {gpu.name} has "
+                    f"{format_bytes(gpu.total_memory)}. Lower device_train_microbatch_size, or set it to auto."
                 )
         # A forward pass is a third of the work of training on the same tokens.
         probed = sum(probe.tokens for probe in self.inputs.probes.values()) * self._times(self.config.eval_interval)
@@ -216,7 +217,7 @@ class Forecast:
         return schedule.warmup if isinstance(schedule, Schedule) and schedule.config.name != "one_minus_sqrt" else None
 
     def _times(self, interval: Duration) -> int:
-        """How often something happens at this interval, and at the end. Wall time needs a known rate."""
+        """Return how often an action at this interval happens, the end included. Wall time needs a known speed."""
         if not (steps := self.end.step - self.start.step):
             return 0
         if interval.unit == "sec" or not interval.value:
