@@ -29,6 +29,7 @@ class Activity:
     marks: int = 0  # grows at places that every rank passes
     writing: str | None = None  # the checkpoint that another thread is writing
     write_ticks: int = 0  # its progress, which that of the steps must not hide
+    asked_to_stop: bool = False
     slow_ranks: list[str] = field(default_factory=list)
 
     def note_write(self) -> None:
