@@ -23,7 +23,7 @@ finish() { say "$2" && exit "$1"; }
 ask() {
   local pause answer
   for pause in 1 1 2 4 8 15 15 15 30 30 30 30 30 0; do
-    answer=$(timeout --signal=KILL 30 "$@") && echo "$answer" && return
+    answer=$(timeout --signal=KILL 30 "$@") && echo "$answer" && return 0
     say "No answer to '$*'." >&2 && sleep $pause
   done
   return 1
@@ -31,10 +31,10 @@ ask() {
 field() { sed -n "s/.*\b$1=\([^ ]*\).*/\1/p" | head -n 1; }
 # One task of an array has the array's own id, by which it would requeue them all.
 job_id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-job_field() { ask scontrol show job "$job_id" | field "$1"; }
+show_job() { SLURM_TIME_FORMAT=%s ask scontrol show job "$job_id"; }
 
 # ---- Environment: load modules, and put flexbert's `composer` on the PATH.
-checkout=$(dirname "$(job_field Command)")/..
+checkout=$(dirname "$(show_job | field Command)")/..
 [[ -x $checkout/.venv/bin/composer ]] && PATH=$checkout/.venv/bin:$PATH
 # ---- End of the environment.
 
@@ -46,8 +46,33 @@ logs=${FLEXBERT_LOG_DIR:-$PWD/logs}/$SLURM_JOB_ID
 export FLEXBERT_ATTEMPT_DIR=$logs/attempt$attempt
 mkdir -p "$FLEXBERT_ATTEMPT_DIR" || finish 2 "Set FLEXBERT_LOG_DIR to a folder that all nodes can write to."
 
-# A file, not a signal: the launcher would give the ranks only 30 s after SIGTERM.
-trap 'touch "$FLEXBERT_ATTEMPT_DIR/stop"' USR1 TERM
+# After a preemption, Slurm may start a job again whatever its exit. A run that had ended then stays so.
+end_run() {
+  compgen -G "$logs/attempt*/preempted" >/dev/null && echo "$1 $2" >"$logs/ended"
+  finish "$@"
+}
+if [[ -s $logs/ended ]]; then
+  read -r code message <"$logs/ended" && rm "$logs/ended"
+  finish "$code" "Slurm started the job again after its end. $message"
+fi
+
+# Sets $job, and notes a preemption. Succeeds if Slurm is cancelling the job to preempt it, which sets both times at once.
+is_cancelled_by_preemption() {
+  job=$(show_job) || return 1
+  local preempted_at ends_at
+  preempted_at=$(field PreemptTime <<<"$job") ends_at=$(field EndTime <<<"$job")
+  [[ $preempted_at =~ ^[0-9]+$ ]] && touch "$FLEXBERT_ATTEMPT_DIR/preempted" || return 1
+  [[ $(field JobState <<<"$job") =~ ^(COMPLETING|PREEMPTED)$ && $ends_at =~ ^[0-9]+$ ]] && ((ends_at - preempted_at <= 1))
+}
+requeued=
+requeue() {
+  trap '' TERM # a requeue sends it
+  [[ $requeued ]] || { ask scontrol requeue "$job_id" >/dev/null && requeued=yes; }
+}
+
+# The ranks watch for this file. A cancelled job may be killed before they have saved, so it requeues at once.
+trap 'touch "$FLEXBERT_ATTEMPT_DIR/stop"' USR1
+trap 'touch "$FLEXBERT_ATTEMPT_DIR/stop"; is_cancelled_by_preemption && requeue' TERM
 
 mapfile -t nodes < <(ask scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${FLEXBERT_MASTER_ADDR:-$(ask scontrol show node "${nodes[0]}" | field NodeAddr)}
@@ -59,12 +84,15 @@ export FLEXBERT_GPUS=$gpus # a rank that finds none then refuses the CPU
 run_node() {
   local first_rank=$((SLURM_NODEID * RANKS_PER_NODE)) log=$FLEXBERT_ATTEMPT_DIR/rank
   trap '' USR1 # it would kill the launcher and leave the ranks running
+  # The launcher kills its ranks 30 s after a SIGTERM, however long the grace time. So only they unblock that signal.
+  local block='import os, signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [15]); os.execvp(sys.argv[1], sys.argv[1:])'
   if ((first_rank == 0)); then
     exec > >(trap '' TERM INT && exec tee -a "${log}0.log") 2>&1
   else
     exec >>"$log$first_rank.log" 2>&1
   fi
-  exec composer --nproc "$RANKS_PER_NODE" --world_size $((SLURM_JOB_NUM_NODES * RANKS_PER_NODE)) \
+  exec python3 -c "$block" \
+    composer --nproc "$RANKS_PER_NODE" --world_size $((SLURM_JOB_NUM_NODES * RANKS_PER_NODE)) \
     --node_rank "$SLURM_NODEID" --base_rank "$first_rank" --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" \
     --stdout "$log{rank}.log" --stderr "$log{rank}.log" -m flexbert.main "$@"
 }
@@ -78,23 +106,28 @@ srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpu-bind=none --kill-
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done # a trapped signal interrupts `wait`
 
+is_cancelled_by_preemption && must_requeue=yes || must_requeue=
 exited() { [[ -e $FLEXBERT_ATTEMPT_DIR/exit-$1 ]]; }
-exited 0 && finish 0 "The run has finished."
-exited 2 && finish 2 "The config or the data has a mistake, so there is no requeue."
-exited 4 && finish 4 "The run was paused, so there is no requeue."
-exited 6 && finish 6 "The run has diverged, so there is no requeue."
+exited 0 && end_run 0 "The run has finished."
+exited 2 && end_run 2 "The config or the data has a mistake, so there is no requeue."
+exited 4 && end_run 4 "The run was paused, so there is no requeue."
+exited 6 && end_run 6 "The run has diverged, so there is no requeue."
 code=1
 exited 3 && code=3
 exited 5 && code=5
 
-job=$(ask scontrol show job "$job_id") || finish $code "Slurm does not answer. Submit the job again to go on."
+[[ $requeued ]] && finish $code "The job was preempted, and is requeued."
+[[ $job ]] || finish $code "Slurm does not answer. Submit the job again to go on."
 state=$(field JobState <<<"$job")
-[[ $state =~ ^(RUNNING|TIMEOUT|PREEMPTED)$ || $(field Reason <<<"$job") == TimeLimit ]] ||
+[[ $must_requeue || $state =~ ^(RUNNING|TIMEOUT)$ || $(field Reason <<<"$job") == TimeLimit ]] ||
   finish $code "Slurm has cancelled or requeued the job itself ($state)."
 
 fruitless=0
-while ((fruitless <= attempt)) && [[ ! -e $logs/attempt$((attempt - fruitless))/saved ]]; do ((++fruitless)); done
-((fruitless <= ${FLEXBERT_MAX_RESTARTS:-3})) || finish $code "$fruitless attempts in a row saved nothing. Giving up."
+for ((earlier = attempt; earlier >= 0; earlier--)); do
+  [[ -e $logs/attempt$earlier/saved ]] && break
+  [[ -e $logs/attempt$earlier/preempted ]] || ((++fruitless))
+done
+((fruitless <= ${FLEXBERT_MAX_RESTARTS:-3})) || end_run $code "$fruitless attempts in a row saved nothing. Giving up."
 
 # The ranks name those that stalled, died or were slow. A host counts once in each attempt.
 for file in "$FLEXBERT_ATTEMPT_DIR"/blamed-rank*; do
@@ -114,7 +147,7 @@ if [[ $blamed ]]; then
 fi
 
 say "Exit code $code. Requeueing."
-trap '' TERM # a requeue sends it, and only a pending job's nodes can be changed
-ask scontrol requeue "$job_id" >/dev/null || finish $code "Slurm did not requeue the job. Submit it again to go on."
+requeue || finish $code "Slurm did not requeue the job. Submit it again to go on."
+# Only a pending job's nodes can be changed.
 [[ $excluded ]] && ask scontrol update JobId="$job_id" ExcNodeList="$(paste -sd, <<<"$excluded")" >/dev/null
 exit $code

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flexbert.errors import ExitCode
+from flexbert.system.progress import activity
 from flexbert.watch import slurm
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class StopRequests:
-    """It takes the signals until `give_back_signals`."""
+    """Collects requests to stop. It handles `signals` from its creation until `restore_signal_handlers`."""
 
     def __init__(self, run_folder: Path | None, reads_files: bool, signals: tuple[int, ...] = SIGNALS) -> None:
         self.code: ExitCode | None = None
@@ -38,8 +39,9 @@ class StopRequests:
             # Python runs handlers on the main thread, which may be stuck in C. The pipe gets each signal at once.
             self._old_wakeup = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
             self._handlers = {number: signal.signal(number, lambda *_: None) for number in signals}
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)  # train.sbatch blocks them for the launcher
 
-    def give_back_signals(self) -> None:
+    def restore_signal_handlers(self) -> None:
         if self._handlers:
             signal.set_wakeup_fd(self._old_wakeup)
         for number, handler in self._handlers.items():
@@ -65,7 +67,7 @@ class StopRequests:
         os.write(self._wakeup, b"\0")
 
     def close(self) -> None:
-        """The stop file has done its work, and must not stop the next job."""
+        """Remove a stop file that has been obeyed, so that it does not stop the next job too."""
         if self.code and ExitCode.PAUSED in self._files:
             with suppress(OSError):
                 self._files[ExitCode.PAUSED].unlink()
@@ -73,4 +75,5 @@ class StopRequests:
     def _request(self, code: ExitCode, reason: str) -> None:
         if self.code is None:
             self.code, self.since = code, time.monotonic()
+            activity.asked_to_stop = True
             log.info(f"Asked to stop ({reason}). The steps in progress will be finished and saved.")

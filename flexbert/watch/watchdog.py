@@ -64,7 +64,7 @@ class Watchdog:
         if self.owns_process:
             faulthandler.cancel_dump_traceback_later()
         else:
-            self.stop.give_back_signals()
+            self.stop.restore_signal_handlers()
         self.beat.exit_code = getattr(error, "exit_code", ExitCode.CRASHED if error else ExitCode.FINISHED)
         self.beat.error = redact(str(error)) if error else None
         self.alarm.publish()

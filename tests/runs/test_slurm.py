@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,9 @@ class Submitted:
     def ended(self, restarts, phrase=""):
         wait_until(lambda: not run("squeue", "--noheader", "--jobs", self.id), lambda: self.output, 300, pause=0.5)
         assert self.field("Restarts") == str(restarts) and phrase in self.output, self.output
+
+    def preempt(self):
+        run("sbatch", "--nodelist=n1", "--exclusive", "--output=/dev/null", "--wrap=true")
 
     def warn_of_the_time_limit(self):
         run("scancel", "--signal=USR1", "--batch", self.id)
@@ -218,3 +222,61 @@ def test_a_host_that_is_blamed_twice_is_left_out_if_the_job_can_do_without(stand
     assert ("Attempt 2 on n2," in job.output, job.field("ExcNodeList")) == (
         (True, "g1,n1") if nodes == 1 else (False, "g1")
     )
+
+
+# A rank's stand-in. Its first attempt waits for SIGTERM, takes as long to save as the test wants, and records an exit.
+SAVES_ON_SIGTERM = """((SLURM_RESTART_COUNT)) && echo >>restarts && exec touch "$FLEXBERT_ATTEMPT_DIR/exit-0"
+exec python3 -c '
+import os, pathlib, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("training", flush=True)
+signal.sigwait([signal.SIGTERM])
+print("saving", flush=True)
+while not os.path.exists("saved"):
+    time.sleep(0.05)
+pathlib.Path(os.environ["FLEXBERT_ATTEMPT_DIR"], "exit-" + os.environ["CODE"]).touch()'"""
+
+
+def preempt_a_stand_in(stand_in, partition, code):
+    script = stand_in("composer", f"export CODE={code}\n{SAVES_ON_SIGTERM}")
+    job = Submitted("config.yaml", script=script, options=[f"--partition={partition}"])
+    job.wait_for(lambda: "training" in job.output)
+    job.preempt()
+    job.wait_for(lambda: "saving" in job.output)
+    return job
+
+
+def test_a_job_that_preemption_cancels_is_requeued_before_its_save_ends(stand_in):
+    job = preempt_a_stand_in(stand_in, "cancel", code=3)
+    job.wait_for(lambda: job.field("Restarts") == "1")
+    Path("saved").touch()
+    job.ended(restarts=1, phrase="The run has finished.")
+
+
+def test_scancel_ends_a_job_even_in_its_grace_time(stand_in):
+    job = preempt_a_stand_in(stand_in, "grace", code=3)
+    time.sleep(2)  # Slurm's times are whole seconds
+    run("scancel", job.id)
+    Path("saved").touch()
+    job.ended(restarts=0, phrase="cancelled")
+
+
+def test_a_run_that_is_paused_in_its_grace_time_stays_so_if_slurm_requeues_it(stand_in):
+    job = preempt_a_stand_in(stand_in, "requeue", code=4)
+    Path("saved").touch()
+    job.wait_for(lambda: "was paused" in job.output)
+    wait_until(lambda: job.field("JobState") not in ("RUNNING", "COMPLETING"), "the job to end", pause=0.2)
+    if job.field("Restarts") == "0":  # Slurm does this itself since 24.05
+        run("scontrol", "requeue", job.id)
+    job.ended(restarts=1, phrase="again after its end. The run was paused")
+    assert job.field("ExitCode") == "4:0" and not Path("restarts").exists()
+
+
+def test_in_a_grace_time_the_ranks_save_and_the_launcher_leaves_them_alone(project):
+    job = Submitted("config.yaml", "max_duration=99999ba", "save_interval=9999ba", options=["--partition=grace"])
+    job.wait_for(lambda: project.step() > 2)
+    job.preempt()
+    job.wait_for(lambda: job.field("Restarts") == "1")
+    run("scancel", job.id)
+    assert "Asked to stop (SIGTERM)" in job.output and project.checkpoints()[-1] == project.step()
+    assert "Killing training processes" not in job.output  # which the launcher says as its 30 s begin
