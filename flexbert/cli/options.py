@@ -20,7 +20,7 @@ Allow = Annotated[list[str] | None, Option(help="Accept what this check of the d
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """Those that the user set. The others keep the defaults of the config."""
+    """Return the options that the user set, so that the others keep the config's defaults."""
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 

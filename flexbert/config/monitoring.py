@@ -1,4 +1,4 @@
-"""What a run measures, and where it sends the figures."""
+"""What a run measures, and where it sends the metrics."""
 
 from typing import Annotated, Any
 
@@ -14,9 +14,9 @@ class NoOptions(Section):
 
 class SpeedMonitorOptions(Section):
     window_size: PositiveInt = 1
-    """Steps to average over."""
+    """The number of steps that the speed is averaged over."""
     gpu_flops_available: PositiveFloat | None = None
-    """A device's peak FLOP/s, for MFU on a card that flexbert does not know."""
+    """A GPU's peak FLOP/s, for MFU on a GPU that flexbert does not know."""
 
 
 class GradNormOptions(Section):
@@ -72,9 +72,9 @@ class WandBOptions(Section):
     project: str | None = None
     """The W&B project."""
     entity: str | None = None
-    """Its owner."""
+    """The W&B user or team that owns the project."""
     group: str | None = None
-    """The run's group."""
+    """The W&B group to put the run in."""
     name: str | None = None
     """The run's name; `run_name` by default."""
     tags: Annotated[list[str] | None, BeforeValidator(lambda tags: [tags] if isinstance(tags, str) else tags)] = None
@@ -87,16 +87,16 @@ class TensorBoardOptions(Section):
     no_effect = frozenset({"flush_interval", "rank_zero_only"})
 
     log_dir: str | None = None
-    """Events go in its subfolder `run_name`. By default, in `tensorboard` in the run's folder."""
+    """The folder for events, in a subfolder named `run_name`. By default they go to `tensorboard` in `save_folder`."""
 
 
 class MLflowOptions(Section):
     tracking_uri: str | None = None
-    """The server or database; MLflow's own choice by default, which `MLFLOW_TRACKING_URI` sets."""
+    """The MLflow server or database. By default `MLFLOW_TRACKING_URI`, or else MLflow's local store."""
     experiment_name: str = "flexbert"
-    """It is created if it does not exist."""
+    """The MLflow experiment, which is created if it does not exist."""
     run_name: str | None = None
-    """The run's name there; the top-level `run_name` by default."""
+    """The run's name in MLflow; the top-level `run_name` by default."""
     tags: dict[str, str] = Field(default_factory=dict)
     """The run's tags."""
 

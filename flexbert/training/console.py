@@ -18,18 +18,18 @@ LONGEST_SILENCE_SECONDS = 60.0
 
 
 class Console:
-    """It speaks at least once a minute."""
+    """Logs a line at each `console_log_interval`, and at least once a minute."""
 
     def __init__(self, config: RunConfig) -> None:
         self.config = config
         self._bar: Progress | None = None
-        self._spoke_at: float | None = None
-        self._since: list[dict[str, Any]] = []
+        self._logged_at: float | None = None
+        self._records: list[dict[str, Any]] = []
 
     def step(self, record: dict[str, Any], before: Clock, now: Clock) -> None:
-        if not self._since:
+        if not self._records:
             self._done_before = before.done
-        self._since.append(record)
+        self._records.append(record)
         if self.config.progress_bar and sys.stderr.isatty():
             self._draw_bar(record)
 
@@ -37,32 +37,32 @@ class Console:
         if interval.unit == "sec":
             patience = min(patience, interval.value)
         due = self.config.log_to_console and now.crossed(interval, before)
-        if due or record["done"] >= 1 or not self._spoke_at or time.monotonic() - self._spoke_at > patience:
+        if due or record["done"] >= 1 or not self._logged_at or time.monotonic() - self._logged_at > patience:
             log.info(self._summary())
-            self._spoke_at, self._since = time.monotonic(), []
+            self._logged_at, self._records = time.monotonic(), []
 
     def evaluation(self, label: str, step: int, scores: dict[str, float]) -> None:
-        figures = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
-        log.info(f"{label} at step {step} | {' | '.join(figures)}")
+        parts = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
+        log.info(f"{label} at step {step} | {' | '.join(parts)}")
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
 
     def _summary(self) -> str:
-        """The last step's place, and means over the steps since the last line."""
-        last = self._since[-1]
+        """Return the line for the last step, with means over the steps since the line before."""
+        last = self._records[-1]
         keys = ("loss", "seconds", "batch_tokens", "mfu")
-        total = {key: sum(each.get(key, 0) for each in self._since) for key in keys}
+        total = {key: sum(each.get(key, 0) for each in self._records) for key in keys}
         pace = (last["done"] - self._done_before) / total["seconds"]
         parts = [
             f"step {last['step']} ({min(last['done'], 1):.1%})",
-            f"loss {total['loss'] / len(self._since):.4f}",
+            f"loss {total['loss'] / len(self._records):.4f}",
             f"lr {last['lr']:.2e}",
             f"{last['tokens']:,} tokens",
             f"epoch {last['epoch']:.2f}",
             f"{total['batch_tokens'] / total['seconds']:,.0f} tokens/s",
-            f"MFU {total['mfu'] / len(self._since):.1%}" if total["mfu"] else "",
+            f"MFU {total['mfu'] / len(self._records):.1%}" if total["mfu"] else "",
             f"{format_seconds((1 - last['done']) / pace)} left" if pace > 0 and last["done"] < 1 else "",
         ]
         return " | ".join(filter(None, parts))

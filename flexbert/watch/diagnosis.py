@@ -1,31 +1,90 @@
-"""From the ranks' heartbeats to a report: who is holding the others up, where, and probably why."""
+"""The stall report: reading a rank's stacks, and working out which rank holds up the others, where, and why."""
 
+import faulthandler
+import os
 import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from flexbert.system.progress import LOADING
-from flexbert.watch.board import Heartbeat
-from flexbert.watch.stacks import MAIN
+import psutil
 
+from flexbert.system.progress import LOADING
+from flexbert.watch.status import Heartbeat
+
+MAIN_THREAD = "MainThread"
+_OUR_THREADS = ("watchdog", "progress")
 _LOST_CONTACT = re.compile(r"gloo|nccl|Dist\w*Error|Connection (closed|reset)|Broken pipe|waiting for clients", re.I)
 _GROUPS_SHOWN, _FRAMES_SHOWN, _NAMES_SHOWN, _WIDTH = 6, 5, 5, 116
 
 
+class StackReader:
+    """Reads the stacks of this process's threads and loader workers.
+
+    Create it before any worker is forked. Workers inherit its signal handler, which works even without the GIL.
+    """
+
+    def __init__(self) -> None:
+        self._dumps = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (it lives as long as the process)
+        faulthandler.register(signal.SIGUSR2, self._dumps, all_threads=False)
+
+    def read(self) -> dict[str, str]:
+        """Return each thread's and worker's stack as text, by its name."""
+        frames = sys._current_frames()
+        stacks = {
+            thread.name: format_stack(traceback.extract_stack(frames[thread.ident]))
+            for thread in threading.enumerate()
+            if thread.ident in frames and thread.name not in _OUR_THREADS
+        }
+        me, deadline = psutil.Process(), time.monotonic() + 2
+        for child in me.children():
+            with suppress(psutil.Error):
+                if child.cmdline() == me.cmdline():
+                    stacks[f"loader worker {child.pid}"] = self._read_worker(child, deadline)
+        return stacks
+
+    def _read_worker(self, worker: psutil.Process, deadline: float) -> str:
+        descriptor = self._dumps.fileno()
+        start = os.fstat(descriptor).st_size
+        status = worker.status()
+        worker.send_signal(signal.SIGUSR2)
+        seen = start
+        deadline = min(deadline, time.monotonic() + 0.3)
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            if start < (size := os.fstat(descriptor).st_size) == seen:
+                break
+            seen = size
+        lines = os.pread(descriptor, 1 << 16, start).decode(errors="replace").splitlines()[1:]
+        return "\n".join(line.strip() for line in reversed(lines)) or f"no answer; the process is {status}"
+
+
+def format_stack(stack: traceback.StackSummary) -> str:
+    return "\n".join(f'File "{frame.filename}", line {frame.lineno} in {frame.name}' for frame in stack)
+
+
 def is_lost_contact(error: str) -> bool:
-    """Whether an error only says that some other rank has gone."""
+    """Return whether an error's text only says that another rank has gone."""
     return bool(_LOST_CONTACT.search(error))
 
 
 @dataclass
 class Diagnosis:
+    """What the ranks' heartbeats say about a job that is ending. `alarm` is the id that responsive ranks echo."""
+
     headline: str
     alarm: str
     beats: list[Heartbeat | None]  # by rank
 
     def culprits(self) -> list[int]:
-        """Those that failed; else those that do not answer; else those that are behind."""
+        """Return the ranks that failed; if none did, those that do not answer; if all answer, those furthest behind."""
         answering = [beat for beat in self.beats if beat and beat.answers == self.alarm]
         furthest = max((beat.marks for beat in answering), default=0)
         last = min((beat.marks for beat in answering), default=0)
@@ -36,17 +95,17 @@ class Diagnosis:
         )
 
     def exit_code(self, default: int) -> int:
-        """A rank's own verdict on its failure is also that of the ranks that it took down."""
+        """Return the exit code of a rank that has already failed, which the others share; else `default`."""
         codes = (beat.exit_code for beat in self.beats if beat and beat.error and beat.exit_code)
         return next(codes, default)
 
     def summary(self) -> str:
-        """One screen, however many ranks there are."""
+        """Return the report's first part, which fits on one screen however many ranks there are."""
         culprits = self.culprits()
         first = self.beats[culprits[0] if culprits else 0]
         lines = [self.headline]
         if culprits and len(culprits) < len(self.beats):
-            lines.append(f"The others are waiting for {_ranks(culprits)}.")
+            lines.append(f"The others are waiting for {_format_ranks(culprits)}.")
         lines += [f"Likely cause: {self._cause(first, is_behind=bool(culprits) or len(self.beats) == 1)}", ""]
 
         blamed = set(culprits)
@@ -54,18 +113,18 @@ class Diagnosis:
         ordered = sorted(groups.items(), key=lambda group: (group[0][0], len(group[1])))
         for (_, place), ranks in ordered[:_GROUPS_SHOWN]:
             hosts = sorted({beat.host for rank in ranks if (beat := self.beats[rank])})
-            lines.append(f"  {_ranks(ranks)}{f' on {_some(hosts, 2)}' if hosts else ''}: {place}")
+            lines.append(f"  {_format_ranks(ranks)}{f' on {_format_some(hosts, 2)}' if hosts else ''}: {place}")
         if len(ordered) > _GROUPS_SHOWN:
             lines.append(f"  and {sum(len(ranks) for _, ranks in ordered[_GROUPS_SHOWN:])} ranks elsewhere")
 
-        for name, stack in list(_telling_stacks(first).items())[:2]:
+        for name, stack in list(_relevant_stacks(first).items())[:2]:
             assert first is not None
             lines += ["", f"Rank {first.rank}, {name}, innermost last:"]
             lines += [f"  {frame[-_WIDTH:]}" for frame in stack.splitlines()[-_FRAMES_SHOWN:]]
         return "\n".join(lines)
 
     def details(self) -> str:
-        """Every rank, and every stack once with the ranks that share it."""
+        """Return a line for every rank, and every distinct stack with the ranks that share it."""
         lines = [
             f"rank {rank}{f' on {beat.host}, pid {beat.pid}' if beat else ''}: {self._place(beat)}"
             for rank, beat in enumerate(self.beats)
@@ -76,7 +135,7 @@ class Diagnosis:
             for name, stack in beat.stacks.items()
         )
         for (name, stack), ranks in stacks.items():
-            lines += ["", f"{name} of {_ranks(sorted(set(ranks)), shown=len(ranks))}:", stack]
+            lines += ["", f"{name} of {_format_ranks(sorted(set(ranks)), shown=len(ranks))}:", stack]
         return "\n".join(lines)
 
     def _place(self, beat: Heartbeat | None) -> str:
@@ -105,7 +164,7 @@ class Diagnosis:
         if not is_behind:
             return (
                 "all ranks are at the same place, so suspect the network or a GPU. Run `flexbert doctor` under the "
-                "launcher. On consumer cards, try NCCL_P2P_DISABLE=1."
+                "launcher. On consumer GPUs, try NCCL_P2P_DISABLE=1."
             )
         if beat.doing == LOADING:
             if _is_pinning(beat):
@@ -120,10 +179,14 @@ def _is_pinning(beat: Heartbeat) -> bool:
     return any(re.search(r" in pin_memory$", stack, re.M) for stack in beat.stacks.values())
 
 
-def _telling_stacks(beat: Heartbeat | None) -> dict[str, str]:
-    """The main thread's, and those of threads and workers that are busy with a batch."""
+def _relevant_stacks(beat: Heartbeat | None) -> dict[str, str]:
+    """Return the main thread's stack, and those of threads and workers that are busy with a batch."""
     busy = re.compile(r" in (pin_memory|fetch)$|^no answer", re.M)
-    return {name: stack for name, stack in (beat.stacks if beat else {}).items() if name == MAIN or busy.search(stack)}
+    return {
+        name: stack
+        for name, stack in (beat.stacks if beat else {}).items()
+        if name == MAIN_THREAD or busy.search(stack)
+    }
 
 
 def _group(pairs: Iterable[tuple]) -> dict:
@@ -133,12 +196,12 @@ def _group(pairs: Iterable[tuple]) -> dict:
     return groups
 
 
-def _ranks(ranks: list[int], shown: int = _NAMES_SHOWN) -> str:
+def _format_ranks(ranks: list[int], shown: int = _NAMES_SHOWN) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     runs = _group((rank - place, rank) for place, rank in enumerate(ranks)).values()
-    return "ranks " + _some([str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs], shown)
+    return "ranks " + _format_some([str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs], shown)
 
 
-def _some(names: list[str], shown: int) -> str:
+def _format_some(names: list[str], shown: int) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

@@ -7,29 +7,29 @@ from pathlib import Path
 
 
 def stop_file() -> Path | None:
-    """The script creates it ahead of the time limit."""
+    """Return the file that the script creates when the job must stop, or None outside the script."""
     folder = _attempt_folder()
     return folder and folder / "stop"
 
 
 def record_save() -> None:
-    """An attempt that saved has made progress."""
+    """Tell the script that this attempt has saved a checkpoint, and so has made progress."""
     _touch("saved")
 
 
 def record_exit(code: int) -> None:
-    """The launcher's own exit code is its lowest rank's, which may only be a victim."""
+    """Tell the script this rank's exit code. The launcher passes on only its lowest rank's."""
     _touch(f"exit-{int(code)}")
 
 
 def blame(ranks: Iterable[int]) -> None:
-    """The script leaves out a host whose ranks are blamed in several attempts."""
+    """Name the ranks that held up the job. The script excludes a host that is named in several attempts."""
     for rank in ranks:
         _touch(f"blamed-rank{rank}")
 
 
 def gpus_on_this_node() -> int:
-    """As the script counted them, or Slurm for another script."""
+    """Return the number of GPUs that Slurm gave the job on this node, or 0 outside Slurm."""
     return int(os.environ.get("FLEXBERT_GPUS") or os.environ.get("SLURM_GPUS_ON_NODE") or 0)
 
 

@@ -1,16 +1,28 @@
-"""How a run is doing, from the files in its folder."""
+"""The heartbeats that ranks write to a run's folder, and the status of the run that they and its metrics give."""
 
+import hashlib
+import json
+import os
+import shutil
+import socket
+import tempfile
 import time
-from dataclasses import asdict
+import uuid
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from flexbert.errors import ExitCode, UserError
-from flexbert.watch.board import Board, Heartbeat
+from flexbert.system.files import atomic_write
+from flexbert.system.node import this_launch
 from flexbert.watch.metrics_file import read_backwards
 from flexbert.watch.spikes import SpikeLog
 
+FOLDER_NAME = ".watch"
 _SILENT_SECONDS = 60  # many missed beats, and room for clocks that differ between machines
 _RECENT_STEPS = 50
 _ENDINGS = {
@@ -21,7 +33,121 @@ _ENDINGS = {
 }
 
 
+@dataclass
+class Heartbeat:
+    """A rank's last known state. `system.progress.Activity` explains the fields that come from it."""
+
+    rank: int
+    host: str
+    pid: int
+    started: float  # when the process was created, which tells it from a later one with its pid
+    time: float = 0.0
+    step: int = 0
+    stage: str = "start-up"
+    doing: str = "starting"
+    marks: int = 0
+    writing: str | None = None
+    slow_ranks: list[str] = field(default_factory=list)
+    idle: float = 0.0  # seconds without progress
+    limit: float = 0.0  # the most that its stage allows
+    owns_run: bool = False
+    answers: str | None = None  # the id of the alarm that it has seen
+    stacks: dict[str, str] = field(default_factory=dict)
+    error: str | None = None
+    exit_code: int | None = None
+
+    @property
+    def place(self) -> str:
+        """Where the rank is, such as "step 6, loading a batch"."""
+        names = {"start-up": "start-up", "step": f"step {self.step}"}
+        when = names.get(self.stage, f"{self.stage} at step {self.step}")
+        return f"{when}, {self.doing[:150]}" + (f", while saving {Path(self.writing).name}" if self.writing else "")
+
+    def local_process(self) -> psutil.Process | None:
+        """Return the rank's process, if it is on this machine and still exists."""
+        with suppress(psutil.Error):
+            if self.host == socket.gethostname():
+                process = psutil.Process(self.pid)
+                if abs(process.create_time() - self.started) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+                    return process
+        return None
+
+    @property
+    def died_here(self) -> bool:
+        return self.exit_code is None and self.host == socket.gethostname() and not self.local_process()
+
+    @property
+    def is_stopped_here(self) -> bool:
+        with suppress(psutil.Error):  # it may go at any moment
+            return (process := self.local_process()) is not None and process.status() == psutil.STATUS_STOPPED
+        return False
+
+
+class Board:
+    """The folder where one launch's ranks leave heartbeats and messages, which works when collectives do not.
+
+    A failed write is ignored: a full disk has its own error elsewhere.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @classmethod
+    def for_this_launch(cls, run_folder: Path | None, world_size: int) -> "Board":
+        launch = this_launch() if world_size > 1 else uuid.uuid4()
+        home = run_folder / FOLDER_NAME if run_folder else Path(tempfile.gettempdir()) / f"flexbert-{os.getuid()}"
+        board = cls(home / hashlib.blake2b(repr(launch).encode(), digest_size=6).hexdigest())
+        with suppress(OSError):
+            (board.folder / "notices").mkdir(parents=True, exist_ok=True)
+        return board
+
+    @classmethod
+    def of_run(cls, run_folder: Path) -> list["Board"]:
+        return [cls(folder) for folder in (run_folder / FOLDER_NAME).glob("*")]
+
+    def publish(self, beat: Heartbeat) -> None:
+        beat.time = time.time()
+        self._write(self.folder / f"rank{beat.rank}.json", json.dumps(asdict(beat)))
+
+    def heartbeat(self, rank: int) -> Heartbeat | None:
+        with suppress(OSError, ValueError, TypeError):
+            return Heartbeat(**json.loads((self.folder / f"rank{rank}.json").read_bytes()))
+        return None
+
+    def post(self, name: str, text: str) -> None:
+        """Leave a message for the other ranks, in place of any earlier one with that name."""
+        self._write(self.folder / "notices" / name, text)
+
+    def read_message(self, name: str) -> str | None:
+        with suppress(OSError):
+            # Listing the folder makes NFS forget that the file was missing a moment ago.
+            if name in os.listdir(self.folder / "notices"):
+                return (self.folder / "notices" / name).read_text()
+        return None
+
+    def claim(self, name: str) -> bool:
+        """Return True on exactly one of the ranks that claim `name`."""
+        try:
+            (self.folder / "notices" / name).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        except OSError:
+            pass
+        return True
+
+    def remove_older_boards(self) -> None:
+        for folder in self.folder.parent.iterdir():
+            with suppress(OSError):
+                if folder != self.folder and time.time() - folder.stat().st_mtime > 3600:
+                    shutil.rmtree(folder)
+
+    def _write(self, path: Path, text: str) -> None:
+        with suppress(OSError), atomic_write(path, durable=False) as file:
+            file.write(text.encode())
+
+
 def run_status(folder: Path) -> dict[str, Any]:
+    """Return the state, progress and speed of the run in `folder`, as `flexbert status --json` prints them."""
     beats = [beat for board in Board.of_run(folder) if (beat := board.heartbeat(0))]
     recent = list(islice(read_backwards(folder), _RECENT_STEPS))
     if not beats and not recent:
@@ -29,12 +155,12 @@ def run_status(folder: Path) -> dict[str, Any]:
             return {"state": "stopped", "detail": "it holds checkpoints, and flexbert has not trained here yet"}
         raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl. Name the config's save_folder.")
 
-    def standing(beat: Heartbeat) -> tuple[bool, bool, float]:
-        """A job that was refused the folder, or was given a shorter max_duration, has left a heartbeat too."""
+    def relevance(beat: Heartbeat) -> tuple[bool, bool, float]:
+        """Rank heartbeats: a job that was refused the folder, or had nothing to do, has left one too."""
         found_it_done = beat.exit_code == ExitCode.FINISHED and bool(recent) and recent[0]["done"] >= 1
         return _is_alive(beat), beat.owns_run or found_it_done, beat.time
 
-    beat = max(beats, key=standing, default=None)
+    beat = max(beats, key=relevance, default=None)
     status: dict[str, Any] = dict(zip(("state", "detail"), _state(beat, recent), strict=True))
     if recent:
         status |= {key: recent[0][key] for key in ("step", "tokens", "loss", "done")}

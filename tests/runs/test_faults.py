@@ -7,8 +7,8 @@ from functools import partial
 import psutil
 import pytest
 
-from flexbert.watch.board import Heartbeat
 from flexbert.watch.diagnosis import Diagnosis
+from flexbert.watch.status import Heartbeat
 from tests.support import faults
 from tests.support.jobs import processes_in, wait_until
 from tests.support.project import SHORT_RUN, command

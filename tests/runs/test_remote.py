@@ -194,7 +194,8 @@ def test_a_public_bucket_at_s3_endpoint_url_needs_no_credentials(s3, bucket, tmp
     environment |= {"S3_ENDPOINT_URL": s3.environment["AWS_ENDPOINT_URL"], "HOME": str(tmp_path)}
     # Were S3_ENDPOINT_URL ignored, the requests would still stay on loopback.
     environment |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
-    script = f"from flexbert.system.remote import *; r = Remote('s3://{bucket}', 0); print(r.read('public')); r.read('private')"
+    script = f"from flexbert.system.remote import Remote; store = Remote('s3://{bucket}', 0)\n"
+    script += "print(store.read('public')); store.read('private')"
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert "for all" in done.stdout and "private is not public, and there are no AWS credentials" in done.stderr
 
