@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --compile-bytecode
 WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer xopen
 CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py tests/runs/test_leaving.py
 
-.PHONY: setup demo test test-gpu test-simulated-gpu test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
+.PHONY: setup demo test test-gpu test-simulated-gpu test-lowest test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
 
 setup: .venv/installed
 
@@ -39,6 +39,13 @@ setup: .venv/installed
 	$(INSTALL) --python $(@D) --no-deps --editable .
 	touch $@
 
+# The lowest version of each dependency that pyproject.toml allows. uv links torch 2.7 from its cache.
+.venv-lowest/installed: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --python $(@D) --resolution lowest-direct --editable ".[data,mlflow,peft,plots,s3,tensorboard,wandb]"
+	$(BIN)/uv pip install --python $(@D) hypothesis pytest
+	touch $@
+
 demo: setup
 	$(BIN)/flexbert demo
 
@@ -52,6 +59,9 @@ test-gpu: setup
 
 test-simulated-gpu: setup
 	$(BIN)/python -m tests.simulated_gpu --count 2 $(BIN)/pytest -m gpu --numprocesses 2 --dist worksteal
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest --disable-warnings tests/release/lowest_versions.py tests/config tests/system/test_outages.py
 
 test-torch2.7: .venv-streaming/installed .venv/flash-attn/downloaded
 	.venv-streaming/bin/pytest --numprocesses 2 --dist worksteal tests/kernels $(CORE_TESTS)
