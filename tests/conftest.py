@@ -2,6 +2,7 @@ import os
 
 # Before torch loads. Test processes share the cores, and talk to nothing but loopback and the hub.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["FLEXBERT_LOG_LEVEL"] = "debug"  # tests follow a job by its phases, however quick
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -49,7 +50,7 @@ def clean_slate():
     """The log reaches `caplog`, even after a command has sent it to stderr; and no job outlives its test."""
     logger = logging.getLogger("flexbert")
     logger.handlers, logger.propagate = [], True
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     yield
     jobs.kill_all()
 

@@ -4,17 +4,18 @@ import json
 from enum import Enum
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from flexbert.cli.options import Config, Json, Overrides
+from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
 from flexbert.system.files import write_files
-from flexbert.system.progress import format_seconds
+from flexbert.system.progress import format_count, format_seconds
 from flexbert.system.startup import quick_imports
 
-RunFolder = Annotated[Path, Argument(help="A run's save_folder.", metavar="RUN_FOLDER")]
+RunFolder = Annotated[Path, Argument(help="A run's save_folder, or a folder of runs.", metavar="RUN_FOLDER")]
 
 
 class Template(str, Enum):
@@ -76,19 +77,51 @@ def doctor(config: Config, overrides: Overrides = None) -> None:
 
 
 def status(run_folder: RunFolder, as_json: Json = False) -> None:
-    """Say whether a run is running, stalled or finished, with its step, speed and time left."""
-    from flexbert.watch.spikes import Rollback, Spike
-    from flexbert.watch.status import run_status
+    """Say whether a run is running, stalled or finished, with its speed, time left, last scores and checkpoint."""
+    from flexbert.watch.status import run_status, runs_in
 
-    found = run_status(run_folder)
+    folders = runs_in(run_folder)
+    if folders in ([], [run_folder]):
+        found, show = run_status(run_folder), _print_status
+    else:
+        found, show = {str(each.relative_to(run_folder)): run_status(each) for each in folders}, _print_runs
     if as_json:
         print(json.dumps(found))
-        return
+    else:
+        show(found)
+
+
+def _print_runs(found: dict[str, Any]) -> None:
+    rows = []
+    for name, run in found.items():
+        progress = [str(run["step"]), f"{min(1, run['done']):.1%}", f"{run['loss']:.4f}"] if "step" in run else [""] * 3
+        left = format_seconds(run["seconds_left"]) if "seconds_left" in run else ""
+        rows.append([name, run["state"], *progress, left, _format_scores(run, most=2)])
+    print_table(["Run", "State", "Step", "Done", "Loss", "Left", "Last scores"], rows)
+
+
+def _format_scores(found: dict[str, Any], most: int | None = None) -> str:
+    return " | ".join([f"{name} {value:.4f}" for name, value in found.get("scores", {}).items()][:most])
+
+
+def _print_status(found: dict[str, Any]) -> None:
+    from flexbert.watch.spikes import Rollback, Spike
+
     print(": ".join(filter(None, [found["state"], found["detail"]])))
     if "step" in found:
-        left = f" | {format_seconds(found['seconds_left'])} left" if "seconds_left" in found else ""
-        line = "step {step} ({share:.1%}) | {tokens:,} tokens | loss {loss:.4f} | {tokens_per_second:,.0f} tokens/s"
-        print(line.format(**found, share=min(1, found["done"])) + left)
+        parts = [
+            f"step {found['step']} ({min(1, found['done']):.1%})",
+            f"{format_count(found['tokens'])} tokens",
+            f"loss {found['loss']:.4f}",
+            f"{format_count(found['tokens_per_second'])} tokens/s",
+        ]
+        if "seconds_left" in found:
+            parts.append(f"{format_seconds(found['seconds_left'])} left")
+        print(" | ".join(parts))
+    if "scores" in found:
+        print(f"Scores at step {found['scores_step']}: {_format_scores(found)}")
+    if "checkpoint" in found:
+        print(f"Last checkpoint: {found['checkpoint']}")
     for rank in found.get("slow_ranks", []):
         print(f"Slow: {rank}")
     if spikes := found.get("spikes"):

@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
-from flexbert.system.progress import format_seconds
+from flexbert.system.progress import format_count, format_seconds
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +59,9 @@ class Console:
             f"step {last['step']} ({min(last['done'], 1):.1%})",
             f"loss {total['loss'] / len(self._records):.4f}",
             f"lr {last['lr']:.2e}",
-            f"{last['tokens']:,} tokens",
+            f"{format_count(last['tokens'])} tokens",
             f"epoch {last['epoch']:.2f}",
-            f"{total['batch_tokens'] / total['seconds']:,.0f} tokens/s",
+            f"{format_count(total['batch_tokens'] / total['seconds'])} tokens/s",
             f"MFU {total['mfu'] / len(self._records):.1%}" if total["mfu"] else "",
             f"{format_seconds((1 - last['done']) / pace)} left" if pace > 0 and last["done"] < 1 else "",
         ]

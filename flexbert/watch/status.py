@@ -19,12 +19,13 @@ import psutil
 from flexbert.errors import ExitCode, UserError
 from flexbert.system.files import atomic_write
 from flexbert.system.node import this_launch
-from flexbert.watch.metrics_file import read_backwards
+from flexbert.watch.metrics_file import NAME, read_backwards
 from flexbert.watch.spikes import SpikeLog
 
 FOLDER_NAME = ".watch"
 _SILENT_SECONDS = 60  # many missed beats, and room for clocks that differ between machines
 _RECENT_STEPS = 50
+_STEPS_SEARCHED_FOR_SCORES = 50_000
 _ENDINGS = {
     ExitCode.FINISHED: "finished",
     ExitCode.STOPPED: "stopped",
@@ -169,6 +170,9 @@ def run_status(folder: Path) -> dict[str, Any]:
     if len(recent) > 1 and recent[-1]["done"] < recent[0]["done"] < 1:
         pace = (recent[0]["done"] - recent[-1]["done"]) / sum(each["seconds"] for each in recent[:-1])
         status["seconds_left"] = (1 - recent[0]["done"]) / pace
+    status |= _last_scores(folder)
+    if (folder / "latest-rank0.pt").exists():
+        status["checkpoint"] = str(folder / (folder / "latest-rank0.pt").resolve().name)
     if beat and beat.slow_ranks:
         status["slow_ranks"] = beat.slow_ranks
     if decisions := SpikeLog.read(folder):
@@ -177,6 +181,32 @@ def run_status(folder: Path) -> dict[str, Any]:
     if reports := sorted(folder.glob("stall-report-*.txt")):
         status["last_report"] = str(reports[-1])
     return status
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """Return `folder` if it is a run's, and otherwise the runs' folders below it."""
+    if any((folder / name).exists() for name in (FOLDER_NAME, NAME)) or any(folder.glob("*.pt")):
+        return [folder]
+    found = []
+    for parent, folders, files in os.walk(folder):
+        if any(Path(parent).glob(f"{FOLDER_NAME}/*/rank0.json")) or (
+            NAME in files and Path(parent, NAME).stat().st_size
+        ):
+            found.append(Path(parent))
+            folders.clear()
+    return sorted(found)
+
+
+def _last_scores(folder: Path) -> dict[str, Any]:
+    for record in islice(read_backwards(folder), _STEPS_SEARCHED_FOR_SCORES):
+        scores = {
+            key.removeprefix("metrics/"): value
+            for key, value in record.items()
+            if key.startswith(("metrics/eval/", "probe/")) and not key.endswith(("/samples", "/seconds"))
+        }
+        if scores:
+            return {"scores": scores, "scores_step": record["step"]}
+    return {}
 
 
 def _is_alive(beat: Heartbeat) -> bool:

@@ -21,7 +21,7 @@ import psutil
 from flexbert.config.run import RunConfig
 from flexbert.errors import ExitCode, FlexBertError, explain, summarize
 from flexbert.redact import redact
-from flexbert.system.progress import activity, format_seconds
+from flexbert.system.progress import LogFile, activity, format_seconds
 from flexbert.watch import slurm
 from flexbert.watch.diagnosis import MAIN_THREAD, Diagnosis, StackReader, format_stack, is_lost_contact
 from flexbert.watch.status import Board, Heartbeat
@@ -29,6 +29,7 @@ from flexbert.watch.stop import SIGNALS, StopRequests
 
 log = logging.getLogger(__name__)
 
+LOG_NAME = "flexbert.log"
 ANSWER_SECONDS = 5.0  # how long ranks get to add their stacks to a report
 _BEAT_SECONDS = 5.0
 _POLL_SECONDS = 0.5
@@ -51,11 +52,13 @@ class Watchdog:
         signals = tuple(number for number in SIGNALS if owns_process or number != signal.SIGINT)
         self.stop = StopRequests(config.run_folder, reads_files=self.beat.rank == 0, signals=signals)
         self._write, self._write_idle = (activity.writing, 0), 0.0
+        self._log_file = LogFile()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
         activity.reset()
+        logging.getLogger("flexbert").addHandler(self._log_file)
         self.alarm.publish()
         self._polled_at = self._beat_at = time.monotonic()
         self._ticks = self._ticks_at_beat = activity.ticks
@@ -78,6 +81,9 @@ class Watchdog:
         self.beat.exit_code = getattr(error, "exit_code", ExitCode.CRASHED if error else ExitCode.FINISHED)
         self.beat.error = redact(str(error)) if error else None
         self.alarm.publish()
+        logging.getLogger("flexbert").removeHandler(self._log_file)
+        if error:
+            self._log_file.write(f"{getattr(error, 'label', type(error).__name__)}: {self.beat.error}")
         if error and error is not raised:
             raise error from None
 
@@ -91,10 +97,12 @@ class Watchdog:
         return None if is_crash else explained
 
     def own_the_run(self) -> None:
-        """Mark this job as the one that trains in the run's folder, so that `flexbert status` shows its heartbeat."""
+        """Mark this job as the one that trains in the run's folder, so `status` shows it and its log goes there."""
         self.beat.owns_run = True
         if self.beat.rank == 0:
             self.board.remove_older_boards()
+            if self.config.run_folder:
+                self._log_file.open(self.config.run_folder / LOG_NAME)
 
     def _watch(self) -> None:
         while True:

@@ -162,7 +162,7 @@ def test_a_sweep_submits_what_is_left_as_an_array_which_writes_the_report(projec
     wait_until(lambda: not run("squeue", "--noheader", "--jobs", job), "the array", patience=300, pause=0.5)
     (log,) = Path("sweep").glob("slurm-*.out")
     assert log.name == f"slurm-{job}_1.out" and "The run has finished." in log.read_text()
-    assert f"{project.column('loss', 'sweep/seed=2')[-1]:.4f}" in Path("sweep/report.txt").read_text()
+    assert f"{project.metrics('sweep/seed=2')[-1]['metrics/eval/loss']:.4f}" in Path("sweep/report.txt").read_text()
     assert Path("sweep/report.png").exists()
 
 
