@@ -128,14 +128,14 @@ def read_weights(folder: Path, origin: str, stated_file: str | None = None) -> d
     )
 
 
-def download(name: str) -> Path:
+def download(name: str, revision: str | None = None) -> Path:
     """Return the cached folder of a model on the hub, with one copy of its weights."""
     from huggingface_hub import snapshot_download
 
     small_files = ["*.json", "vocab.txt", "merges.txt", "*.model", "adapter_model.*", "[0-9]_*/*"]
     try:
         for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            fetch = partial(snapshot_download, allow_patterns=[*small_files, weights])
+            fetch = partial(snapshot_download, revision=revision, allow_patterns=[*small_files, weights])
             folder = Path(from_the_hub(weights, name, fetch))
             if any(folder.glob(weights)):
                 break
@@ -240,8 +240,8 @@ def _merge_adapter(folder: Path, origin: str) -> tuple[dict[str, Any], dict[str,
             raise UserError("It has no adapter_model.safetensors. Copy or download it again.")
         if not (name or _has_weights(folder)):
             raise UserError("Set base_model_name_or_path in its adapter_config.json.")
-        base = folder if _has_weights(folder) else Path(name) if Path(name).is_dir() else download(name)
-        base, _ = split_sentence_model(base)
+        base = folder if _has_weights(folder) else Path(name)
+        base, _ = split_sentence_model(base if base.is_dir() else download(name, adapter.get("revision")))
         with torch.random.fork_rng([]), quiet_transformers(), warnings.catch_warnings():
             warnings.filterwarnings("error", "Found missing adapter keys")  # peft would go on with new weights
             model = _base_model_of(adapter, folder, base, peft.load_peft_weights(str(folder), "cpu"))
@@ -323,6 +323,6 @@ def _compare_with_transformers(
     if error > _TOLERANCE:
         unread = ", ".join(huggingface.unread_keys(config)) or "none"
         raise UserError(
-            f"{stored.origin} gives hidden states that differ from transformers' by {error:.1%}. These keys of its "
+            f"{stored.origin} gives hidden states that differ from transformers' by {error:.2g} of their size. These keys of its "
             f"config.json mean nothing to flexbert: {unread}. Name another model, or report this one."
         )
