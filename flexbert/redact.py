@@ -7,6 +7,7 @@ from typing import Any
 
 HIDDEN = "***"
 _MIN_LENGTH = 8  # a shorter value could be part of any word, so it is hidden only under its own key
+_REPORTING_KEYS = ("loggers", "callbacks")
 
 _SECRET_VARIABLE = re.compile(r"(^|_)((API)?KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|AUTH|WEBHOOK)($|_)", re.I)
 _SECRET_KEY = re.compile(
@@ -17,7 +18,7 @@ _TOKENIZER_KEY = re.compile(r"(bos|cls|end|eos|mask|pad|sep|special|start|unk)_t
 _URL_LOGIN = re.compile(r"(://[^/\s:@]*:)[^/\s]+(?=@)|(https?://)[^/\s:@]+(?=@)")
 _URL_QUERY = re.compile(r"([?&][\w-]*(?:token|key|secret|password|pwd|credential|signature|sig)=)[^&\s'\"]+", re.I)
 
-_from_configs: dict[str, str] = {}  # each secret that a config holds, and what is shown in its place
+_from_config: dict[str, str] = {}  # each secret that the config holds, and what is shown in its place
 
 
 def redact(value: Any) -> Any:
@@ -25,15 +26,33 @@ def redact(value: Any) -> Any:
 
     A secret is a login or a signature in a URL, the value of a key such as `api_key`, or the value of an environment
     variable with a name such as `HF_TOKEN`. The last is shown as `${oc.env:HF_TOKEN}`, and the others as `***`.
+    `remember_secrets` adds those of a config.
     """
-    return _redact(value, "", _from_configs | _from_environment())
+    return _redact(value, "", _from_config | _from_environment())
 
 
-def remember_secrets(config: Any) -> None:
-    """Note the values of a config's secret keys, so that `redact` also finds them inside messages."""
-    for key, text in _texts_in(config):
+def remember_secrets(written: Any, resolved: Mapping[str, Any]) -> None:
+    """Note the secrets of the config that was just loaded, so that `redact` finds them anywhere.
+
+    Whatever the environment gives only to loggers and callbacks counts as a secret. What it gives to training, such
+    as a path or a learning rate, is part of the run's record.
+
+    Args:
+        written: The config's values, with `${oc.env:NAME}` still to be filled in.
+        resolved: Its top-level keys, filled in, without those that are only variables.
+    """
+    _from_config.clear()
+    for key, text in _texts_in(resolved):
         if _is_secret_key(key) and len(text) >= _MIN_LENGTH:
-            _from_configs.setdefault(text, HIDDEN)
+            _from_config[text] = HIDDEN
+
+    reporting = [text for _, text in _texts_in([resolved.get(key) for key in _REPORTING_KEYS])]
+    training = [text for _, text in _texts_in({key: resolved[key] for key in resolved if key not in _REPORTING_KEYS})]
+    for name in re.findall(r"oc\.env:\s*(\w+)", str(written)):
+        value = os.environ.get(name, "")
+        is_private = any(value in text for text in reporting) and not any(value in text for text in training)
+        if value in _from_config or (is_private and len(value) >= _MIN_LENGTH and not os.path.exists(value)):
+            _from_config[value] = f"${{oc.env:{name}}}"
 
 
 def _redact(value: Any, key: str, secrets: dict[str, str]) -> Any:

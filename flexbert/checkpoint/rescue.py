@@ -14,8 +14,8 @@ from flexbert.data.order.phase import DataPhase
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.order.upstream_order import UpstreamRun, used_documents
 from flexbert.data.sources import Sources
-from flexbert.errors import FlexBertError, UserError
-from flexbert.system.files import atomic_write, cache_folder
+from flexbert.errors import UserError
+from flexbert.system.files import atomic_write, cache_folder, writing
 from flexbert.system.locks import locked
 from flexbert.system.progress import phase
 
@@ -48,7 +48,7 @@ def rescue(
     index = sources[DEFAULT_SOURCE].index
     folder = _home(config)
     path = folder / f"upstream-epoch-{digest_of([asdict(run), index.meta.fingerprint])}.rest"
-    try:
+    with writing(path):
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / ".rest.lock"):  # one rank works it out
             if not path.exists():
@@ -56,8 +56,6 @@ def rescue(
                     used, doubt = used_documents(run, index)
                     facts = {"epoch": run.epoch, "used": int(used.sum()), "doubt": doubt}
                     UnseenDocuments.write(path, index, wanted.order.cut, used, facts)
-    except OSError as error:
-        raise FlexBertError(f"Cannot write {path}: {error.strerror}.") from None
 
     unseen = UnseenDocuments.open(path)
     log.info(

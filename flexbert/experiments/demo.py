@@ -15,6 +15,7 @@ from flexbert.data.prepare.job import Job
 from flexbert.data.prepare.vocabulary import TextSample, train_tokenizer
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import FlexBertError, UserError
+from flexbert.system.files import write_files
 from flexbert.system.processes import usable_cores
 from flexbert.watch.metrics_file import read_backwards
 
@@ -24,16 +25,18 @@ PROMPTS = ["def __init__([MASK], name):", "for item [MASK] items:", "if value is
 
 def run_demo(out: Path, steps: int) -> None:
     """Prepare data in `out`, train for `steps` with a kill halfway, check that the resume is exact, and fill masks."""
-    if out.exists() and any(out.iterdir()) and not (out / CONFIG_NAME).exists():
-        raise UserError(f"{out} holds other files. Choose an empty folder with --out.")
+    template = (files("flexbert") / "templates" / "small.yaml").read_text()
+    config = f"# Written by `flexbert demo`, which replaces this folder's data and run when it runs again.\n{template}"
+    is_a_demo = (out / CONFIG_NAME).is_file() and (out / CONFIG_NAME).read_text(errors="replace") == config
+    if any(out.glob("*")) and not is_a_demo:
+        raise UserError(f"{out} holds other files, or a demo that was changed. Choose an empty folder with --out.")
     for name in ("tokenizer", "data", "run"):
         shutil.rmtree(out / name, ignore_errors=True)
-    out.mkdir(parents=True, exist_ok=True)
-    (out / CONFIG_NAME).write_text((files("flexbert") / "templates" / "small.yaml").read_text())
+    write_files(out, {CONFIG_NAME: config})
 
     _announce("Making a corpus, a tokenizer and training data")
     corpus = out / "corpus.jsonl"
-    corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in _library_passages()))
+    write_files(out, {corpus.name: "".join(json.dumps({"text": text}) + "\n" for text in _library_passages())})
     train_tokenizer(TextSample(TextInputs(inputs=[str(corpus)]), 10**8), out / "tokenizer", vocab_size=2048)
     tokenizer = load_tokenizer(str(out / "tokenizer"))
     recipe = Recipe(inputs=[str(corpus)], tokenizer=str(out / "tokenizer"), out=str(out / "data"), max_seq_len=128)

@@ -10,8 +10,10 @@ from flexbert.config.changes import changes_between, listed_changes
 from flexbert.config.load import literal, read_yaml, with_overrides
 from flexbert.errors import UserError
 from flexbert.system.files import write_files
+from flexbert.watch import metrics_file
 
 CONFIG_NAME = "config.yaml"
+_HEADER = "# Written by flexbert. `composer train.py` can run it too.\n"
 
 
 def task_config(
@@ -66,12 +68,16 @@ def with_checked_overrides(out: Path, config: dict[str, Any], overrides: Sequenc
         earlier = with_overrides(read_yaml(out / CONFIG_NAME), overrides)
         if changes := list(changes_between(earlier, merged).values()):
             raise UserError(f"{out} holds a run with other settings: {listed_changes(changes)}. Choose another --out.")
+    elif (out / CONFIG_NAME).exists() and not _is_ours(out):
+        raise UserError(f"{out / CONFIG_NAME} already exists, and would be lost. Choose another --out.")
     return merged
 
 
+def _is_ours(out: Path) -> bool:
+    """Return whether `save_config` wrote the config in `out`. Before 0.3.0 it had no header, only metrics beside it."""
+    return (out / CONFIG_NAME).read_bytes().startswith(_HEADER.encode()) or (out / metrics_file.NAME).exists()
+
+
 def save_config(out: Path, config: dict[str, Any]) -> Path:
-    try:
-        write_files(out, {CONFIG_NAME: OmegaConf.to_yaml(config)})
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}.") from None
+    write_files(out, {CONFIG_NAME: _HEADER + OmegaConf.to_yaml(config)})
     return out / CONFIG_NAME

@@ -60,6 +60,7 @@ def run_suite(
     keeps_best = {plan.warm_start for plan in (*BENCHMARKS.values(), *plans.values())}
 
     # Every run is checked before any starts, so that a refused command changes nothing.
+    _read_results(out)
     jobs: dict[_Trial, Job] = {}
     configs = {}
     for trial in dict.fromkeys([*warm_starts.values(), *sorted(trials, key=warm_starts.__contains__)]):
@@ -106,12 +107,19 @@ def _summarize(trials: list[_Trial], out: Path) -> list[dict[str, Any]]:
 
 def _save_results(rows: list[dict[str, Any]], out: Path) -> None:
     """Write results.json, keeping its rows for other checkpoints and tasks."""
-    path, new = out / "results.json", {(row["checkpoint"], row["task"]) for row in rows}
+    new = {(row["checkpoint"], row["task"]) for row in rows}
+    kept = [row for key, row in _read_results(out) if key not in new]
+    write_json(out / "results.json", kept + rows)
+
+
+def _read_results(out: Path) -> list[tuple[tuple[str, str], dict[str, Any]]]:
+    """Return the rows of results.json, each with its checkpoint and task. Raise if the file is not one of ours."""
+    path = out / "results.json"
     try:
-        earlier = [row for row in json.loads(path.read_bytes()) if (row["checkpoint"], row["task"]) not in new]
-    except (OSError, ValueError):
-        earlier = []
-    write_json(path, earlier + rows)
+        rows = json.loads(path.read_bytes()) if path.exists() else []
+        return [((row["checkpoint"], row["task"]), row) for row in rows]
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{path} holds something else, and would be lost. Move it, or choose another --out.") from None
 
 
 def _models_in(source: str, out: Path) -> dict[str, _Model]:

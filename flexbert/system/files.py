@@ -1,6 +1,7 @@
 """Writing files: whole or not at all, never over the user's own, and with a message when the disk or path is wrong."""
 
 import errno
+import glob
 import hashlib
 import json
 import os
@@ -96,7 +97,7 @@ def check_output(path: Path, inputs: Iterable[str | Path] = ()) -> None:
 
     Args:
         path: The file that the user named.
-        inputs: The files that the command reads. None of them is replaced, even if it was an output once.
+        inputs: The files, folders and globs that the command reads. None is replaced, even if it was an output once.
     """
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -104,7 +105,7 @@ def check_output(path: Path, inputs: Iterable[str | Path] = ()) -> None:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         if not path.exists():
             return
-        if any(os.path.exists(each) and path.samefile(each) for each in inputs):
+        if any(_includes(str(each), path) for each in inputs):
             raise UserError(f"{path} is also an input. Choose another --out.")
         if not path.is_file():
             raise UserError(f"{path} is not a regular file. Choose another --out.")
@@ -178,6 +179,14 @@ def remove_partial_files(folder: Path) -> None:
 def final_name(name: str) -> str:
     """Return the name that a partial file will have once it is whole."""
     return name[1:].rsplit(".", 2)[0] if name.endswith(PARTIAL_SUFFIX) else name
+
+
+def _includes(name: str, path: Path) -> bool:
+    """Return whether the file, folder or glob `name` includes the file at `path`."""
+    name = os.path.expanduser(name)
+    matches = [name] if os.path.exists(name) else glob.iglob(name, recursive=True)
+    found = (Path(match).resolve() for match in matches if os.path.exists(match))
+    return any(path.samefile(each) or path.resolve().is_relative_to(each) for each in found)
 
 
 def _partial_name(path: Path) -> Path:

@@ -272,7 +272,7 @@ class MLflow(Tracker):
         experiment = known.experiment_id if known else client.create_experiment(options["experiment_name"])
         found = client.search_runs([experiment], f"tags.flexbert_run = '{run_id}'")
         name, tags = options["run_name"] or run.config.run_name, options["tags"] | {"flexbert_run": run_id}
-        tracked = found[0] if found else client.create_run(experiment, tags=redact(tags), run_name=name)
+        tracked = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
         self.id = tracked.info.run_id
         client.update_run(self.id, "RUNNING")
         if not tracked.data.params:  # MLflow refuses a new value for a parameter

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flexbert.errors import FlexBertError, UserError, check_format
-from flexbert.system.files import write_json
+from flexbert.errors import UserError, check_format
+from flexbert.system.files import write_json, writing
 
 NAME = "spikes.json"
 FORMAT_VERSION = 1
@@ -65,10 +65,8 @@ class SpikeLog:
 
     def write(self, folder: Path) -> None:
         """Write the log into `folder`, or remove the file if the log is empty."""
-        try:
+        with writing(folder / NAME):
             if self.spikes or self.rollbacks:
                 write_json(folder / NAME, self.to_dict())
             else:
                 (folder / NAME).unlink(missing_ok=True)
-        except OSError as error:
-            raise FlexBertError(f"Cannot write {folder / NAME}: {error.strerror}. Make room, and run again.") from None

@@ -61,6 +61,7 @@ def test_a_second_finetune_leaves_the_first_ones_config(project, monkeypatch):
     Path("published").rename("run")
     Path("tuned").mkdir()
     Path("tuned/config.yaml").write_text("seed: 1")
+    Path("tuned/metrics.jsonl").touch()
     monkeypatch.setattr("flexbert.checkpoint.folder.LOCK_PATIENCE_SECONDS", 0)
     (lock := Lock(Path("tuned/.lock"))).acquire(0)
     assert "Another job" in command(*FINETUNE, "tuned", code=2)

@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,14 +29,34 @@ def test_an_output_replaces_only_an_earlier_output_that_is_unchanged(tmp_path):
     write(out, "first")
     write(out, "second")
     link.symlink_to(out)
-    with pytest.raises(UserError, match="is also an input"):
-        write(out, "third", inputs=[link])
+    for name in (link, out.parent, f"{tmp_path}/**/o*.csv"):
+        with pytest.raises(UserError, match="is also an input"):
+            write(out, "third", inputs=[name])
     assert out.read_text() == "second"
     out.write_text("corrected by hand")
     for path in (out, link):
         with pytest.raises(UserError, match="would be lost"):
             write(path, "fourth")
     assert out.read_text() == "corrected by hand"
+
+
+@pytest.mark.parametrize(
+    ("mine", "arguments"),
+    [
+        ("out/demo.yaml", ["demo"]),
+        ("out/tokenizer_config.json", ["tokenizer", "texts.txt"]),
+        ("out/tokenizer/vocab.txt", ["prepare", "texts.txt", "--tokenizer=tokenizer"]),
+        ("out/config.yaml", ["finetune", "model", "--train=a.csv", "--eval=a.csv"]),
+        ("out/results.json", ["evaluate", "model", "--tasks=sst2"]),
+    ],
+)
+def test_no_command_replaces_a_file_of_the_users(project, mine, arguments):
+    Path("texts.txt").write_text("w5 w6\n")
+    if "model" in arguments:
+        flexbert.train(*QUICK, "max_duration=1ba", "run_name=model")
+    write_files(Path(mine).parent, {mine: "mine"})
+    assert "--out" in command(*arguments, "--out=out", code=2)
+    assert contents_of("out") == {Path(mine): b"mine"}
 
 
 def test_a_full_disk_is_a_message_whichever_library_meets_it(tmp_path):
@@ -96,7 +117,7 @@ def test_a_run_with_damaged_metrics_resumes_and_is_reported(project):
 
 def test_secrets_are_hidden_and_nothing_else_is(monkeypatch):
     monkeypatch.setenv("LAB_API_KEY", "from-the-environment")
-    remember_secrets({"logger": {"hf_token": "typed-in-the-file"}})
+    remember_secrets({}, {"loggers": {"mine": {"hf_token": "typed-in-the-file"}}})
     shown = {
         "--key from-the-environment": "--key ${oc.env:LAB_API_KEY}",
         "rejected typed-in-the-file": "rejected ***",

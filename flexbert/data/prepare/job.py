@@ -116,9 +116,20 @@ class Job:
             self._check_same(json.loads((self.progress / "settings.json").read_bytes()), self.progress)
         elif taken := [split for split in SPLITS if (self.out / split / INDEX_NAME).exists()]:
             raise UserError(f"{self.out / taken[0]} already holds a dataset. Choose another --out.")
+        elif self._holds_another_tokenizer():
+            raise UserError(f"{self.out / 'tokenizer'} already holds another tokenizer. Choose another --out.")
         self.progress.mkdir(exist_ok=True)
         write_files(self.progress, {"tokenizer.json": self.tokenizer_files["tokenizer.json"]})
         write_json(self.progress / "settings.json", self.settings)
+
+    def _holds_another_tokenizer(self) -> bool:
+        folder = self.out / "tokenizer"
+        if not any(folder.glob("*")) or folder.resolve() == Path(self.recipe.tokenizer).expanduser().resolve():
+            return False
+        if not (folder / "tokenizer.json").exists():
+            return True
+        stored = backend_of({"tokenizer.json": (folder / "tokenizer.json").read_text("utf-8", "replace")}, folder)
+        return not encode_alike(stored, self.encoder.backend)
 
     def _check_same(self, stored: dict[str, Any], tokenizer: Path) -> None:
         check_format(str(self.out), stored["format_version"], FORMAT_VERSION)
@@ -154,6 +165,10 @@ class Job:
             raise UserError(
                 f"{self.out} was prepared, but is no longer whole. Delete it, and run this again.\n{error}"
             ) from None
+        self._write_tokenizer()
+
+    def _write_tokenizer(self) -> None:
+        """Write the tokenizer's files that `out` lacks. Those that it has may be the user's own."""
         missing = {
             name: text for name, text in self.tokenizer_files.items() if not (self.out / "tokenizer" / name).exists()
         }
@@ -250,7 +265,7 @@ class Job:
                 f"No text is left to train on. {self.account(counts)} {counts['validation_documents']:,} documents "
                 "went to validation. Check the inputs, --text, --validation and any filters."
             )
-        write_files(self.out / "tokenizer", self.tokenizer_files)
+        self._write_tokenizer()
         for split in SPLITS:  # train comes last, as it is what makes the dataset usable
             entries = [entry for state in states for entry in state["shards"][split]]
             if entries:

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from flexbert.config.recipe import TextInputs
 from flexbert.data.prepare.texts import BAD, read_texts
 from flexbert.data.records import InputFile, find_inputs
-from flexbert.data.tokenizer import fast_backend, files_for, load_tokenizer, portable_files
+from flexbert.data.tokenizer import TOKENIZER_FILES, fast_backend, files_for, load_tokenizer, portable_files
 from flexbert.errors import FlexBertError, UserError
 from flexbert.system.files import write_files
 from flexbert.system.progress import phase
@@ -240,5 +240,7 @@ def _train(tokenizer: Tokenizer, texts: Iterable[str], trainer: Any) -> None:
 
 
 def _check_is_free(out: Path) -> None:
-    if (out / "tokenizer.json").exists():
+    if out.is_file():
+        raise UserError(f"{out} is a file, not a folder. Choose another --out.")
+    if any((out / name).exists() for name in (*TOKENIZER_FILES, "vocab.txt", "vocab.json")):
         raise UserError(f"{out} already holds a tokenizer, and data may depend on it. Choose another --out.")
