@@ -8,14 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.simulated_gpu import GPUS
-from tests.simulated_gpu.full_size import RECIPES, growing_batches, measure_on, write_inputs
-
-LONG_DOCUMENTS = [
-    "max_seq_len=8192",
-    "global_train_batch_size=256",
-    "train_loader.batch_size_warmup_tokens=null",
-    "train_loader.batch_size_warmup_global_min_size=null",
-]
+from tests.simulated_gpu.full_size import RECIPES, full_batches, growing_batches, measure_on, write_inputs
 
 
 def cases(steps):
@@ -25,7 +18,7 @@ def cases(steps):
             rows = min(160, round(rows_per_gib * about.memory_mib / 1024))  # two or three microbatches
             yield size, gpu, size, [*growing_batches(rows, steps), "device_train_microbatch_size=auto"], 1
     for microbatch in (2, "auto"):
-        overrides = [*LONG_DOCUMENTS, f"max_duration={steps}ba", f"device_train_microbatch_size={microbatch}"]
+        overrides = [*full_batches(256, steps), "max_seq_len=8192", f"device_train_microbatch_size={microbatch}"]
         yield f"large at 8,192, one rank of 64, size `{microbatch}`", "A100", "large", overrides, 64
 
 

@@ -87,7 +87,11 @@ def choose_device(kind: str | None = None, index: int = 0) -> "torch.device":
             "on this node, or check CUDA_VISIBLE_DEVICES."
         )
     device = torch.device("cuda", index)
-    torch.cuda.set_device(device)
+    try:
+        torch.cuda.set_device(device)
+    except RuntimeError:  # with PYTORCH_NVML_BASED_CUDA_CHECK, an old driver shows only here
+        _refuse_unusable_gpu()
+        raise
     _check_torch_has_kernels(device)
     set_gpu_defaults()
     return device
@@ -120,7 +124,7 @@ def dtype_of(precision: Precision) -> "torch.dtype":
 
 
 def _refuse_unusable_gpu() -> None:
-    """Raise an error if the driver shows a GPU although torch finds none."""
+    """Raise an error if the driver shows a GPU that torch has failed to find or start."""
     import torch
 
     driver = None if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else find_driver()

@@ -147,7 +147,8 @@ class MicrobatchSize:
             problem = f"The GPU ran out of memory with device_train_microbatch_size {self.rows}. {_asked_for(error)}"
             if self.rows == 1:
                 raise FlexBertError(f"{problem} {_advice_for_one_row(self.config)}") from error
-            rows, folder = _smaller(self.rows), self.config.run_folder
+            rows = _smaller(min(self.rows, _most_rows(self.config.global_train_batch_size, world_size())))
+            folder = self.config.run_folder
             if not folder:
                 raise FlexBertError(f"{problem} Set it to {rows}.") from error
             write_json(folder / LIMIT_FILE, {"format_version": LIMIT_FORMAT, "setup": self._setup, "rows": rows})

@@ -50,6 +50,12 @@ def growing_batches(rows, steps):
     ]
 
 
+def full_batches(rows, steps):
+    """Return the settings for a batch of `rows` from the first step."""
+    no_warmup = [f"train_loader.batch_size_warmup_{key}=null" for key in ("tokens", "global_min_size")]
+    return [f"global_train_batch_size={rows}", f"max_duration={steps}ba", *no_warmup]
+
+
 def measure(config, overrides, ranks=1):
     """Return the plan's memory and the run's peaks, in bytes. This process must not have used the GPU yet.
 
