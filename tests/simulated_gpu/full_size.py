@@ -16,7 +16,6 @@ from tests.support.project import ROOT, command
 
 RECIPES = ROOT / "yamls/modernbert"
 VOCAB_SIZE = 50368
-# With shapes only, the losses and the weights are not numbers to judge or keep.
 SETTINGS = [
     "device=gpu",
     "data_local=data",
@@ -25,7 +24,7 @@ SETTINGS = [
     "train_loader.num_workers=0",
     "scheduler.t_warmup=1ba",
     "spike_guard.action=warn",
-    "save_folder=null",
+    "save_folder=null",  # the weights are not computed
     "autoresume=false",
     "init_from_checkpoint=null",
     "eval_interval=0",

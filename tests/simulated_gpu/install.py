@@ -40,6 +40,7 @@ _PATCHES = {
     "flexbert.kernels.autotune": _patch_autotune,
     "flexbert.kernels.trials": _patch_trials,
     "flexbert.optim.adamw": lambda adamw: _skip_if_shapes_only(adamw, "check_passes"),
+    "flexbert.training.spike_guard": lambda module: _skip_if_shapes_only(module.SpikeGuard, "observe", {}),
     "flexbert.model.initialization": lambda module: _skip_if_shapes_only(module, "initialize"),
 }
 
