@@ -13,7 +13,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 
 from flexbert.config.data import Masking
 from flexbert.data.masking import Masker, Words
-from flexbert.errors import UserError
+from flexbert.errors import Outage, UserError
 from flexbert.system.files import write_files
 from flexbert.system.hub import from_the_hub
 
@@ -43,6 +43,8 @@ def load_tokenizer(name: str) -> Tokenizer:
         load = partial(load, config=PretrainedConfig())  # or transformers 5 wants a ModernBERT's tokenizer.json
     try:
         tokenizer = from_the_hub("tokenizer", folder if folder.is_dir() else name, load)
+    except Outage:
+        raise
     except Exception as error:  # transformers and tokenizers raise many kinds for a bad file
         where = "from its folder" if folder.is_dir() else "as no folder has that name, and the hub did not serve it"
         cause = textwrap.shorten(str(error), 300)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from flexbert.errors import FlexBertError
+from flexbert.errors import FlexBertError, explain
 from flexbert.system.progress import WAITING, activity
 
 Result = TypeVar("Result")
@@ -54,7 +54,7 @@ def on_rank_zero(work: Callable[[], Result]) -> Result:
         try:
             outcome[0] = work()
         except FlexBertError as error:
-            outcome[1] = error
+            outcome[1] = explain(error)  # here, since the other ranks do not get an error's causes
     activity.mark(WAITING)
     if world_size() > 1:
         dist.broadcast_object_list(outcome)

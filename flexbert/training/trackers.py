@@ -81,8 +81,7 @@ class Tracker(Callback):
         self._connection_errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, args=[run], name=self.title, daemon=True)
         self._thread.start()
-        if self._is_checking:
-            self._check_settings()
+        self._wait_for_connection()
 
     def after_step(self, run: Run) -> None:
         numbers = {key: value + 0 for key, value in run.metrics.items() if type(value) in (int, float, bool)}
@@ -112,19 +111,22 @@ class Tracker(Callback):
             log.warning(f"{self.title} does not answer, so it may lack the last steps. metrics.jsonl has them all.")
             self.abandon()
 
-    def _check_settings(self) -> None:
-        """Wait for the first attempt to connect, and raise if it fails for another reason than an outage."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+    def _wait_for_connection(self) -> None:
+        """Wait a while for the first attempt to connect. Before a run's first step, raise if it is refused.
+
+        A resumed run waits too, briefly: a loader worker that is forked during the client's imports could deadlock.
+        """
+        deadline = time.monotonic() + (PATIENCE_SECONDS if self._is_checking else PATIENCE_SECONDS / 4)
         with phase(f"Connecting to {self.title}") as connecting:
             while self._connection_errors.empty() and time.monotonic() < deadline:
                 time.sleep(0.01)
                 connecting.advance()
-        self._is_checking = False
+        may_refuse, self._is_checking = self._is_checking, False
         if self._connection_errors.empty():
             log.warning(f"{self.title} has not answered yet. Training starts, and its metrics follow when it does.")
             return
         error = self._connection_errors.get()
-        if error and not self.is_outage(error):
+        if may_refuse and error and not self.is_outage(error):
             self._end("failed")
             raise UserError(f"{self.title} did not start ({summarize(error)}). {self.advice}")
 
