@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
     from flexbert.convert.load import load_model
+    from flexbert.errors import UserError
     from flexbert.main import train
     from flexbert.model.classifier import FlexBertForSequenceClassification
     from flexbert.model.masked_lm import FlexBertForCausalLM, FlexBertForMaskedLM
-    from flexbert.objectives.objective import Objective
     from flexbert.registry import register
+    from flexbert.tasks.supervised import SupervisedTask
+    from flexbert.tasks.task import Objective, Task
     from flexbert.training.run import Callback
 
 __all__ = [
@@ -20,6 +22,9 @@ __all__ = [
     "FlexBertForMaskedLM",
     "FlexBertForSequenceClassification",
     "Objective",
+    "SupervisedTask",
+    "Task",
+    "UserError",
     "load_model",
     "register",
     "train",
@@ -32,7 +37,10 @@ _MODULES = {
     "FlexBertForCausalLM": "model.masked_lm",
     "FlexBertForMaskedLM": "model.masked_lm",
     "FlexBertForSequenceClassification": "model.classifier",
-    "Objective": "objectives.objective",
+    "Objective": "tasks.task",
+    "SupervisedTask": "tasks.supervised",
+    "Task": "tasks.task",
+    "UserError": "errors",
     "load_model": "convert.load",
     "register": "registry",
     "train": "main",

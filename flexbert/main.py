@@ -25,7 +25,13 @@ log = logging.getLogger("flexbert.main")
 def train(
     config: str | PathLike[str] | Mapping[str, Any], *overrides: str, callbacks: Sequence["Callback"] = ()
 ) -> "Run":
-    """Train by a config's file or its content, with `key=value` overrides. It raises errors, and never exits."""
+    """Train, and return the run. It raises errors and never exits, so it suits a notebook.
+
+    Args:
+        config: A YAML file, or its content.
+        overrides: Changes to the config, each as `key=value`.
+        callbacks: More callbacks, beside those that the config names.
+    """
     if not log.hasHandlers():
         log_to_stderr()
     set_library_defaults()
@@ -37,7 +43,13 @@ def train(
 def main(
     arguments: Sequence[str], content: Mapping[str, Any] | None = None, callbacks: Sequence["Callback"] = ()
 ) -> None:
-    """`train` as a job, which a stall ends, and whose exit code tells what happened. `content` stands for a file."""
+    """Train as a batch job: a stall ends the process, and its exit code tells what happened.
+
+    Args:
+        arguments: The config's file, then `key=value` overrides.
+        content: The config itself, in place of a file.
+        callbacks: More callbacks, beside those that the config names.
+    """
     log_to_stderr()
     set_library_defaults()
     with exit_on_error():
@@ -59,52 +71,55 @@ def main(
 
 
 def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] = ()) -> "Run":
+    """Resolve the run, build its trainer, restore its checkpoint, and train. Call it on all ranks."""
     from flexbert.checkpoint.remote_folder import run_folder_of
     from flexbert.checkpoint.start import choose_start
     from flexbert.system.ranks import on_rank_zero, world_size
     from flexbert.training.devices import connect
-    from flexbert.training.inputs import open_inputs
     from flexbert.training.modeling import build_learner
     from flexbert.training.rerun import check_start
+    from flexbert.training.resolve import open_inputs, resolve_run
     from flexbert.training.run import Run
-    from flexbert.training.run_plan import plan_run
     from flexbert.training.trackers import check_trackers_are_installed
     from flexbert.training.trainer import Trainer
 
     check_trackers_are_installed(config)
     inputs = open_inputs(config)  # before connecting, so that no collective times out while an index is built
+    config = inputs.config
     device = connect(config)
 
-    with ExitStack() as leaving:
+    with ExitStack() as cleanup:
         folder = run_folder_of(config)
         with phase("Finding the starting point"):
             if folder:
-                leaving.callback(folder.unlock)
+                cleanup.callback(folder.unlock)
                 on_rank_zero(folder.lock)
             start = on_rank_zero(lambda: choose_start(config))
-            on_rank_zero(lambda: check_start(config, inputs, start))
-            run_plan = plan_run(config, inputs.train, start, world_size())
+            on_rank_zero(lambda: check_start(inputs, start))
+            resolved = resolve_run(inputs, start, world_size())
             if folder:
                 on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))
 
-        if run_plan.is_finished and (last := start.checkpoint) and folder:
+        last = start.checkpoint
+        if resolved.is_finished and last and folder:
             why = (
-                "where it stopped early" if run_plan.ended_early else f"at or past max_duration, {config.max_duration}"
+                "where it stopped early" if resolved.ended_early else f"at or past max_duration, {config.max_duration}"
             )
             log.info(f"This run has already finished: step {last.step} is {why}.")
-            model, metrics = build_learner(config, inputs, start, device).model, next(read_backwards(folder.path), {})
+            model = build_learner(resolved, device).model
             model.load_state_dict(last.weights)
+            metrics = next(read_backwards(folder.path), {})
             return Run(config, model.to(device).eval(), folder.path, last.step, last.timestamp["token"], metrics)
         if folder:
             watchdog.own_the_run()
 
         with phase("Building the model"):
-            learner = build_learner(config, inputs, start, device)
+            learner = build_learner(resolved, device)
         with phase("Building the trainer"):
-            trainer = Trainer(config, inputs, run_plan, learner, device, folder, watchdog.stop, callbacks)
+            trainer = Trainer(resolved, learner, device, folder, watchdog.stop, callbacks)
             trainer.restore(start)
 
-        log.info(f"Training from step {start.step + 1} until {run_plan.timeline}")
+        log.info(f"Training from step {start.step + 1} until {resolved.timeline}")
         trainer.fit(eval_first=config.eval_first and not start.resumes_itself)
     log.info(f"{'Finished' if trainer.state.is_finished else 'A callback stopped the run'} at step {trainer.run.step}.")
     trainer.run.model.eval()

@@ -1,4 +1,4 @@
-"""The optimizers, schedulers, objectives, callbacks and loggers that a config can name: ours and users' alike."""
+"""The optimizers, schedulers, tasks, callbacks and loggers that a config can name: ours and users' alike."""
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from flexbert.errors import UserError
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
-KINDS = ("optimizer", "scheduler", "objective", "callback", "logger")
+KINDS = ("optimizer", "scheduler", "task", "callback", "logger")
 BUILT_IN: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in KINDS}
 PLUG_INS: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in KINDS}
 
@@ -17,7 +17,12 @@ def register(kind: str, name: str) -> Callable[[Factory], Factory]:
     """Decorate a class or a function, so that a config can choose it by name.
 
     The other keys of its section are its keyword arguments. An optimizer also gets the model first.
+
+    Args:
+        kind: `optimizer`, `scheduler`, `task` (or `objective`), `callback` or `logger`.
+        name: What configs call it.
     """
+    kind = "task" if kind == "objective" else kind
     if kind not in KINDS:
         raise UserError(f"flexbert.register has no kind {kind!r}. Choose from {', '.join(KINDS)}.")
 
@@ -29,6 +34,15 @@ def register(kind: str, name: str) -> Callable[[Factory], Factory]:
     return add
 
 
+def entries(kind: str) -> Mapping[str, Callable[..., Any]]:
+    """Return the entries of one kind. A user's wins, so that a name that a later release takes changes no run."""
+    return ChainMap(PLUG_INS[kind], BUILT_IN[kind])
+
+
+def is_built_in(kind: str, name: str) -> bool:
+    return name not in PLUG_INS[kind]
+
+
 def build(kind: str, name: str, options: Mapping[str, Any], *given: Any) -> Any:
-    """A user's entry wins, so that a name which a later release takes does not change their run."""
-    return ChainMap(PLUG_INS[kind], BUILT_IN[kind])[name](*given, **options)
+    """Call an entry with the `given` arguments, and with its section's keys."""
+    return entries(kind)[name](*given, **options)

@@ -20,6 +20,7 @@ import torch
 if not torch.cuda.is_available():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
 
+from flexbert import registry
 from tests import simulated_gpu
 from tests.support import interpreter, jobs
 from tests.support.project import Project
@@ -53,6 +54,12 @@ def clean_slate():
     logger.setLevel(logging.DEBUG)
     yield
     jobs.kill_all()
+
+
+@pytest.fixture(autouse=True)
+def no_plug_in_outlives_its_test(monkeypatch):
+    for kind in registry.KINDS:
+        monkeypatch.setitem(registry.PLUG_INS, kind, {})
 
 
 @pytest.fixture(scope="session")

@@ -98,8 +98,8 @@ class RunFolder:
         last = next(metrics_file.read_backwards(self.path), {})
         if later or results or (is_new_run and last.get("done", 0) >= 1):
             self._set_aside([*later, *results], copies=[self.path / name for name in RECORDS])
-        if loaded:
-            self._spared_steps = Checkpoint.open(loaded).flexbert_state.get("spared_steps", [])
+        if loaded and (state := Checkpoint.open(loaded).saved):
+            self._spared_steps = state.spared_steps
         self.tidy()
 
     def discard_later_checkpoints(self, step: int) -> None:
@@ -209,6 +209,6 @@ def _is_damaged(path: Path) -> bool:
 
 def _is_ours(path: Path) -> bool:
     try:
-        return bool(Checkpoint.open(path).flexbert_state)
+        return bool(Checkpoint.open(path).saved)
     except FlexBertError:
         return False

@@ -1,4 +1,4 @@
-"""Reading Composer checkpoints, ours and upstream's, without running any code that they hold."""
+"""The checkpoint format: Composer's, with our own state beside it. Reading one never runs code from the file."""
 
 import datetime
 import importlib
@@ -8,7 +8,8 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from flexbert.checkpoint.names import (
     is_mosaic_bert,
     with_our_names,
 )
+from flexbert.data.order.phase import DataPhase
 from flexbert.errors import FlexBertError, UserError, check_format
 from flexbert.system.progress import activity
 
@@ -36,26 +38,78 @@ _NAME = re.compile(r"ep(\d+)-ba(\d+)-rank0\.pt")
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A file that is cut short, or fails its checksums."""
+
+
+@dataclass(frozen=True)
+class RunDescription:
+    """What a run is, with everything resolved. Its checkpoints store it, and every command reads it."""
+
+    config: dict[str, Any]
+    model: dict[str, Any]  # as `StoredModel.description` gives it
+    tokenizer: dict[str, str]  # the text of each file
+    phases: list[DataPhase]  # the data settings of each stretch of steps
+    input_digests: dict[str, Any]  # of its first `weights`, its `evaluation` sets, and `others` that it reads
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """What flexbert adds to Composer's layout. A field with a default is one that earlier releases did not store."""
+
+    run: RunDescription
+    finished: bool = False
+    ended_early: bool = False
+    cursors: dict[str, int] | None = None  # each source's offset in its data order
+    kernels: dict[str, Any] = field(default_factory=dict)  # what autotuning chose
+    plug_ins: dict[str, Any] = field(default_factory=dict)  # the state of the task and of the scheduler
+    spike_guard: dict[str, Any] = field(default_factory=dict)
+    spared_steps: list[int] = field(default_factory=list)  # rotation keeps the last checkpoint up to each
+    source_losses: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        run = self.run
+        return {
+            "format_version": FORMAT_VERSION,
+            "config": run.config,
+            "model": run.model,
+            "tokenizer": run.tokenizer,
+            "eras": [phase.to_dict() for phase in run.phases],
+            "inputs": run.input_digests,
+            **{each.name: getattr(self, each.name) for each in fields(self)[1:]},
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "SavedState":
+        """Read what any release stored. Every migration belongs here."""
+        phases = [DataPhase.from_dict(phase) for phase in stored["eras"]]
+        run = RunDescription(stored["config"], stored["model"], stored["tokenizer"], phases, stored.get("inputs", {}))
+        return cls(run, **{each.name: stored[each.name] for each in fields(cls)[1:] if each.name in stored})
 
 
 @dataclass
 class Checkpoint:
+    """A checkpoint of ours or of upstream's. `state` is in Composer's layout."""
+
     path: Path
     state: dict[str, Any]
 
     @classmethod
     def open(cls, path: Path, *, verify: bool = False) -> "Checkpoint":
-        """Tensors are mapped, not read. `verify` checks them too, so whoever is to use them must ask for it."""
+        """Open a file, with its tensors memory-mapped. Pass `verify` to check them too, before they are used."""
         checkpoint = cls(path, _state_in(load_plain_values(path, verify), path))
-        if checkpoint.flexbert_state:
-            check_format(str(path), checkpoint.flexbert_state["format_version"], FORMAT_VERSION)
+        if "flexbert" in checkpoint.state:
+            check_format(str(path), checkpoint.state["flexbert"]["format_version"], FORMAT_VERSION)
         return checkpoint
 
+    @cached_property
+    def saved(self) -> SavedState | None:
+        """Our part of the state, or None if upstream wrote the file."""
+        return SavedState.from_dict(self.state["flexbert"]) if "flexbert" in self.state else None
+
     @property
-    def flexbert_state(self) -> dict[str, Any]:
-        """What flexbert adds to Composer's format. Empty if upstream wrote the file."""
-        return self.state.get("flexbert", {})
+    def config(self) -> dict[str, Any]:
+        """The resolved config of the run that wrote it; empty if upstream did."""
+        return self.saved.run.config if self.saved else {}
 
     @property
     def timestamp(self) -> dict[str, Any]:
@@ -73,7 +127,7 @@ class Checkpoint:
 
 
 def load_plain_values(path: Path, verify: bool) -> Any:
-    """What `torch.save` wrote. All but the tensors is always checked against the file's checksums."""
+    """Load what `torch.save` wrote. The file's checksums are checked: those of the tensors only with `verify`."""
     try:
         with path.open("rb") as file:
             is_from_before_zip = path.suffix == ".bin" and file.read(1) == pickle.PROTO
@@ -115,12 +169,12 @@ def step_of(name: str) -> int | None:
 
 
 def list_checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    """A run's checkpoints and their steps, oldest first."""
+    """Return the step and path of each checkpoint in a run's folder, oldest first."""
     return sorted((step, path) for path in folder.glob("*.pt") if (step := step_of(path.name)) is not None)
 
 
 def whole_checkpoints(folder: Path, *, verify: bool) -> Iterator[Checkpoint]:
-    """Newest first. The `latest` link is not trusted: a kill may have come before it moved."""
+    """Yield a run's undamaged checkpoints, newest first. A kill may have left the `latest` link behind."""
     for _, path in reversed(list_checkpoints(folder)):
         try:
             yield Checkpoint.open(path, verify=verify)
@@ -129,7 +183,7 @@ def whole_checkpoints(folder: Path, *, verify: bool) -> Iterator[Checkpoint]:
 
 
 def open_checkpoint(path: Path, *, verify: bool = False) -> Checkpoint:
-    """A checkpoint's file, or the newest whole one in a run's folder."""
+    """Open a checkpoint's file, or the newest undamaged one in a run's folder."""
     if not path.is_dir():
         return Checkpoint.open(path.resolve() if path.is_symlink() else path, verify=verify)
     if checkpoint := next(whole_checkpoints(path, verify=verify), None):
@@ -138,6 +192,7 @@ def open_checkpoint(path: Path, *, verify: bool = False) -> Checkpoint:
 
 
 def _state_in(content: Any, path: Path) -> dict[str, Any]:
+    """Return the Composer state in a loaded file, with our names for its parameters."""
     if isinstance(content, dict) and content and all(map(torch.is_tensor, content.values())):
         content = {"state": {"model": content}}  # a bare state dict
     if not isinstance(content, dict) or "model" not in content.get("state", {}):
@@ -151,7 +206,7 @@ def _state_in(content: Any, path: Path) -> dict[str, Any]:
 
 
 def _plain_types() -> list[Any]:
-    """What Composer stores besides tensors: times, a version string, and NumPy's random state."""
+    """Return the types that Composer stores besides tensors: times, a version string, and NumPy's random state."""
     core = "numpy._core" if int(np.__version__.split(".")[0]) >= 2 else "numpy.core"
     rebuild = importlib.import_module(f"{core}.multiarray")._reconstruct
     return [

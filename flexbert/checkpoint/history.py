@@ -33,12 +33,12 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
     checkpoint = start.checkpoint
     if checkpoint is None or start.weights_only:
         return History([wanted])
-    if not checkpoint.flexbert_state:
+    if not checkpoint.saved:
         return _after_upstream(config, sources, start, checkpoint, wanted)
 
-    phases = [DataPhase.from_dict(stored) for stored in checkpoint.flexbert_state["eras"]]
-    cursors, unseen = checkpoint.flexbert_state.get("cursors"), None
-    had_warmup = checkpoint.flexbert_state["config"]["train_loader"]["batch_size_warmup_tokens"]
+    phases = list(checkpoint.saved.run.phases)
+    cursors, unseen = checkpoint.saved.cursors, None
+    had_warmup = checkpoint.config["train_loader"]["batch_size_warmup_tokens"]
     if config.train_loader.batch_size_warmup_tokens and had_warmup and not start.renews_warmup:
         wanted = replace(wanted, warmup=phases[-1].warmup)  # it was worked out for the first start's devices
     if start.restarts_data:

@@ -94,10 +94,10 @@ def _has_finished(config: RunConfig) -> bool:
     if not config.run_folder or config.save_overwrite:
         return False
     newest = next(whole_checkpoints(config.run_folder, verify=False), None)
-    if not newest or not newest.flexbert_state.get("finished"):
+    if not (newest and newest.saved and newest.saved.finished):
         return False
     try:  # an earlier release had fewer keys
-        return parse(RunConfig, newest.flexbert_state["config"], newest.path).to_dict() == config.to_dict()
+        return parse(RunConfig, newest.config, newest.path).to_dict() == config.to_dict()
     except UserError:
         return False
 
@@ -118,12 +118,12 @@ def _is_first_start_from(newest: Checkpoint, config: RunConfig) -> bool:
     """Whether `load_path` names this very file, and no run has yet gone on from it with these options."""
     if not config.load_path or Path(config.load_path).expanduser().resolve() != newest.path.resolve():
         return False
-    return any(newest.flexbert_state.get("config", {}).get(key) != getattr(config, key) for key in _FIRST_START_KEYS)
+    return any(newest.config.get(key) != getattr(config, key) for key in _FIRST_START_KEYS)
 
 
 def resume_from(newest: Checkpoint, config: RunConfig, url: str | None) -> Start:
     """An option that the checkpoint's run already had has done its work. One set since then applies, once."""
-    earlier = newest.flexbert_state.get("config", {})
+    earlier = newest.config
     return Start(
         newest.path,
         resumes_itself=True,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from flexbert.cli.finetune import AsTrained, Choices, Format, Label, Text, TextPair
+from flexbert.cli.finetune import AsTrained, Choices, Format, Imports, Label, Text, TextPair, Unanswerable
 from flexbert.cli.options import Columns, Encoding, Json, Overrides, given, is_yaml, split_names
 from flexbert.cli.tables import print_table
 from flexbert.errors import FlexBertError, UserError
@@ -42,18 +42,26 @@ def evaluate(
     columns: Columns = None,
     encoding: Encoding = None,
     max_seq_len: AsTrained = None,
+    unanswerable: Unanswerable = False,
+    imports: Imports = None,
     as_json: Json = False,
 ) -> None:
     """Fine-tune checkpoints on GLUE, SuperGLUE or your own tasks; or, with --test, score a finished model."""
+    from flexbert.config.plugins import import_plug_ins
+
     reading = given(
         text=text, text_pair=text_pair, label=label, format=format, encoding=encoding, max_seq_len=max_seq_len
     )
     reading |= given(choices=split_names(choices), label_names=split_names(label_names), columns=split_names(columns))
+    reading |= given(unanswerable=unanswerable)
     choosing = given(tasks=tasks, seeds=seeds)
     if test and (overrides or choosing or data):
         raise UserError("--test trains nothing, so it takes no --tasks, --seeds, --data or key=value. Remove them.")
     if test:
+        import_plug_ins(imports or [], Path.cwd())
         return _score(checkpoint, test, reading, out, as_json)
+    if imports:
+        overrides = [f"imports={json.dumps(imports)}", *(overrides or [])]
     if reading:
         key = next(iter(reading))
         raise UserError(f"--{key.replace('_', '-')} is for --test. To set it for every task, pass task.{key}=VALUE.")
@@ -95,10 +103,10 @@ def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple
 
 def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path | None, as_json: bool) -> None:
     from flexbert.convert.read import read_model
-    from flexbert.finetune.predict import score_model
+    from flexbert.inference.predict import Predictor
     from flexbert.system.files import write_files
 
-    scores = score_model(read_model(checkpoint), files, reading)
+    scores = Predictor(read_model(checkpoint), files, reading).score()
     if out:
         write_files(out, {"test.json": json.dumps({"checkpoint": checkpoint, "files": files, **scores}, indent=1)})
     if as_json:
@@ -115,17 +123,17 @@ def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path
 
 def _print_means(rows: list[dict[str, Any]]) -> None:
     """Print the scores in percent. A loss keeps its own unit, and is left out of the mean over the tasks."""
-    from flexbert.finetune.metrics import LOWER_IS_BETTER
+    from flexbert.tasks.task import Task
 
     table = []
     means = defaultdict[str, dict[str, float]](dict)  # a task counts once, by its first set
     for row in rows:
-        scale, form = (1, ".4g") if row["metric"] in LOWER_IS_BETTER else (100, ".1f")
+        scale, form = (1, ".4g") if row["metric"] in Task.lower_is_better else (100, ".1f")
         spread = "" if row["std"] is None else f"± {scale * row['std']:{form}}"
         table.append(
             [row["checkpoint"], row["task"], row["set"], row["metric"], f"{scale * row['mean']:{form}}", spread]
         )
-        if row["metric"] not in LOWER_IS_BETTER:
+        if row["metric"] not in Task.lower_is_better:
             means[row["checkpoint"]].setdefault(row["task"], row["mean"])
     table += [[name, "mean", "", "", f"{100 * sum(each.values()) / len(each):.1f}", ""] for name, each in means.items()]
     print_table(["Checkpoint", "Task", "Set", "Metric", "Mean", "Std"], table)

@@ -40,12 +40,11 @@ def plan(
     with quick_imports():
         from flexbert.checkpoint.start import choose_start
         from flexbert.experiments.plan import Forecast
-        from flexbert.training.inputs import open_inputs
-        from flexbert.training.run_plan import plan_run
+        from flexbert.training.resolve import open_inputs, resolve_run
 
     inputs = open_inputs(settings)
-    run_plan = plan_run(settings, inputs.train, choose_start(settings, verify=False), devices)
-    found = Forecast(settings, inputs, run_plan, devices, tokens_per_second).to_dict()
+    run = resolve_run(inputs, choose_start(inputs.config, verify=False), devices)
+    found = Forecast(run, devices, tokens_per_second).to_dict()
     if as_json:
         print(json.dumps(found))
     else:

@@ -1,4 +1,4 @@
-"""Commands that fine-tune a model, and use it."""
+"""`flexbert finetune` and `flexbert predict`."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
 
 Text = Annotated[str | None, Option(help="The text's column, or a template like '{title}: {body}'; text by default.")]
-TextPair = Annotated[str | None, Option(help="The same for a second text.")]
+TextPair = Annotated[str | None, Option(help="The column or template of a second text.")]
 Choices = Annotated[str | None, Option(help="For multiple choice: a column of lists, or columns: a,b,c.")]
 Format = Annotated[
     str | None, Option(help="jsonl, csv, tsv, conll, parquet or arrow, if the files' names do not tell.")
@@ -20,6 +20,10 @@ Format = Annotated[
 Label = Annotated[str | None, Option(help="The label's column; label by default.")]
 _LONGER = "Longer texts are cut; words to tag and contexts are read in windows"
 AsTrained = Annotated[int | None, Option(min=1, help=f"{_LONGER}; by default, as in the model's training.")]
+Imports = Annotated[list[str] | None, Option(help="A module or .py file that registers the task, if it is your own.")]
+Unanswerable = Annotated[
+    bool, Option("--unanswerable", help="Let a question have no answer, for a model that others trained so.")
+]
 
 
 def finetune(
@@ -32,7 +36,7 @@ def finetune(
         str | None,
         Option(
             help="classification, multi_label, regression, token_classification, multiple_choice or "
-            "question_answering. By default, it follows from the data."
+            "question_answering; or a task of your own. By default, it follows from the data."
         ),
     ] = None,
     text: Text = None,
@@ -51,7 +55,8 @@ def finetune(
     patience: Annotated[int, Option(min=1, help="Stop after so many epochs without a new best.")] = 2,
     lr: Annotated[float, Option(help="The peak learning rate.")] = 5e-5,
     batch_size: Annotated[int, Option(min=1, help="Examples in a step.")] = 32,
-    seed: int = 17,
+    seed: Annotated[int, Option(help="Decides the order of the examples, the new head's weights and dropout.")] = 17,
+    imports: Imports = None,
 ) -> None:
     """Fine-tune on your own files. It writes OUT/config.yaml, which `composer train.py` can run too."""
     from flexbert.checkpoint.format import SCORES_NAME
@@ -60,7 +65,7 @@ def finetune(
     from flexbert.training.run import Callback, Run
 
     class SaveConfig(Callback):
-        """Only once the run is accepted, so that a refused command changes nothing."""
+        """Writes the config only once the run is accepted, so that a refused command changes nothing."""
 
         def on_start(self, run: Run) -> None:
             save_config(out, config)
@@ -74,14 +79,14 @@ def finetune(
         choices=split_names(choices),
         label=label,
         label_names=split_names(label_names),
-        class_weights=_weights_in(class_weights),
+        class_weights=_parse_class_weights(class_weights),
         format=format,
         columns=split_names(columns),
         encoding=encoding,
         max_seq_len=max_seq_len,
         patience=patience,
     )
-    config = task_config(out, checkpoint, task, {"lr": lr}, epochs, batch_size, seed)
+    config = task_config(out, checkpoint, task, {"lr": lr}, epochs, batch_size, seed) | given(imports=imports)
     config = with_checked_overrides(out, config, overrides or [])
     main([], config, [SaveConfig()])
 
@@ -104,30 +109,38 @@ def predict(
     columns: Columns = None,
     encoding: Encoding = None,
     max_seq_len: AsTrained = None,
-    unanswerable: Annotated[
-        bool, Option("--unanswerable", help="Let a question have no answer, for a model that others trained so.")
-    ] = False,
+    unanswerable: Unanswerable = False,
+    imports: Imports = None,
 ) -> None:
     """Label a file with a fine-tuned model. Each row keeps its columns, and gains `prediction`."""
+    from flexbert.config.plugins import import_plug_ins
     from flexbert.convert.read import read_model
-    from flexbert.data.records import ReadOptions
-    from flexbert.finetune.output import write_json_lines, write_rows
-    from flexbert.finetune.predict import predict_rows
+    from flexbert.inference.output import write_json_lines, write_rows
+    from flexbert.inference.predict import Predictor
+    from flexbert.system.files import check_output
 
-    if out and out.resolve() in (Path(name).resolve() for name in inputs):
-        raise UserError(f"{out} is also an input. Choose another --out.")
-    changes = given(text=text, text_pair=text_pair, choices=split_names(choices), max_seq_len=max_seq_len)
-    changes |= given(unanswerable=unanswerable)
-    options = ReadOptions((), header=split_names(columns), encoding=encoding, format=format, keeps_others=True)
-    rows = predict_rows(read_model(checkpoint), inputs, changes, options)
     if out:
-        write_rows(rows, out)
+        check_output(out, inputs)
+    import_plug_ins(imports or [], Path.cwd())
+    changes = given(
+        text=text,
+        text_pair=text_pair,
+        choices=split_names(choices),
+        format=format,
+        columns=split_names(columns),
+        encoding=encoding,
+        max_seq_len=max_seq_len,
+        unanswerable=unanswerable,
+    )
+    rows = Predictor(read_model(checkpoint), inputs, changes).predict()
+    if out:
+        write_rows(rows, out, inputs)
         print(f"Wrote {out}")
     else:
         write_json_lines(rows, sys.stdout)
 
 
-def _weights_in(flag: str | None) -> str | dict[str, float] | None:
+def _parse_class_weights(flag: str | None) -> str | dict[str, float] | None:
     if flag in (None, "balanced"):
         return flag
     try:

@@ -1,4 +1,4 @@
-"""From a YAML file and `key=value` overrides to a checked config."""
+"""Load a YAML file with `key=value` overrides as a checked config."""
 
 import io
 import json
@@ -33,7 +33,12 @@ _TEXT_KEY = re.compile(
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
-    """From a file, or from its content. Modules under `imports` are imported, so that their plug-ins can be named."""
+    """Load and check a training config. The modules under `imports` are imported, so that it can name their plug-ins.
+
+    Args:
+        source: A YAML file, or its content.
+        overrides: Changes to it, each as `key=value`.
+    """
     path = Path("The config") if isinstance(source, Mapping) else Path(source)
     written, used_in_files = _with_parents(source if isinstance(source, Mapping) else None, path)
     keys_in_file = set(written)
@@ -52,18 +57,18 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     import_plug_ins(values.get("imports") or [], path.parent)
     config = parse(RunConfig, {key: value for key, value in values.items() if key in KNOWN_KEYS}, path)
     if not isinstance(source, Mapping):
-        config.remember_arguments(path, overrides)
+        config = config.loaded_from(path, overrides)
     variables = {**values, "run_name": config.run_name}
-    for key in _PATH_KEYS:
-        setattr(config, key, _fill_placeholders(key, getattr(config, key), variables))
+    config = config.replace(**{key: _fill_placeholders(key, getattr(config, key), variables) for key in _PATH_KEYS})
     if config.model.name != "hf_bert" and not config.model.pretrained_source:
-        config.model.settle()
+        config.model.build_architecture()  # so that a mistake in its options shows at once
     if problem := config.train_loader.half_a_warmup:
         log.warning(problem)
     return config
 
 
 def load_benchmark_file(path: Path, overrides: Sequence[str]) -> upstream_finetuning.BenchmarkFile:
+    """Load the YAML of upstream's `glue.py` or `eval.py`."""
     _apply_overrides(written := read_yaml(path), overrides)
     if not upstream_finetuning.is_for_benchmarks(written):
         raise UserError(f"{path} has no `tasks` and `default_seed`. If it is your own task, pass it to --tasks.")
@@ -73,6 +78,7 @@ def load_benchmark_file(path: Path, overrides: Sequence[str]) -> upstream_finetu
 
 
 def read_yaml(path: Path) -> DictConfig:
+    """Parse a YAML file of `key: value` lines, without filling in its `${variables}`."""
     os.environ.setdefault("OMEGACONF_MAX_YAML_EXPANDED_NODES", "200000")  # its own limit allows 1,200 streams
     try:
         raw = path.read_bytes()
@@ -94,6 +100,7 @@ def read_yaml(path: Path) -> DictConfig:
 
 
 def _keep_as_typed(content: DictConfig, typed: Any, key: str = "") -> None:
+    """Restore the paths and names that YAML has read as numbers or booleans, from the `typed` text."""
     if isinstance(typed, dict):
         for name, value in typed.items():
             _keep_as_typed(content, value, f"{key}.{name}" if key else name)
@@ -116,10 +123,7 @@ def _from_mapping(values: Mapping[str, Any]) -> DictConfig:
 def _with_parents(
     content: Mapping[str, Any] | None, path: Path, children: tuple[Path, ...] = ()
 ) -> tuple[DictConfig, set[str]]:
-    """`extends` names another config, relative to this one, whose keys this one overrides.
-
-    With the merged config come the top-level keys that any of them refers to.
-    """
+    """Merge a config over those that it `extends`. Return it, and the top-level keys that any of them refers to."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Remove one `extends`.")
     written = read_yaml(path) if content is None else _from_mapping(content)
@@ -135,7 +139,7 @@ def _with_parents(
 
 
 def _merge(base: DictConfig, change: DictConfig) -> None:
-    """A stream or an evaluation set that `change` sets to null is removed."""
+    """Merge `change` into `base`. A stream or an evaluation set that it sets to null is removed."""
     removed = []
     for key in ("train_loader.dataset.streams", "eval_loader.dataset.streams", "task.eval"):
         given = _as_written(change, key)
@@ -158,7 +162,7 @@ def _as_written(config: DictConfig, key: str) -> dict[Any, Any]:
 
 
 def literal(value: Any) -> Any:
-    """Values for a config, in whose text `${` means itself."""
+    """Escape each `${` in these values, so that a config takes them as they are."""
     if isinstance(value, dict):
         return {key: literal(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -167,7 +171,7 @@ def literal(value: Any) -> Any:
 
 
 def with_overrides(values: Mapping[Any, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A config's content, with its `${variables}` still to be filled in."""
+    """Return a config's content with the overrides applied, and its `${variables}` still to be filled in."""
     _apply_overrides(written := _from_mapping(values), overrides)
     return cast(dict[str, Any], OmegaConf.to_container(written))
 
@@ -199,6 +203,8 @@ def _apply_overrides(written: DictConfig, overrides: Sequence[str]) -> None:
 
 
 def _fill_placeholders(key: str, template: str | None, variables: dict[str, Any]) -> str | None:
+    """Fill each `{name}` in a path with the top-level key of that name."""
+
     def value_of(match: re.Match[str]) -> str:
         if not match[1]:
             return match[0][0]

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from flexbert.config.section import Probability, Section
 
@@ -74,6 +74,8 @@ class LayerSpec(NamedTuple):
 
 class FlexBertConfig(Section):
     """Every option of the encoder and its heads. Defaults are upstream's."""
+
+    model_config = ConfigDict(frozen=False)  # users may change it before they build a model, as in transformers
 
     no_effect = frozenset({
         # How to pad and what to compute: we never pad, and predict only the targets.

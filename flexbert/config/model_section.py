@@ -17,7 +17,7 @@ _MOSAIC_BERT = {
 
 
 def mosaic_bert_options(options: dict[str, Any]) -> dict[str, Any]:
-    """MosaicBERT's options as those of the FlexBERT that is the same model."""
+    """Translate MosaicBERT's options into those of the FlexBERT that is the same model."""
     options = {key: value for key, value in options.items() if key != "alibi_starting_size"}
     dropout = options.get("hidden_dropout_prob", 0.1)
     classifier_dropout = options.get("classifier_dropout")
@@ -68,15 +68,23 @@ class ModelSection(Section):
 
     @property
     def stated_causality(self) -> set[bool]:
-        """What the name and `causal_mask` say, where they say anything."""
+        """Whether the model is causal, by its `name` and by `causal_mask`, for each of them that says."""
         by_name = self.name.endswith("gpt") if "gpt" in self.name else None
         return {bool(each) for each in (by_name, self.options.get("causal_mask")) if each is not None}
 
     @property
     def architecture(self) -> FlexBertConfig:
-        return self._architecture or self.settle()
+        """The resolved architecture; before a run is resolved, the one that `model_config` alone gives."""
+        return self._architecture or self.build_architecture()
 
-    def settle(self, pretrained: FlexBertConfig | None = None, sizes: dict[str, Any] | None = None) -> FlexBertConfig:
+    def with_architecture(self, architecture: FlexBertConfig) -> "ModelSection":
+        copy = self.replace()
+        copy._architecture = architecture
+        return copy
+
+    def build_architecture(
+        self, pretrained: FlexBertConfig | None = None, sizes: dict[str, Any] | None = None
+    ) -> FlexBertConfig:
         """Lay `model_config` over a pretrained model's options, or else over the family's defaults."""
         if pretrained:
             base = pretrained.to_dict()
@@ -85,8 +93,7 @@ class ModelSection(Section):
         else:
             options = {"normalization": "layernorm", **(sizes or {}), **self.options}
             options = mosaic_bert_options(options) if self.name == "mosaic_bert" else options
-        self._architecture = parse(FlexBertConfig, options, "The config", within="model.model_config")
-        return self._architecture
+        return parse(FlexBertConfig, options, "The config", within="model.model_config")
 
 
 class GrowthConfig(Section):

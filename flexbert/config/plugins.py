@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib import import_module, invalidate_caches
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 from pydantic import ConfigDict, Field, GetCoreSchemaHandler, create_model, model_validator
 from pydantic_core import core_schema
 
-from flexbert.config.section import Section, Switches, parse
+from flexbert.config.section import Section, Switches, parse, suggest
 from flexbert.errors import UserError
-from flexbert.registry import PLUG_INS
+from flexbert.registry import BUILT_IN, PLUG_INS, entries, is_built_in
 
 _CHECKED_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 
@@ -29,6 +29,13 @@ class Choice(Section):
 
     def arguments(self) -> dict[str, Any]:
         return {key: value for key, value in self if key != "name"}
+
+
+class ObjectiveConfig(Choice):
+    has_entry_keys = True
+
+    name: str
+    """The task: `masked_lm`, `causal_lm` or a plug-in's name. The other keys are the task's own."""
 
 
 class _Arguments(Section):
@@ -50,8 +57,10 @@ class PluggableSwitches(Switches):
             return validate(values)
         values = cls._blank_means_defaults(values)  # type: ignore[operator]
         for name in values:
-            _check_name(cls.kind, name, cls.model_fields)
-        checked = {name: _arguments(cls.kind, name, values[name]) for name in values if name in PLUG_INS[cls.kind]}
+            check_name(cls.kind, name, cls.model_fields)
+        checked = {
+            name: check_keys(cls.kind, name, values[name]).arguments for name in values if name in PLUG_INS[cls.kind]
+        }
         section: Any = validate({name: options for name, options in values.items() if name not in checked})
         section.model_extra.update(checked)
         return section
@@ -73,14 +82,14 @@ class Pluggable:
         if not isinstance(values, dict) or not isinstance(name := values.get("name"), str):
             return as_built_in(values)
         ours = self.built_in.model_fields
-        _check_name(self.kind, name, get_args(ours["name"].annotation))
+        check_name(self.kind, name, get_args(ours["name"].annotation))
         if name not in PLUG_INS[self.kind]:
             return as_built_in(values)
         fields: dict[str, Any] = {key: (ours[key].annotation, ours[key]) for key in self.shared}
         common = {key: value for key, value in values.items() if key in ("name", *fields)}
         kind: Any = create_model(name, __base__=Choice, **fields)
         section = kind.model_validate(common)
-        return section.model_copy(update=_arguments(self.kind, name, _without(values, common)))
+        return section.model_copy(update=check_keys(self.kind, name, _without(values, common)).arguments)
 
 
 def import_plug_ins(modules: Any, folder: Path) -> None:
@@ -100,26 +109,53 @@ def import_plug_ins(modules: Any, folder: Path) -> None:
             raise UserError(f"imports: Cannot import {module}: {error}. Install it, or correct its name.") from None
 
 
-def _check_name(kind: str, name: str, built_in: Iterable[str]) -> None:
-    if name not in (known := [*built_in, *PLUG_INS[kind]]):
+def check_name(kind: str, name: str, built_in: Iterable[str]) -> None:
+    """Raise a `ValueError` with a suggestion unless `name` is built in, or a registered plug-in."""
+    known = [*built_in, *PLUG_INS[kind]]
+    if name not in known:
         close = get_close_matches(str(name), known, n=1, cutoff=0.7)
         hint = f"Did you mean '{close[0]}'?" if close else f"Choose from {', '.join(known)}."
         raise ValueError(f"Unknown {kind} '{name}'. {hint} For a plug-in, list its module under `imports`.")
 
 
-def _arguments(kind: str, name: str, values: Any) -> dict[str, Any]:
-    """The keys that were given, as the types that the plug-in's annotations call for."""
-    parameters = list(inspect.signature(PLUG_INS[kind][name]).parameters.values())[kind == "optimizer" :]
-    named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+class EntryKeys(NamedTuple):
+    """The checked keys of a registry entry."""
+
+    arguments: dict[str, Any]  # to call it with
+    stored: dict[str, Any]  # as plain values, for the resolved config
+
+
+def check_keys(kind: str, name: str, values: Any, section: str = "", other_keys: Iterable[str] = ()) -> EntryKeys:
+    """Check a section's keys against the signature of the entry that it names.
+
+    Args:
+        kind: The kind of entry.
+        name: Its name.
+        values: The keys, as written.
+        section: Where they are in the config, for messages.
+        other_keys: The section's other keys, to suggest for a misspelt one.
+    """
+    try:
+        check_name(kind, name, BUILT_IN[kind])
+    except ValueError as error:
+        raise UserError(f"{section}: {error}") from None
+    parameters = list(inspect.signature(entries(kind)[name]).parameters.values())[kind == "optimizer" :]
+    named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+    unchecked = _without(values, named) if isinstance(values, dict) else {}
+    if unchecked and not any(each.kind == each.VAR_KEYWORD for each in parameters):
+        key = next(iter(unchecked))
+        raise UserError(f"The {kind} {name}: Unknown key '{key}'. {suggest(str(key), [*named, *other_keys])}")
+
+    is_ours = is_built_in(kind, name)  # a plug-in's defaults may be any objects, so they stay its own
     fields: dict[str, Any] = {}
-    for number, each in enumerate(named):  # by alias, since an argument may have the name of a method of Section
-        default = ... if each.default is each.empty else None
+    for number, each in enumerate(named.values()):  # by alias, since an argument may have the name of a method
+        default = ... if each.default is each.empty else each.default if is_ours else None
         fields[f"argument{number}"] = _type_of(each), Field(default, alias=each.name)
-    takes_any = isinstance(values, dict) and any(each.kind == each.VAR_KEYWORD for each in parameters)
-    unchecked = _without(values, [each.name for each in named]) if takes_any else {}
-    section = create_model(name, __base__=_Arguments, **fields)
-    checked = parse(section, _without(values, unchecked) if unchecked else values, f"The {kind} {name}")
-    return checked.model_dump(by_alias=True, exclude_unset=True) | unchecked
+    keys = create_model(name, __base__=_Arguments, **fields)
+    checked = parse(keys, _without(values, unchecked) if unchecked else values, f"The {kind} {name}", section)
+    stored = checked.model_dump(mode="json", by_alias=True, exclude_unset=not is_ours)
+    arguments = {key: getattr(checked, field) for key, field in zip(named, fields, strict=True) if key in stored}
+    return EntryKeys(arguments | unchecked, stored | unchecked)
 
 
 def _without(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:

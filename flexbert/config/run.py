@@ -26,13 +26,11 @@ from flexbert.config.duration import Duration, TrainingTime
 from flexbert.config.fsdp import FSDPOptions
 from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
-from flexbert.config.objective import ObjectiveConfig, TeacherConfig
 from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig, SchedulerConfig
-from flexbert.config.plugins import Pluggable
-from flexbert.config.probes import ProbeConfig
+from flexbert.config.plugins import ObjectiveConfig, Pluggable
 from flexbert.config.section import Section, Switch
 from flexbert.config.spike_guard import SpikeGuardConfig
-from flexbert.config.task import Names, TaskConfig
+from flexbert.config.task import Names, ProbeConfig, TaskConfig
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +72,7 @@ class CompileOptions(Section):
 
 @dataclass(frozen=True)
 class _Arguments:
-    """How a config was named. Two configs may be equal although that differs."""
+    """The file and overrides that a config was loaded from. They do not count when configs are compared."""
 
     file: str = field(default="CONFIG", compare=False)
     overrides: tuple[str, ...] = field(default=(), compare=False)
@@ -98,8 +96,8 @@ class RunConfig(Section):
     train_loader: LoaderConfig
     eval_loader: LoaderConfig | None = None
     """The evaluation data, with the keys of `train_loader`."""
-    objective: Annotated[ObjectiveConfig | None, Pluggable("objective", ObjectiveConfig)] = None
-    """What is learnt. By default, `supervised` for a `task`, `causal_lm` for a causal model, and else `masked_lm`."""
+    objective: ObjectiveConfig | None = None
+    """What is learnt from a corpus. By default, `causal_lm` for a causal model, and else `masked_lm`."""
     optimizer: Annotated[OptimizerConfig, Pluggable("optimizer", OptimizerConfig, shared=EVERY_OPTIMIZERS_KEYS)]
     scheduler: Annotated[SchedulerConfig, Pluggable("scheduler", SchedulerConfig)]
     algorithms: AlgorithmsConfig = Field(default_factory=AlgorithmsConfig)
@@ -129,11 +127,11 @@ class RunConfig(Section):
     stall_timeout: NonNegativeFloat = 600.0
     """Seconds without progress in a step before the watchdog ends the job; 0 for no limit."""
     startup_timeout: NonNegativeFloat = 1200.0
-    """The same limit for start-up."""
+    """Seconds without progress during start-up before the watchdog ends the job; 0 for no limit."""
     eval_timeout: NonNegativeFloat | None = None
-    """The same limit for evaluation; `stall_timeout` by default."""
+    """Seconds without progress during an evaluation before the watchdog ends the job; `stall_timeout` by default."""
     save_timeout: NonNegativeFloat | None = None
-    """The same limit for a save; `stall_timeout` by default."""
+    """Seconds without progress during a save before the watchdog ends the job; `stall_timeout` by default."""
     dist_timeout: PositiveFloat = 1800.0
     """Seconds that a rank waits for the others in any collective."""
 
@@ -191,11 +189,17 @@ class RunConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _give_a_task_its_loaders(cls, values: Any) -> Any:
-        """Its examples are in memory, so workers would gain nothing."""
+        """Fill in the loaders of a fine-tuning run. Its examples are in memory, so workers would gain nothing."""
         if not isinstance(values, dict) or not values.get("task"):
             return values
         loaders = {name: values.get(name) or {} for name in ("train_loader", "eval_loader")}
         return values | {name: {"num_workers": 0, **given, "dataset": None} for name, given in loaders.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_mmberts_name_for_reset_time(cls, values: Any) -> Any:
+        is_set = isinstance(values, dict) and values.get("reset_time_once") is True
+        return values | {"reset_time": True} if is_set else values
 
     @field_validator("max_duration", "eval_interval", "save_interval", "console_log_interval", mode="before")
     @classmethod
@@ -233,66 +237,29 @@ class RunConfig(Section):
                 self.task and (algorithms.alibi or algorithms.gated_linear_units)
             ),
             "A `task` and the objective `supervised` go together. Remove `objective`, or `task`.": (
-                (self.chosen_objective.name == "supervised") != bool(self.task)
+                self.objective and (self.objective.name == "supervised") != bool(self.task)
             ),
         }
         if found := [problem for problem, holds in problems.items() if holds]:
             raise ValueError(" ".join(found))
         return self
 
-    @model_validator(mode="after")
-    def _check_the_objective_fits(self) -> "RunConfig":
-        self.reset_time |= self.reset_time_once
-        objective, model, causal = self.chosen_objective, self.model, self.trains_a_decoder
-        if causal is None:
-            return self
-        if model.stated_causality - {causal}:
-            raise ValueError(
-                f"The objective is {objective.name}, but model.name or model.model_config.causal_mask says that the "
-                f"model is {'not ' * causal}causal. Make them agree, or use flex_bert with no causal_mask."
-            )
-        if model.name == "hf_bert" and (causal or objective.arguments()):
-            raise ValueError("causal_lm, objective.causal_until and objective.teacher need model.name: flex_bert.")
-        if self.teacher and self.teacher.copy_layers and (model.pretrained_source or self.init_from_checkpoint):
-            raise ValueError("objective.teacher.copy_layers is not the only source of first weights. Remove one.")
-        for name, loader in (("train_loader", self.train_loader), ("eval_loader", self.eval_loader)):
-            if causal or not (loader and loader.corpus):
-                continue
-            if "mlm_probability" not in loader.corpus.model_fields_set:
-                raise ValueError(f"{name}.dataset.mlm_probability: This key is required. Add it to the file.")
-            if loader.corpus.suppress_masking:
-                raise ValueError(f"{name}.dataset.suppress_masking is for causal_lm. Remove it, or set that objective.")
-        return self
-
-    def remember_arguments(self, path: Path, overrides: Sequence[str]) -> None:
-        self._arguments = _Arguments(str(path), tuple(overrides))
+    def loaded_from(self, path: Path, overrides: Sequence[str]) -> "RunConfig":
+        """Return a copy that knows its file and overrides, for `command`."""
+        copy = self.replace()
+        copy._arguments = _Arguments(str(path), tuple(overrides))
+        return copy
 
     def command(self, name: str, *options: object) -> str:
-        """A line to paste, which gives another of our commands this very config."""
+        """Return a shell line that runs another flexbert command on this config, with the same overrides."""
         return shlex.join(["flexbert", name, self._arguments.file, *map(str, options), *self._arguments.overrides])
 
     def stall_limit(self, stage: str) -> tuple[str, float]:
-        """The key that limits a stage, and its value."""
+        """Return the timeout key that applies to a stage of the run, and its value."""
         key = {"start-up": "startup_timeout", "evaluation": "eval_timeout", "save": "save_timeout"}.get(stage)
         if key is None or getattr(self, key) is None:
             key = "stall_timeout"
         return key, getattr(self, key)
-
-    @property
-    def chosen_objective(self) -> ObjectiveConfig:
-        pretraining: Any = "causal_lm" if True in self.model.stated_causality else "masked_lm"
-        return self.objective or ObjectiveConfig(name="supervised" if self.task else pretraining)
-
-    @property
-    def trains_a_decoder(self) -> bool | None:
-        """None where the objective leaves that to the model."""
-        objective = self.chosen_objective
-        is_ours = isinstance(objective, ObjectiveConfig)
-        return {"causal_lm": True, "masked_lm": False}.get(objective.name) if is_ours else None
-
-    @property
-    def teacher(self) -> TeacherConfig | None:
-        return self.objective.teacher if isinstance(self.objective, ObjectiveConfig) else None
 
     @property
     def stated_token_ids(self) -> dict[str, int]:

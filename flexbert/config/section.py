@@ -1,4 +1,4 @@
-"""What all sections of the config share: an unknown key is an error, and errors are worded for users."""
+"""The base class of all config sections: they are frozen, refuse unknown keys, and word their errors for users."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -28,12 +28,16 @@ _FROM_TRANSFORMERS = {  # its ModernBERT's options that are not spelt like ours
 
 
 class Section(BaseModel):
+    """A part of a config. It cannot be changed; `replace` returns a changed copy."""
+
     model_config = ConfigDict(
-        extra="forbid", protected_namespaces=(), use_attribute_docstrings=True, coerce_numbers_to_str=True
+        frozen=True, extra="forbid", protected_namespaces=(), use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
 
     no_effect: ClassVar[frozenset[str]] = frozenset()
     """Keys that are accepted and dropped: upstream ignores them, or our design has no need of them."""
+    has_entry_keys: ClassVar[bool] = False
+    """Whether other keys belong to the registry entry that the section names, and are checked against that."""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,13 +48,14 @@ class Section(BaseModel):
             return values
         fields = {field.alias or name: field for name, field in cls.model_fields.items()}
         known = [*fields, *cls.no_effect]
-        if unknown := [str(key) for key in values if key not in known]:
+        unknown = [str(key) for key in values if key not in known]
+        if unknown and not cls.has_entry_keys:
             raise ValueError(" ".join(f"Unknown key '{key}'. {suggest(key, known)}" for key in unknown))
         # A blank value in YAML leaves a nested section at its defaults.
         return {
             key: value
             for key, value in values.items()
-            if key in fields and not (value is None and fields[key].default_factory)
+            if key in unknown or (key in fields and not (value is None and fields[key].default_factory))
         }
 
     @model_validator(mode="after")
@@ -58,6 +63,9 @@ class Section(BaseModel):
         for name, value in self:
             check_number(name, value, name)
         return self
+
+    def replace(self: SectionT, **changes: Any) -> SectionT:
+        return self.model_copy(update=changes)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
@@ -82,6 +90,7 @@ class Switches(Section):
 
 
 def parse(section: type[SectionT], values: Any, origin: object, within: str = "") -> SectionT:
+    """Validate `values` as a section, or raise a `UserError` that names `origin` and each key, under `within`."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
@@ -90,6 +99,7 @@ def parse(section: type[SectionT], values: Any, origin: object, within: str = ""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the known key nearest to an unknown one."""
     known = list(known)
     translated = [name for name in [_FROM_TRANSFORMERS.get(word, "")] if name.split(".")[0] in known]
     if close := translated or with_the_same_words(word, known) or get_close_matches(word, known, n=1, cutoff=0.7):
@@ -98,7 +108,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def with_the_same_words(key: str, known: Iterable[str], at_least: int = 2) -> list[str]:
-    """The names that have all of its words, in any order; the shortest first."""
+    """Return the known names that have all the words of `key`, in any order, shortest first."""
     words = set(key.split("_"))
     return sorted((name for name in known if len(words) >= at_least and words <= set(name.split("_"))), key=len)
 

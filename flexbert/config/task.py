@@ -1,15 +1,12 @@
-"""The `task` section, which turns a run into fine-tuning."""
+"""The sections that name labelled data: `task`, which makes a run fine-tune, and `probes`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.section import Section
 
-Kind = Literal[
-    "classification", "multi_label", "regression", "token_classification", "multiple_choice", "question_answering"
-]
 Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
@@ -17,47 +14,97 @@ def _named_sets(sets: Any) -> Any:
     return sets if isinstance(sets, dict) else {DEFAULT_SOURCE: sets}
 
 
-class TaskInputs(Section):
-    """How a record becomes the model's input. A fine-tuned model keeps these, for `flexbert predict`."""
+class TaskConfig(Section):
+    """The keys that all supervised tasks have. Each kind declares its own beside its class."""
 
-    kind: Kind | None = None
-    """By default, it follows from the training data."""
+    model_config = ConfigDict(extra="allow")
+    has_entry_keys = True
+
+    kind: str | None = None
+    """The task's name: a built-in one, or a plug-in's. By default, it follows from the training data."""
+    train: Names
+    """The training data: files, folders, globs, URLs, or `dataset:NAME:CONFIG:SPLIT`."""
+    eval: Annotated[dict[str, Names], BeforeValidator(_named_sets), Field(min_length=1)]
+    """The evaluation data, or several sets by name. The first set decides which checkpoint is best."""
     text: str = "text"
     """The column of the text or its words. A template such as `{title}: {body}` joins columns."""
     text_pair: str | None = None
-    """The same for a second text; the column `text_pair`, if there is one. A question's `context` is its second."""
+    """The column or template of a second text: by default `text_pair` if there is one, or a question's `context`."""
     label: str = "label"
     """The column of the label: a name, a number, a list of them, a 0/1 vector, a choice's place, or answers."""
     choices: Names | None = None
-    """For multiple choice: a column of lists (`choices` by default), or a column or template for each."""
-    allow_empty: bool = False
-    """Take an empty text as it is, instead of as a mistake."""
-    max_seq_len: PositiveInt = 512
-    """Longer inputs are cut. Words to tag and a question's context are read in overlapping windows instead."""
-    max_answer_tokens: PositiveInt | None = None
-    """The longest answer that is picked: by default 30, or the training data's longest if that is more."""
-    unanswerable: bool | None = None
-    """Whether a question may have no answer, as in SQuAD 2.0. By default, if a labelled one has none."""
-
-
-class TaskConfig(TaskInputs):
-    train: Names
-    """Files, folders, globs, URLs, or `dataset:NAME:CONFIG:SPLIT`."""
-    eval: Annotated[dict[str, Names], BeforeValidator(_named_sets), Field(min_length=1)]
-    """The same, or several by name. The first decides which checkpoint is best."""
+    """For multiple choice: a column of lists (`choices` by default), or a column or template for each choice."""
     label_names: list[str] | None = None
     """The names of all labels, in order. By default, those in the file's schema, or in the training data, sorted."""
-    class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None
-    """What each label's training loss is multiplied by; 1 if not named. `balanced` gives each class an equal sum."""
     group: str | None = None
     """A column or template. It adds the metric `exact_match`: the share of groups with every row right."""
+    allow_empty: bool = False
+    """Accept an empty text, which is otherwise an error."""
+    max_seq_len: PositiveInt = 512
+    """Longer inputs are cut. Words to tag and a question's context are read in overlapping windows instead."""
     format: str | None = None
     """The format of all files, where their names do not tell: `jsonl`, `csv`, `tsv`, `conll`, `parquet` or `arrow`."""
     columns: list[str] | None = None
     """The column names of CSV, TSV or CoNLL files that have no header row."""
     encoding: str | None = None
-    """The encoding of files that are not UTF-8 and have no byte order mark."""
+    """The encoding of files that are not UTF-8."""
     metric: str | None = None
     """The metric that decides which checkpoint is best; the task's usual one by default."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row that are not the best."""
+
+    def own_keys(self) -> dict[str, Any]:
+        """Return the keys that belong to the kind of task. A blank one is left to its default."""
+        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+
+
+class ProbeConfig(Section):
+    """A labelled task, or a retrieval set."""
+
+    train: Names | None = None
+    """The examples that the linear head is fitted to: files, folders, globs, URLs, or `dataset:NAME:CONFIG:SPLIT`."""
+    eval: Names | None = None
+    """The examples that the linear head is scored on."""
+    kind: str | None = None
+    """The kind of labelled task, but not `question_answering`. By default, it follows from the training data."""
+    text: str = "text"
+    """The column of the text. A template such as `{title}: {body}` joins columns."""
+    text_pair: str | None = None
+    """The column or template of a second text; `text_pair` by default, if there is one."""
+    choices: Names | None = None
+    """For multiple choice: a column of lists (`choices` by default), or a column or template for each."""
+    label: str = "label"
+    """The column of the label."""
+    label_names: list[str] | None = None
+    """The names of all labels, in order. By default, those in the training data, sorted."""
+    metric: str | None = None
+    """The metric to log; the kind's usual one by default."""
+    queries: Names | None = None
+    """For retrieval: rows with a `text`, and an `id` or the `relevant` passages' ids."""
+    passages: Names | None = None
+    """For retrieval: rows with an `id` and a `text`, and perhaps a `title`."""
+    qrels: Names | None = None
+    """For retrieval, in place of `relevant`: rows with `query-id`, `corpus-id` and `score`, as in BEIR."""
+    format: str | None = None
+    """The format of all files, where their names do not tell."""
+    columns: list[str] | None = None
+    """The column names of CSV or TSV files that have no header row."""
+    encoding: str | None = None
+    """The encoding of files that are not UTF-8 and have no byte order mark."""
+    max_examples: PositiveInt = 1000
+    """The rows used of each set. They are the same in every run."""
+    max_seq_len: PositiveInt = 128
+    """Longer inputs are cut, to this or to the run's own `max_seq_len`."""
+
+    @model_validator(mode="after")
+    def _check_files(self) -> "ProbeConfig":
+        given = {key for key in ("train", "eval", "queries", "passages", "qrels") if getattr(self, key)}
+        if given not in ({"train", "eval"}, {"queries", "passages"}, {"queries", "passages", "qrels"}):
+            raise ValueError("Give `train` and `eval`, or for retrieval `queries` and `passages`.")
+        unused = [key for key in ("kind", "text_pair", "choices", "metric") if getattr(self, key)]
+        if self.queries and unused:
+            raise ValueError(f"A retrieval probe has no use for `{unused[0]}`. Remove it.")
+        return self
+
+    def as_task(self) -> TaskConfig:
+        return TaskConfig(**self.model_dump(include=set(TaskConfig.model_fields)))

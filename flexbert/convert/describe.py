@@ -1,21 +1,20 @@
-"""What a checkpoint holds, as plain values."""
+"""Describe a checkpoint, for `flexbert inspect`."""
 
 from pathlib import Path
 from typing import Any
 
 from flexbert.checkpoint.format import Checkpoint, open_checkpoint
 from flexbert.convert.read import from_checkpoint
-from flexbert.data.order.phase import DataPhase
 from flexbert.errors import UserError
 
 
 def describe_checkpoint(path: Path) -> dict[str, Any]:
     checkpoint = open_checkpoint(path, verify=True)
-    own, clock = checkpoint.flexbert_state, checkpoint.timestamp
+    own, clock = checkpoint.saved, checkpoint.timestamp
     distinct = {tensor.data_ptr(): tensor.numel() for tensor in checkpoint.weights.values()}
     description = {
         "path": str(checkpoint.path),
-        "written_by": f"flexbert, format {own['format_version']}" if own else "upstream",
+        "written_by": f"flexbert, format {checkpoint.state['flexbert']['format_version']}" if own else "upstream",
         "run_name": checkpoint.state.get("run_name"),
         "step": clock["batch"],
         "tokens": clock["token"],
@@ -26,7 +25,7 @@ def describe_checkpoint(path: Path) -> dict[str, Any]:
     }
     if not own:
         return description | {"data_position": None, "config": {"model": _model_of(checkpoint)}}
-    phase = DataPhase.from_dict(own["eras"][-1]).moved_to(checkpoint.step)
+    phase = own.run.phases[-1].moved_to(checkpoint.step)
     sources = {
         name: {"cursor": cursor, "fingerprint": phase.fingerprints[name]} for name, cursor in phase.cursors.items()
     }
@@ -35,11 +34,11 @@ def describe_checkpoint(path: Path) -> dict[str, Any]:
         "next_batch_size": phase.batch_size_at(checkpoint.step + 1),
         "sources": sources,
     }
-    return description | {"data_position": position, "config": own["config"]}
+    return description | {"data_position": position, "config": own.run.config}
 
 
 def _model_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """A checkpoint that cannot be used as it is can still be looked at."""
+    """Describe the model in an upstream checkpoint, or the reason why it cannot be used."""
     try:
         return from_checkpoint(checkpoint).description()
     except UserError as error:

@@ -53,9 +53,10 @@ def read_model(path_or_hub_name: str | Path) -> StoredModel:
 
 
 def from_checkpoint(checkpoint: Checkpoint, ignored_options: Collection[str] = ()) -> StoredModel:
-    if own := checkpoint.flexbert_state:
-        stored = _described(str(checkpoint.path), own["model"], checkpoint.weights, own["tokenizer"])
-        stored.surgery = [name for name in ("alibi", "gated_linear_units") if own["config"]["algorithms"].get(name)]
+    if checkpoint.saved:
+        run = checkpoint.saved.run
+        stored = _described(str(checkpoint.path), run.model, checkpoint.weights, run.tokenizer)
+        stored.surgery = [name for name in ("alibi", "gated_linear_units") if run.config["algorithms"].get(name)]
         return stored
     return _from_upstream(checkpoint, ignored_options)
 

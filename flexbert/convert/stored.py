@@ -51,7 +51,8 @@ class StoredModel:
     @property
     def present_task(self) -> str:
         """The head's name under the present config: a language model may turn from causal to masked in a run."""
-        return MODELS[self.task].for_config(self.config).stored_name if self.config else self.task
+        is_ours = self.config and self.task in MODELS
+        return MODELS[self.task].for_config(self.config).stored_name if is_ours else self.task
 
     def check_tokenizer(self, tokenizer: Tokenizer, fix: str) -> None:
         """Raise an error that advises `fix`, unless `tokenizer` gives the ids that the weights were trained on."""

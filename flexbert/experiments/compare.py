@@ -17,7 +17,6 @@ from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, step_of, whole_ch
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
 from flexbert.config.section import parse
-from flexbert.data.order.phase import DataPhase
 from flexbert.errors import UserError
 from flexbert.experiments.plots import Curve, Event, is_drawn
 from flexbert.watch.metrics_file import NAME, read_backwards
@@ -41,9 +40,9 @@ class RunRecord:
         self._read_metrics()
         self.best = json.loads((folder / SCORES_NAME).read_bytes()) if (folder / SCORES_NAME).exists() else None
         checkpoint = next(whole_checkpoints(folder, verify=False), None)
-        stored = checkpoint.flexbert_state if checkpoint else {}
-        self.settings: dict[str, Any] = with_defaults(stored["config"]) if stored else {}
-        self.phases = [DataPhase.from_dict(phase) for phase in stored.get("eras", [])]
+        run = checkpoint.saved.run if checkpoint and checkpoint.saved else None
+        self.settings: dict[str, Any] = with_defaults(run.config) if run else {}
+        self.phases = run.phases if run else []
 
     def _read_metrics(self) -> None:
         """Read metrics.jsonl into flat arrays, since a run may have millions of steps."""

@@ -23,12 +23,12 @@ from flexbert.kernels.select import choose_kernels
 from flexbert.system.processes import usable_cores
 from flexbert.system.progress import format_seconds, phase
 from flexbert.system.ranks import gather, local_world_size, rank, sum_over_ranks, world_size
+from flexbert.system.startup import dtype_of, supported_precision
 from flexbert.training.devices import connect, peer_to_peer_hint
-from flexbert.training.inputs import Inputs, open_inputs
-from flexbert.training.modeling import dtype_on, new_model, new_objective
+from flexbert.training.modeling import new_model
 from flexbert.training.parallel import mesh_shape
 from flexbert.training.rerun import check_start
-from flexbert.training.run_plan import plan_run
+from flexbert.training.resolve import Inputs, open_inputs, resolve_run
 from flexbert.training.trackers import check_trackers_are_installed
 from flexbert.watch.metrics_file import recent_speed
 
@@ -89,13 +89,14 @@ class Doctor:
         if self.inputs is None:
             raise FlexBertError("Not checked, since the data or the tokenizer did not open.")
         with torch.device("meta"):
-            return new_model(self.config, self.inputs)
+            return new_model(self.inputs)
 
     def data(self) -> Iterator[Finding]:
         check_trackers_are_installed(self.config)
         self.inputs = inputs = open_inputs(self.config)
-        objective = new_objective(self.config, inputs, self.model)
-        vocab_size = (inputs.hf_config or self.config.model.architecture).vocab_size
+        self.config = inputs.config
+        inputs.task.setup(self.model, self.config)
+        vocab_size = inputs.model_config.vocab_size
         yield finding(
             vocab_size < len(inputs.tokenizer) + 1024,
             f"The tokenizer has {len(inputs.tokenizer):,} tokens, and the model {vocab_size:,}.",
@@ -105,7 +106,7 @@ class Doctor:
             for name, source in sources.items():
                 plan = Plan({name: source}, first_phase(loader, {name: source}, _SAMPLED_DOCUMENTS))
                 samples = plan.samples(1, one_pass=True)[:_SAMPLED_DOCUMENTS]
-                objective.collator(plan, loader)(samples, 1)
+                inputs.task.collator(plan, loader)(samples, 1)
                 lost = 1 - plan.lines[0].tokens / source.index.meta.tokens
                 yield finding(
                     lost < 0.25 or loader is not self.config.train_loader,
@@ -121,12 +122,12 @@ class Doctor:
             mesh_shape(config.fsdp_config)
         start = choose_start(config, verify=rank() == 0)
         if self.inputs:
-            run_plan = plan_run(config, self.inputs.train, start, world_size())
+            run = resolve_run(self.inputs, start, world_size())
             speed = recent_speed(config.run_folder) if config.run_folder else None
-            self.forecast = Forecast(config, self.inputs, run_plan, world_size(), speed)
+            self.forecast = Forecast(run, world_size(), speed)
             if start.checkpoint:
                 check_weights(self.model, start.checkpoint.weights, start.path)
-                check_start(config, self.inputs, start)
+                check_start(self.inputs, start)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []
         later = any(step > start.step for step, _ in saved)
         yield finding(
@@ -189,7 +190,8 @@ class Doctor:
     def kernels(self) -> Iterator[Finding]:
         if self.config.model.name == "hf_bert":
             return
-        kernels = choose_kernels(self.config.model.architecture, self.device, dtype_on(self.device, self.config))
+        dtype = dtype_of(supported_precision(self.config.precision, self.device))
+        kernels = choose_kernels(self.config.model.architecture, self.device, dtype)
         for failure in kernels.failures:
             fix = "Check the driver, a C compiler, and that the package fits this torch."
             yield Finding("warning", f"{failure}. {fix}")

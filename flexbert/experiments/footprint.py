@@ -7,14 +7,12 @@ import psutil
 import torch
 
 from flexbert.config.model import FlexBertConfig, LayerSpec
-from flexbert.config.run import RunConfig
-from flexbert.convert.read import read_model
 from flexbert.data.order.dealing import TOLERANCE, deal
 from flexbert.kernels.cross_entropy import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from flexbert.optim.freezing import freeze_for_good
 from flexbert.training.dry_run import HEADROOM, auto_limit, largest, state_bytes, update_bytes
-from flexbert.training.inputs import Inputs
 from flexbert.training.modeling import cost_model, new_model
+from flexbert.training.resolve import Inputs
 
 _FP32 = 4
 _CUDA_CONTEXT = 0.5e9
@@ -25,30 +23,29 @@ class Footprint:
     """The memory and disk that a run needs. The model is built on the meta device, without weights.
 
     Args:
-        config: The run's config.
-        inputs: Its data and tokenizer.
+        inputs: The run's config, task and data.
         lengths: The lengths of one full step's documents.
         max_seq_len: The tokens in a row of a microbatch.
         devices: The number of ranks.
     """
 
-    def __init__(self, config: RunConfig, inputs: Inputs, lengths: np.ndarray, max_seq_len: int, devices: int) -> None:
+    def __init__(self, inputs: Inputs, lengths: np.ndarray, max_seq_len: int, devices: int) -> None:
+        config = inputs.config
         self.config, self.devices = config, devices
         self.device = config.device or ("gpu" if torch.cuda.is_available() else "cpu")
         self.matmul_bytes = 2 if self.device == "gpu" and config.precision != "fp32" else _FP32
         self.is_hf = bool(inputs.hf_config)
         self.architecture = _as_bert(inputs.hf_config) if self.is_hf else config.model.architecture
         with torch.device("meta"):
-            model = new_model(config, inputs)
+            model = new_model(inputs)
         freeze_for_good(model, config.optimizer.freeze)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self._state, self._update_bytes = state_bytes(config, model, devices), update_bytes(config, model)
         whole = state_bytes(config, model, ranks=1)
         self.checkpoint_bytes = whole["weights"] + whole["optimizer"]
         self._own_gradients = whole["gradients"] // self._shards
-        if config.teacher:
-            teacher = {each.data_ptr(): each for each in read_model(config.teacher.path).weights.values()}
-            self._state["teacher"] = _FP32 * sum(each.numel() for each in teacher.values())
+        if frozen := inputs.task.frozen_bytes():
+            self._state["teacher"] = frozen
 
         cost_of = cost_model(config)
         tokens = self._microbatch_size(max_seq_len) * max_seq_len

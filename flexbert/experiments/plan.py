@@ -13,13 +13,11 @@ import torch
 
 from flexbert.checkpoint.format import list_checkpoints
 from flexbert.config.duration import Duration
-from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
 from flexbert.experiments.footprint import Footprint
 from flexbert.optim.schedules import Schedule
 from flexbert.system.progress import format_bytes
-from flexbert.training.inputs import Inputs
-from flexbert.training.run_plan import RunPlan
+from flexbert.training.resolve import ResolvedRun
 from flexbert.training.spike_guard import MAX_SPARED_CHECKPOINTS, rolls_back
 from flexbert.watch.spikes import SpikeLog
 
@@ -31,15 +29,16 @@ _SOURCES_NAMED = 5
 class Clocks:
     """Computes the run's clock after any future step, by a seek in the data order and without listing the steps."""
 
-    def __init__(self, config: RunConfig, run_plan: RunPlan) -> None:
-        self.plan, self.counts_padding = run_plan.plan, config.count_padding_tokens
-        timeline, last = run_plan.timeline, run_plan.start.continued
+    def __init__(self, run: ResolvedRun) -> None:
+        config = run.config
+        self.plan, self.counts_padding = run.plan, config.count_padding_tokens
+        timeline, last = run.timeline, run.start.continued
         self.start = Clock.from_timestamp(timeline, last.timestamp) if last else Clock(timeline)
-        decisions = SpikeLog.read(config.run_folder) if config.run_folder and run_plan.start.resumes_itself else None
+        decisions = SpikeLog.read(config.run_folder) if config.run_folder and run.start.resumes_itself else None
         rollbacks = [(each.first, each.last) for each in (decisions or SpikeLog()).rollbacks]
         self.skipped = sorted([*config.skip_steps, *rollbacks])
         self._sizes: dict[int, np.ndarray] = {}
-        self.end = self.start if run_plan.is_finished else self.after(self.step_reaching(timeline.end))
+        self.end = self.start if run.is_finished else self.after(self.step_reaching(timeline.end))
 
     def after(self, step: int) -> Clock:
         stretches, position = list(self._stretches(step)), self.plan.phase.position_after
@@ -98,18 +97,16 @@ class Clocks:
 class Forecast:
     """What the rest of a run will take. Steps and tokens are exact; memory, disk and hours are estimates."""
 
-    def __init__(
-        self, config: RunConfig, inputs: Inputs, run_plan: RunPlan, devices: int, tokens_per_second: float | None = None
-    ) -> None:
-        self.config, self.inputs, self.run_plan, self.plan = config, inputs, run_plan, run_plan.plan
+    def __init__(self, run: ResolvedRun, devices: int, tokens_per_second: float | None = None) -> None:
+        self.run, self.config, self.inputs, self.plan = run, run.config, run.inputs, run.plan
         self.devices, self.tokens_per_second = devices, tokens_per_second
-        self.clocks = clocks = Clocks(config, run_plan)
+        self.clocks = clocks = Clocks(run)
         self.start, self.end = clocks.start, clocks.end
         self.trained = clocks.trained(self.end.step)
         self.tokens_left = int(self.trained[:, 0].sum())
         self.hours = self.tokens_left / tokens_per_second / 3600 if tokens_per_second else None
         lengths = self.plan.samples(max(self.end.step, self.start.step + 1))["length"]
-        self.footprint = Footprint(config, inputs, lengths, self.plan.phase.order.max_seq_len, devices)
+        self.footprint = Footprint(run.inputs, lengths, self.plan.phase.order.max_seq_len, devices)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -156,7 +153,7 @@ class Forecast:
             {
                 "step": step,
                 "tokens": clock.tokens,
-                "lr": peak and peak * self.run_plan.schedule(clocks.after(step - 1)),
+                "lr": peak and peak * self.run.schedule(clocks.after(step - 1)),
                 "batch_size": phase.batch_size_at(step),
                 "mask_rate": corpus and corpus.masking_rate(phase.position_after(step - 1)),
             }
@@ -213,7 +210,7 @@ class Forecast:
 
     @property
     def _warmup(self) -> Duration | None:
-        schedule = self.run_plan.schedule
+        schedule = self.run.schedule
         return schedule.warmup if isinstance(schedule, Schedule) and schedule.config.name != "one_minus_sqrt" else None
 
     def _times(self, interval: Duration) -> int:
@@ -222,7 +219,7 @@ class Forecast:
             return 0
         if interval.unit == "sec" or not interval.value:
             return max(1, math.ceil(3600 * (self.hours or 0) / (interval.value or math.inf)))
-        every = self.run_plan.timeline.resolve(interval)
+        every = self.run.timeline.resolve(interval)
         clocks = self.start, self.clocks.after(self.end.step - 1)
         first, last = (clock.elapsed(every.unit) // max(1, int(every.value)) for clock in clocks)
         return min(steps, last - first + 1)

@@ -13,9 +13,8 @@ from flexbert.config.load import load_config
 from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
 from flexbert.experiments.jobs import Job, check_no_array_is_running
-from flexbert.training.inputs import open_inputs
 from flexbert.training.rerun import changes_since, check_rerun
-from flexbert.training.run_plan import plan_run
+from flexbert.training.resolve import open_inputs, resolve_run
 from flexbert.watch.metrics_file import read_backwards
 
 log = logging.getLogger(__name__)
@@ -72,17 +71,17 @@ def unfinished(jobs: list[Job], out: Path) -> list[Job]:
         start = choose_start(config)  # the newest checkpoint that passes its checksums
         last = start.checkpoint if start.resumes_itself else None
         # A run alone may go on under new settings, but then it could not be compared with the others.
-        if last and last.flexbert_state and (changes := changes_since(last, config, inputs, thorough=True)):
+        if last and last.saved and (changes := changes_since(last, inputs, thorough=True)):
             raise UserError(
                 f"Since {job.folder} was trained, {listed_changes(list(changes.values()))}. "
                 "Undo that, or choose another --out."
             )
-        if not plan_run(config, inputs.train, start, 1).is_finished:
+        if not resolve_run(inputs, start, 1).is_finished:
             left.append(job)
         elif next(read_backwards(job.folder), {}).get("step") != start.step:
             raise UserError(f"{job.folder} has finished, but has lost its last metrics. Delete it to train it again.")
         else:
-            check_rerun(config, inputs, start)
+            check_rerun(inputs, start)
             log.info(f"{job.folder} is done.")
     return left
 

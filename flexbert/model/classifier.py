@@ -76,7 +76,6 @@ class FlexBertForSequenceClassification(SavableModel):
 
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
-        self.config = config
         self.bert = FlexBertModel(config)
         self.head = ClassifierHead(config)
         self.classifier = Linear(config.hidden_size, self._outputs(), True, "final")

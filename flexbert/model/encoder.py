@@ -134,7 +134,7 @@ class FlexBertModel(nn.Module):
     def set_causal(self, causal: bool) -> None:
         """Turn the causal mask on or off in every block."""
         if causal != self.config.causal_mask:
-            self.config.causal_mask, self._graphs = causal, None
+            self.config, self._graphs = self.config.replace(causal_mask=causal), None
             for block in self.blocks:
                 block.attn.causal = causal
 

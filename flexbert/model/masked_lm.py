@@ -43,7 +43,6 @@ class FlexBertForMaskedLM(SavableModel):
 
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
-        self.config = config
         self.bert = FlexBertModel(config)
         self.head = PredictionHead(config)
         self.decoder = Linear(config.hidden_size, config.vocab_size, config.decoder_bias, "final")
@@ -137,7 +136,6 @@ class FlexBertEncoder(SavableModel):
 
     def __init__(self, config: FlexBertConfig) -> None:
         super().__init__()
-        self.config = config
         self.bert = FlexBertModel(config)
         initialize(self, config)
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig
+from flexbert.model.encoder import FlexBertModel
 
 
 class SavableModel(nn.Module):
@@ -28,8 +29,13 @@ class SavableModel(nn.Module):
     exported_inputs: ClassVar[tuple[str, ...]] = ()
     """The task's settings that an export keeps in config.json, since transformers has no keys for them."""
 
-    config: FlexBertConfig
+    bert: FlexBertModel
     origin: Any = None  # a StoredModel without its weights, for the tokenizer and the labels
+
+    @property
+    def config(self) -> FlexBertConfig:
+        """The encoder's config, which a schedule may replace during a run."""
+        return self.bert.config
 
     @classmethod
     def for_config(cls, config: FlexBertConfig) -> "type[SavableModel]":

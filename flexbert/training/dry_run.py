@@ -20,12 +20,12 @@ from flexbert.data.batch import StepBatch
 from flexbert.data.collate import Collator
 from flexbert.data.order.dealing import TOLERANCE
 from flexbert.errors import FlexBertError, UserError, check_format
-from flexbert.objectives.objective import Learner
 from flexbert.optim.groups import layer_of
 from flexbert.optim.muon import block_matrices
 from flexbert.system.files import write_json
 from flexbert.system.progress import phase
 from flexbert.system.ranks import gather, rank, world_size
+from flexbert.tasks.task import Learner
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class DryRun:
         return True
 
     def _run(self, module: nn.Module, lengths: list[int], training: bool = True) -> None:
-        objective = self.learner.objective
+        objective = self.learner.task
         state = deepcopy(objective.state_dict())
         try:
             with torch.set_grad_enabled(training):

@@ -1,96 +1,137 @@
-"""Evaluation: one finite pass over each set with fixed masks, and for a task, which scores are the best so far."""
+"""Evaluation: one pass over each set with fixed masks, the probes, and the best scores so far."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, cast
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from flexbert.config.data import LoaderConfig
-from flexbert.config.run import RunConfig
 from flexbert.data.batch import Microbatch, StepBatch
+from flexbert.data.collate import stream_layout
 from flexbert.data.loader import Loader, RankBatches
+from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan, first_phase
-from flexbert.finetune.examples import Examples
-from flexbert.finetune.metrics import LOWER_IS_BETTER, deciding_metric
-from flexbert.objectives.objective import Means
 from flexbert.system.progress import activity, phase
-from flexbert.system.ranks import rank, world_size
-from flexbert.training.inputs import Inputs
+from flexbert.system.ranks import rank, sum_over_ranks, world_size
 from flexbert.training.parallel import Parallel
+from flexbert.training.resolve import Inputs, ResolvedRun
 
-Scores = dict[str, dict[str, float]]  # by set
+Scores = dict[str, dict[str, float]]  # by the name of the set or probe
 
 
-class _CutShort(Exception):
-    pass
+class _Interrupted(Exception):
+    """The run was asked to stop during an evaluation."""
 
 
 class Evaluator:
-    """Every rank gets the same number of microbatches, so that none waits for a collective that never comes."""
+    """Scores the model on the evaluation sets and the probes. It takes no gradient and draws no random number."""
 
-    def __init__(self, config: RunConfig, inputs: Inputs, parallel: Parallel, train_microbatch_size: int) -> None:
-        self.parallel, self.sources = parallel, inputs.evaluation
+    def __init__(self, run: ResolvedRun, parallel: Parallel, train_microbatch_size: int) -> None:
+        config, self.inputs, self.parallel = run.config, run.inputs, parallel
+        self.probe_tokens = train_microbatch_size * run.plan.phase.order.max_seq_len
         size = config.device_eval_microbatch_size
         size = size if isinstance(size, int) else train_microbatch_size
-        self.loaders: dict[str, Loader] = {}
         batch_size = config.global_eval_batch_size or config.global_train_batch_size
-        for name, source in self.sources.items():
+        limit = config.eval_subset_num_batches if config.eval_subset_num_batches > 0 else None
+        self.loaders: dict[str, Loader] = {}
+        for name, source in self.inputs.evaluation.items():
             loader = cast(LoaderConfig, config.eval_loader)
             plan = Plan({name: source}, first_phase(loader, {name: source}, batch_size))
-            collate = parallel.learner.objective.collator(plan, loader)
+            collate = self.inputs.task.collator(plan, loader)
             batches = RankBatches(plan, collate, size, rank(), world_size(), one_pass=True)
-            most = config.eval_subset_num_batches
-            steps = range(1, plan.steps_in_one_pass() + 1)[: most if most > 0 else None]
+            steps = range(1, plan.steps_in_one_pass() + 1)[:limit]
             self.loaders[name] = Loader(batches, steps, loader, pin_memory=parallel.device.type == "cuda")
 
-    def __call__(self, goes_on: Callable[[StepBatch], bool]) -> Scores:
-        """A collective. `goes_on` is asked after each batch."""
+    def score_sets(self, should_go_on: Callable[[StepBatch], bool]) -> Scores:
+        """Return each set's scores, or none if `should_go_on` says no after some batch. Call it on all ranks."""
         try:
             with self.parallel.evaluating():
-                return {name: self._score(name, goes_on) for name in self.loaders}
-        except _CutShort:
+                return {name: self._score_set(name, should_go_on) for name in self.loaders}
+        except _Interrupted:
             return {}
 
-    def _score(self, name: str, goes_on: Callable[[StepBatch], bool]) -> dict[str, float]:
+    def _score_set(self, name: str, should_go_on: Callable[[StepBatch], bool]) -> dict[str, float]:
         loader, samples = self.loaders[name], 0
 
-        def results() -> Iterator[tuple[Microbatch, Means]]:
+        def microbatches() -> Iterator[Microbatch]:
             nonlocal samples
             for batch in loader:
                 for microbatch in batch.microbatches():
                     activity.mark("forward pass")
-                    yield microbatch, self.parallel(microbatch)
+                    yield microbatch
                 activity.mark("end of the batch")
-                if not goes_on(batch):
-                    raise _CutShort
+                if not should_go_on(batch):
+                    raise _Interrupted
                 samples += batch.global_samples
-                evaluating.advance()
+                progress.advance()
 
         count = len(cast(range, loader.steps))
-        with closing(loader), phase("Evaluating", count, "batches", stage="evaluation") as evaluating:
-            return self.parallel.learner.objective.scores(self.sources[name], results()) | {"samples": samples}
+        with closing(loader), phase("Evaluating", count, "batches", stage="evaluation") as progress:
+            scores = self.inputs.task.evaluate(self.inputs.evaluation[name], microbatches(), self.parallel)
+        return scores | {"samples": samples}
+
+    def score_probes(self) -> Scores:
+        """Return each probe's metric, and the seconds that it took. Call it on all ranks."""
+        scores = {}
+        for name, probe in self.inputs.probes.items():
+            started = time.perf_counter()
+            with phase(f"Probing {name}", stage="evaluation"), self.parallel.evaluating():
+                scores[name] = {probe.metric: probe(self._embed), "seconds": round(time.perf_counter() - started, 3)}
+        return scores
+
+    def _embed(self, sequences: list[np.ndarray], positions: list[np.ndarray] | None) -> Tensor:
+        """Return each sequence's mean hidden state, or its states at `positions`. The ranks share the work."""
+        lengths = np.array([len(sequence) for sequence in sequences])
+        rows = np.cumsum([0, *(map(len, positions) if positions else [1] * len(sequences))])
+        features = None
+        for numbers in deal(lengths, world_size(), self.probe_tokens)[rank()]:
+            activity.mark("forward pass")
+            run = numbers if len(numbers) else np.array([0])  # FSDP needs as many passes on every rank
+            arrays = stream_layout(lengths[run]) | {"input_ids": np.concatenate([sequences[each] for each in run])}
+            hidden = self.parallel(StepBatch.single(arrays), _hidden_states).float()
+            if features is None:
+                features = hidden.new_zeros(int(rows[-1]), hidden.shape[1])
+            for number, states in zip(numbers, hidden.split(lengths[run].tolist()), strict=False):
+                wanted = states[torch.from_numpy(positions[number])] if positions else states.mean(0)
+                features[rows[number] : rows[number + 1]] = wanted
+        assert features is not None
+        return sum_over_ranks(features).cpu()
+
+
+def _hidden_states(model: Any, batch: Microbatch) -> Tensor:
+    return model.bert(batch.inputs["input_ids"], batch.packing)
 
 
 class BestScores:
-    """A task's best evaluation so far, by the deciding metric of its first set."""
+    """Keeps the best evaluation so far, by one metric of the first set, and counts the worse ones since."""
 
-    def __init__(self, config: RunConfig, inputs: Inputs) -> None:
-        assert config.task is not None
-        first = cast(Examples, next(iter(inputs.evaluation.values())))
-        self.metric = deciding_metric(config.task, first.labels[:8], first.groups)
-        self.sign = -1 if self.metric in LOWER_IS_BETTER else 1
-        self.patience = config.task.patience
+    def __init__(self, metric: str, lower_is_better: bool, patience: int | None) -> None:
+        self.metric, self.patience = metric, patience
+        self.sign = -1 if lower_is_better else 1
         self.best: dict[str, Any] = {}
         self.misses = 0
+
+    @classmethod
+    def of_run(cls, inputs: Inputs) -> "BestScores | None":
+        """Return a tracker for the task's deciding metric, or None if the task has none."""
+        first_set = next(iter(inputs.evaluation.values()), None)
+        metric = None if first_set is None else inputs.task.deciding_metric(first_set)
+        patience = inputs.config.task.patience if inputs.config.task else None
+        return cls(metric, metric in inputs.task.lower_is_better, patience) if metric else None
 
     @property
     def has_run_out_of_patience(self) -> bool:
         return self.misses == self.patience
 
-    def take(self, scores: Scores, step: int) -> bool:
-        """Whether these are the best."""
+    def update(self, scores: Scores, step: int) -> bool:
+        """Record an evaluation, and return whether it is the best. One that leaves the metric undefined is not."""
         sets = {name: {key: each[key] for key in each if key != "samples"} for name, each in scores.items()}
         first = next(iter(sets.values()))
-        if self.best and self.sign * (first[self.metric] - self.best[self.metric]) <= 0:
+        if self.metric not in first or (self.best and self.sign * (first[self.metric] - self.best[self.metric]) <= 0):
             self.misses += 1
             return False
         self.best, self.misses = {**first, "metric": self.metric, "step": step, "sets": sets}, 0

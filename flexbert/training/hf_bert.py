@@ -1,4 +1,4 @@
-"""`hf_bert`: building any encoder of transformers. Only its algorithms need Composer, and only this imports it."""
+"""`hf_bert`: build any encoder of transformers. Only its algorithms need Composer, and only this imports it."""
 
 import logging
 import signal
@@ -24,6 +24,7 @@ from flexbert.training.pretrained import own_checkpoint
 
 
 def load_hf_config(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredModel | None) -> Any:
+    """Return transformers' config of the model, with `model_config` applied, once it fits the tokenizer and data."""
     from transformers import AutoConfig
 
     name, options, vocabulary = config.model.pretrained_name, config.model.options, len(tokenizer)
@@ -62,7 +63,15 @@ def _tokenizer_files_of(name: str) -> dict[str, str]:
 
 
 def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredModel | None, downloads: bool) -> Any:
-    """With the weights of `first`, with those of `pretrained_model_name` if it `downloads`, or with new ones."""
+    """Build a model of transformers, and apply Composer's algorithms to it.
+
+    Args:
+        config: The run's.
+        hf_config: From `load_hf_config`.
+        task: The name of the head.
+        first: The model to take the weights from.
+        downloads: Take the weights of `pretrained_model_name`. With neither, they are random.
+    """
     import transformers
 
     algorithms = config.algorithms
@@ -86,7 +95,7 @@ def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredMode
     if algorithms.alibi:
         _composer(config).apply_alibi(model, algorithms.alibi.max_sequence_length)
         _move_alibi_to_the_mask(model)
-    if config.task:
+    if hasattr(hf_config, "target_mean"):
         scale_outputs(model)
     if config.recomputes_blocks:
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -94,7 +103,7 @@ def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredMode
 
 
 def _composer(config: RunConfig) -> ModuleType:
-    """Its functional algorithms. Importing it installs signal handlers that exit without saving."""
+    """Import `composer.functional`, and undo the signal handlers that it installs, which exit without saving."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     with phase("Importing Composer"):
         import composer.functional
@@ -108,7 +117,7 @@ def _composer(config: RunConfig) -> ModuleType:
 
 
 def _move_alibi_to_the_mask(model: nn.Module) -> None:
-    """Composer's own attention code predates transformers 5."""
+    """Add the ALiBi bias to the attention mask, in place of Composer's attention, which predates transformers 5."""
 
     def add_to_mask(attention: Any, given: tuple, named: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         length = given[0].shape[1]

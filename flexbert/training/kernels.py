@@ -6,24 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flexbert.config.run import RunConfig
 from flexbert.errors import FlexBertError, UserError
 from flexbert.kernels.autotune import autotune_kernels
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.trials import TOLERANCES, distance
 from flexbert.model.encoder import FlexBertModel
 from flexbert.model.parts import Block, Context
-from flexbert.objectives.objective import Learner
 from flexbert.system.progress import phase
 from flexbert.system.ranks import fail_together, gather, world_size
-from flexbert.training.run_plan import RunPlan
+from flexbert.tasks.task import Learner
+from flexbert.training.resolve import ResolvedRun
 
 _TOKENS_BEFORE_THE_SEARCH = 32_768  # enough to fill a GPU, where the microbatch's size is yet to be found
 
 
-def settle_kernels(config: RunConfig, run_plan: RunPlan, learner: Learner, device: torch.device) -> dict[str, Any]:
+def resolve_kernels(run: ResolvedRun, learner: Learner, device: torch.device) -> dict[str, Any]:
     """Autotune the model's kernels, and return the choice for its checkpoints. Call it on all ranks."""
-    encoder = getattr(learner.model, "bert", None)
+    config, encoder = run.config, getattr(learner.model, "bert", None)
     if not isinstance(encoder, FlexBertModel):
         return {}
     if encoder.config.cuda_graphs and (config.fsdp_config or encoder.is_compiled or encoder.gradient_checkpointing):
@@ -31,10 +30,10 @@ def settle_kernels(config: RunConfig, run_plan: RunPlan, learner: Learner, devic
             "model_config.cuda_graphs cannot be combined with fsdp_config, compile_model, compile_config or "
             "gradient_checkpointing. Turn it off, or them."
         )
-    max_seq_len, last = run_plan.plan.phase.order.max_seq_len, run_plan.start.continued
-    kept = last.flexbert_state.get("kernels", {}) if last else {}
+    max_seq_len, last = run.plan.phase.order.max_seq_len, run.start.continued
+    kept = last.saved.kernels if last and last.saved else {}
     outcome = autotune_kernels(
-        *(encoder.config, device, learner.dtype, _first_microbatch(config, run_plan)),
+        *(encoder.config, device, learner.dtype, _first_microbatch(run)),
         gather=gather,
         kept=kept if kept.get("max_seq_len") == max_seq_len else None,
     )
@@ -49,11 +48,11 @@ def settle_kernels(config: RunConfig, run_plan: RunPlan, learner: Learner, devic
     return outcome.choice | {"max_seq_len": max_seq_len}
 
 
-def _first_microbatch(config: RunConfig, run_plan: RunPlan) -> list[int]:
+def _first_microbatch(run: ResolvedRun) -> list[int]:
     """Return the lengths of about one microbatch of the next step's documents, the same on every rank."""
-    lengths = run_plan.plan.samples(run_plan.start.step + 1)["length"].astype(np.int64)
+    lengths = run.plan.samples(run.start.step + 1)["length"].astype(np.int64)
     lengths = np.random.default_rng(0).permutation(lengths)  # a mixture's come source after source
-    size, max_seq_len = config.device_train_microbatch_size, run_plan.plan.phase.order.max_seq_len
+    size, max_seq_len = run.config.device_train_microbatch_size, run.plan.phase.order.max_seq_len
     tokens = min(lengths.sum() / world_size(), _TOKENS_BEFORE_THE_SEARCH if size == "auto" else size * max_seq_len)
     return lengths[: max(1, np.count_nonzero(lengths.cumsum() <= tokens))].tolist() or [max_seq_len]
 

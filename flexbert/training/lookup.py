@@ -1,4 +1,4 @@
-"""Looking up a step's documents, by the run's recorded history where it has one."""
+"""Look up the documents of any step, for `flexbert batch`."""
 
 from functools import partial
 from typing import Any
@@ -15,12 +15,13 @@ from flexbert.training.pretrained import find_tokenizer
 
 
 def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, Any]:
+    """Return a step's digest, tokens and documents, by the run's recorded history where it has one."""
     if config.task:
         raise UserError("This config fine-tunes, and `flexbert batch` shows the documents of pretraining.")
     sources = open_sources(config.train_loader, partial(find_tokenizer, config))
     start = choose_start(config, resume=True, verify=False)
     if start.continued and step <= start.step:
-        phases = [DataPhase.from_dict(stored) for stored in start.continued.flexbert_state.get("eras", [])]
+        phases = start.continued.saved.run.phases if start.continued.saved else []
         unseen = next((find_unseen(config, start.continued, phase) for phase in phases if phase.rest), None)
     else:
         phases, unseen = data_history(config, sources, start, world_size)
@@ -44,6 +45,7 @@ def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, An
 
 
 def _sources_of(phase: DataPhase, sources: Sources, step: int) -> Sources:
+    """Return the sources that a phase read. It is an error if one has changed since."""
     names = {name for _, weights in phase.shares for name in weights}
     for name in sorted(names):
         if name not in sources or sources[name].index.meta.fingerprint != phase.fingerprints[name]:

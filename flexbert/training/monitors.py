@@ -15,7 +15,7 @@ from flexbert.registry import register
 from flexbert.system.ranks import copies_of, sum_over_ranks, world_size
 from flexbert.training.run import Callback, Run
 from flexbert.training.state import TrainState
-from flexbert.training.step import Step
+from flexbert.training.step import QueuedStep
 
 HOUR = 3600
 
@@ -27,7 +27,7 @@ class Monitor(Callback):
         """Return metrics as tensors on the device. It runs after the update, while the gradients exist."""
         return {}
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         """Return metrics as numbers. It runs when the step is logged."""
         return {}
 
@@ -40,7 +40,7 @@ class SpeedMonitor(Monitor):
         self.window: deque[tuple[float, ...]] = deque(maxlen=window_size + 1)  # a job's first step is slow
         self.evaluating = 0.0
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         self._reported_at = time.monotonic()
         self.window.append((state.seconds, step.after.step, step.after.samples, step.after.tokens))
         hours = {"train": state.seconds, "val": self.evaluating, "total": state.seconds + self.evaluating}
@@ -69,7 +69,7 @@ class SpeedMonitor(Monitor):
 class RateMonitor(Monitor):
     """Logs each parameter group's learning rate."""
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         name, groups = type(state.optimizer).__name__, state.optimizer.param_groups
         return {f"lr-{name}/group{number}": group["lr"] for number, group in enumerate(groups)}
 
@@ -78,7 +78,7 @@ class RateMonitor(Monitor):
 class MemoryMonitor(Monitor):
     """Logs what torch's allocator holds on the GPU, in GB."""
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         if state.device.type != "cuda":
             return {}
         found = torch.cuda.memory_stats()
@@ -96,7 +96,7 @@ class RuntimeEstimator(Monitor):
 
     _first: tuple[float, float] | None = None
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         now, done = time.monotonic(), step.after.done
         then, done_then = self._first = self._first or (now, done)
         left = (now - then) * max(0, 1 - done) / HOUR
@@ -161,7 +161,7 @@ class ScheduledGarbageCollector(Callback):
 class LoaderMonitor(Monitor):
     """Logs how long the step waited for its batch."""
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         waited = round(step.waited * 1e9)
         return {"throughput/batch_serve_time_ns": waited, "throughput/batch_serve_time_ms": waited / 1e6}
 
@@ -173,7 +173,7 @@ class PackingEfficiency(Monitor):
 
     log_interval: int
 
-    def figures(self, step: Step, state: TrainState) -> dict[str, float]:
+    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
         if step.batch.step % self.log_interval:
             return {}
         computed = sum(len(each.packing.position_ids) for each in step.batch.microbatches())

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,9 +14,9 @@ from flexbert.config.fsdp import FSDPOptions
 from flexbert.config.run import RunConfig
 from flexbert.data.batch import Microbatch
 from flexbert.errors import UserError
-from flexbert.objectives.objective import Learner, Means
 from flexbert.system.progress import phase
 from flexbert.system.ranks import world_size
+from flexbert.tasks.task import Learner
 from flexbert.training.dry_run import DryRun, release_memory
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Parallel:
 
     Args:
         config: The run's config, whose `fsdp_config` chooses between DDP and FSDP.
-        learner: The model with its objective, already on the device.
+        learner: The model with its task, already on the device.
         device: This rank's device.
         dry_run: Warms the model up, and finds out whether it has unused parameters.
     """
@@ -56,10 +56,11 @@ class Parallel:
             # Were that pass a real step, a resume would not be exact.
             dry_run.warm_up(self.module)
 
-    def __call__(self, batch: Microbatch) -> Means:
-        means = self.module(batch, self.device)
+    def __call__(self, batch: Microbatch, function: Callable[..., Any] | None = None) -> Any:
+        """Return `function(model, batch)`; by default, the task's metrics."""
+        result = self.module(batch, self.device, function)
         self._is_reducing = torch.is_grad_enabled() and getattr(self.module, "require_backward_grad_sync", False)
-        return means
+        return result
 
     @property
     def can_restart_step(self) -> bool:
@@ -68,16 +69,17 @@ class Parallel:
         It can as long as it has exchanged nothing with them: under DDP, that is until the step's last backward pass.
         A plug-in's loss may have collectives of its own.
         """
-        is_plug_in = not type(self.learner.objective).__module__.startswith("flexbert.")
+        is_plug_in = not type(self.learner.task).__module__.startswith("flexbert.")
         return world_size() == 1 or not (self._sharded or self._is_reducing or is_plug_in)
 
     @contextmanager
     def training(self, reduces_gradients: bool) -> Iterator[None]:
-        """Enclose one microbatch's forward and backward passes.
+        """Enclose one microbatch's forward pass.
 
         Args:
             reduces_gradients: True for a step's last microbatch. FSDP reduces after every one, to save memory.
         """
+        self._is_reducing = False
         if not (self.learner.training and self.learner.model.training):
             self.learner.train()
         with ExitStack() as stack:
@@ -86,7 +88,6 @@ class Parallel:
             if self._offloads:
                 stack.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=self.device.type == "cuda"))
             yield
-        self._is_reducing = False
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -116,7 +117,7 @@ def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
 def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list[nn.Module]:
     """Shard each block as a unit, and the rest as one more, which stays in fp32. Return the sharded modules."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     replicas, shards = mesh_shape(options)
     shape, names = ((replicas, shards), ("replicate", "shard")) if replicas > 1 else ((shards,), ("shard",))
@@ -131,7 +132,6 @@ def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
     fully_shard(learner, mesh=mesh)
-    register_fsdp_forward_method(learner, "hidden_states")
     log.info(f"The model is sharded over {shards} ranks.")
     return [*blocks, learner]
 

@@ -1,4 +1,4 @@
-"""Making each step's record, and handing it to the callbacks, the console, `metrics.jsonl` and the loggers."""
+"""Make each step's record, and hand it to the callbacks, the console, `metrics.jsonl` and the loggers."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from flexbert.training.console import Console
 from flexbert.training.monitors import Monitor
 from flexbert.training.run import Callback, Run
 from flexbert.training.state import TrainState
-from flexbert.training.step import Step
+from flexbert.training.step import QueuedStep
 from flexbert.watch.metrics_file import MetricsFile
 from flexbert.watch.spikes import Rollback, SpikeLog
 
@@ -52,14 +52,14 @@ class Reporter:
         self.console = Console(run.config)
         self.error: FlexBertError | None = None  # on rank 0; the next step tells the others
         self._file: MetricsFile | None = None
-        self._step: Step | None = None
+        self._step: QueuedStep | None = None
         self._initial: dict[str, float] = {}
         monitor = run.config.callbacks.speed_monitor
         self._peak_flops = (monitor and monitor.gpu_flops_available) or peak_flops(state.device, state.learner.dtype)
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """A collective."""
+        """Start the callbacks and the loggers, and end them when the block does. Call it on all ranks."""
         with ExitStack() as ends:
 
             def start(callbacks: list[Callback]) -> None:
@@ -73,7 +73,7 @@ class Reporter:
             yield
 
     def rewind(self, resumes_itself: bool) -> None:
-        """A collective. The run goes on from the state's clock, and any later lines are dropped."""
+        """Go back to the state's clock, dropping any later lines of `metrics.jsonl`. Call it on all ranks."""
         run, clock = self.run, self.state.clock
         run.step, run.tokens, run.metrics, self._step = clock.step, clock.tokens, {}, None
 
@@ -90,20 +90,21 @@ class Reporter:
         decisions.rollbacks = on_rank_zero(reopen)
 
     def measure(self, step: int) -> dict[str, Tensor]:
-        """A collective, while the step's gradients exist."""
+        """Return the monitors' measurements, on the device. Call it on all ranks, while the gradients exist."""
         return {name: value for each in self.monitors for name, value in each.measure(step, self.state).items()}
 
-    def after_step(self, step: Step, figures: dict[str, float]) -> None:
+    def after_step(self, step: QueuedStep, values: dict[str, float]) -> None:
+        """Make a step's record in `run.metrics`, and call the callbacks."""
         run, batch, clock = self.run, step.batch, step.after
         if batch.step > step.before.step + 1:
             log.info(f"Passed over steps {step.before.step + 1} to {batch.step - 1}, by skip_steps or a rollback.")
         run.step, run.tokens = clock.step, clock.tokens
-        if not math.isfinite(figures["grad_norm"]):  # fp16 overflows now and then, and JSON has no word for that
-            del figures["grad_norm"]
+        if not math.isfinite(values["grad_norm"]):  # fp16 overflows now and then, and JSON has no word for that
+            del values["grad_norm"]
         run.metrics = {
             "step": clock.step,
             "tokens": clock.tokens,
-            "loss": figures["loss"],
+            "loss": values["loss"],
             "lr": self.state.optimizer.param_groups[0]["lr"],
             "batch_digest": batch.digest,
             "batch_tokens": batch.global_tokens,
@@ -114,11 +115,11 @@ class Reporter:
             "time": round(time.time(), 3),
             **({"resumed": True} if step.before.step and not self._step else {}),
             **self._initial,
-            **figures,
+            **values,
             **self._speed(step),
             **(self.plan.progress_by_source(batch.step) if run.config.train_loader.is_mixture else {}),
             **{f"time/{name}": count for name, count in step.before.counters().items()},
-            "loss/train/total": figures["loss"],
+            "loss/train/total": values["loss"],
             "trainer/device_train_microbatch_size": self.microbatch_size,
         }
         self._step, self._initial = step, {}
@@ -129,16 +130,17 @@ class Reporter:
 
     def after_eval(self, scores: dict[str, dict[str, float]], probed: dict[str, dict[str, float]]) -> None:
         sets = {"metrics/eval" if name == DEFAULT_SOURCE else f"metrics/eval/{name}": scores[name] for name in scores}
-        for label, figures in (sets | {f"probe/{name}": probed[name] for name in probed}).items():
-            self.run.metrics |= {f"{label}/{key}": value for key, value in figures.items()}
+        for label, values in (sets | {f"probe/{name}": probed[name] for name in probed}).items():
+            self.run.metrics |= {f"{label}/{key}": value for key, value in values.items()}
             if rank() == 0:
-                self.console.evaluation(label.removeprefix("metrics/"), self.run.step, figures)
+                self.console.evaluation(label.removeprefix("metrics/"), self.run.step, values)
         for callback in (*self.callbacks, *self.loggers):
             callback.after_eval(self.run)
         if self._step is None:  # `eval_first` has no step of its own, so its scores go on the first step's line
             self._initial = {f"initial/{key}": value for key, value in self.run.metrics.items()}
 
     def log_step(self) -> None:
+        """On rank 0, write the finished record to the console, `metrics.jsonl` and the loggers."""
         if rank() > 0 or self._step is None:
             return
         self.run.metrics = record = {key: _plain(value) for key, value in self.run.metrics.items()}
@@ -154,7 +156,7 @@ class Reporter:
             self.error = error
 
     def flush(self) -> None:
-        """A checkpoint must not get ahead of the lines on disk, or a resume would leave a gap."""
+        """Sync `metrics.jsonl` to disk. A checkpoint must not get ahead of it, or a resume would leave a gap."""
         if self.error:
             raise self.error
         if self._file:
@@ -168,7 +170,7 @@ class Reporter:
         for callback in (*self.callbacks, *self.loggers):
             callback.after_rollback(self.run)
 
-    def _speed(self, step: Step) -> dict[str, float]:
+    def _speed(self, step: QueuedStep) -> dict[str, float]:
         batch, speed = step.batch, {"tokens_per_second": round(step.batch.global_tokens / step.seconds, 1)}
         if self._peak_flops and self.run.config.model.name != "hf_bert":
             flops = training_flops(self.run.model.config, batch.lengths, batch.targets)
@@ -189,5 +191,5 @@ def _checked(callback: Any, name: str) -> Callback:
 
 
 def _plain(value: Any) -> Any:
-    """A callback may leave a tensor or a NumPy number."""
+    """Turn a tensor or a NumPy number that a callback has logged into a Python value."""
     return value.tolist() if hasattr(value, "tolist") else value

@@ -18,43 +18,32 @@ from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
 from flexbert.system.files import write_json
 from flexbert.system.remote import is_url
-from flexbert.training.inputs import Inputs
+from flexbert.training.resolve import Inputs
 
 log = logging.getLogger(__name__)
 
 
-def input_digests(config: RunConfig, inputs: Inputs, start: Start) -> dict[str, Any]:
-    """For a checkpoint to keep. The training data's are in its phases."""
-    if start.checkpoint and (start.resumes_itself or start.is_in(config.run_folder)):
-        weights = start.checkpoint.flexbert_state.get("inputs", {}).get("weights")
-    else:
-        growth = config.init_from_checkpoint
-        first = start.checkpoint or (read_model(growth.source) if growth else inputs.pretrained)
-        weights = first and weights_digest(first.weights)
-    return {"weights": weights, "evaluation": _evaluation_digests(inputs), "others": _other_digests(config, inputs)}
-
-
-def check_start(config: RunConfig, inputs: Inputs, start: Start) -> None:
+def check_start(inputs: Inputs, start: Start) -> None:
     """A checkpoint's weights are taken as they are, so they must mean to this run what they meant to that one."""
+    config = inputs.config
     if not start.checkpoint:
         return
     stored = from_checkpoint(start.checkpoint, config.load_ignore_options)
     mapping = "to map its embeddings, start a new run from it by model.pretrained_checkpoint"
     inputs.check_tokenizer_of(stored, f"Set model.tokenizer_name to that one; or, {mapping}.")
     if start.resumes_itself:
-        check_rerun(config, inputs, start)
+        check_rerun(inputs, start)
     elif stored.config and not inputs.hf_config and (changes := stored.config.changes_to(config.model.architecture)):
         log.warning(f"From {stored.origin} to this run, {listed_changes(changes)}.")
 
 
-def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
+def check_rerun(inputs: Inputs, start: Start) -> None:
     """A run in progress is told of changes. A finished one refuses them, since they would have no effect."""
-    if not (start.resumes_itself and (last := start.checkpoint) and (own := last.flexbert_state) and config.run_folder):
+    config = inputs.config
+    if not (start.resumes_itself and (last := start.checkpoint) and (own := last.saved) and config.run_folder):
         return
-    is_over = bool(
-        own.get("finished") and (own.get("ended_early") or "max_duration" not in _new_settings(config, last))
-    )
-    changes, digests = changes_since(last, config, inputs, thorough=is_over), own.get("inputs", {})
+    is_over = bool(own.finished and (own.ended_early or "max_duration" not in _new_settings(config, last)))
+    changes, digests = changes_since(last, inputs, thorough=is_over), own.run.input_digests
 
     listed, folder = listed_changes(list(changes.values())), config.run_folder
     anew = "choose another save_folder" + (" (--out)" if config.task else "")
@@ -76,16 +65,18 @@ def check_rerun(config: RunConfig, inputs: Inputs, start: Start) -> None:
         _check_best(folder, best)
 
 
-def changes_since(last: Checkpoint, config: RunConfig, inputs: Inputs, thorough: bool) -> dict[str, str]:
+def changes_since(last: Checkpoint, inputs: Inputs, thorough: bool) -> dict[str, str]:
     """Each in words. Only if `thorough` does it cover the training data, which a resume checks for itself."""
-    changes, digests = _new_settings(config, last), last.flexbert_state.get("inputs", {})
-    if digests.get("evaluation") not in (None, _evaluation_digests(inputs)):
+    assert last.saved
+    config = inputs.config
+    changes, digests = _new_settings(config, last), last.saved.run.input_digests
+    if digests.get("evaluation") not in (None, inputs.evaluation_digests()):
         changes["evaluation"] = "the evaluation data has changed"
-    for name, digest in _other_digests(config, inputs).items():
+    for name, digest in inputs.other_digests().items():
         if digests.get("others", {}).get(name, digest) != digest:
             changes[name] = f"{name} has changed"
     if thorough:
-        trained_on = last.flexbert_state["eras"][-1]["fingerprints"]
+        trained_on = last.saved.run.phases[-1].fingerprints
         for name, source in inputs.train.items():
             if trained_on.get(name) != source.index.meta.fingerprint:
                 which = "" if name == DEFAULT_SOURCE else f" of the stream {name}"
@@ -96,25 +87,10 @@ def changes_since(last: Checkpoint, config: RunConfig, inputs: Inputs, thorough:
 
 
 def _new_settings(config: RunConfig, last: Checkpoint) -> dict[str, str]:
-    earlier = last.flexbert_state["config"]
+    earlier = last.config
     with suppress(UserError):  # an earlier release had fewer keys
         earlier = parse(RunConfig, earlier, last.path).to_dict()
     return changes_between(earlier, config.to_dict())
-
-
-def _other_digests(config: RunConfig, inputs: Inputs) -> dict[str, str]:
-    files = [Path(name).expanduser() for name in config.imports if name.endswith(".py")]
-    digests = {f"the plug-in {path.name}": digest_of(path.read_bytes().hex()) for path in files if path.is_file()}
-    if config.teacher:
-        digests["the teacher"] = weights_digest(read_model(config.teacher.path).weights)
-    return digests | {f"the data of the probe {name}": probe.fingerprint for name, probe in inputs.probes.items()}
-
-
-def _evaluation_digests(inputs: Inputs) -> dict[str, str]:
-    return {
-        name: digest_of((source.index.meta.fingerprint, getattr(source, "groups", None)))
-        for name, source in inputs.evaluation.items()
-    }
 
 
 def _changed_source(config: RunConfig, digest: str | None, asks_the_hub: bool) -> str | None:

@@ -9,11 +9,11 @@ from flexbert.errors import UserError
 
 
 class RopeSchedule:
-    """Sets the base in the model's own copy of its config, so that checkpoints and exports have it too."""
+    """Gives the model a config with the scheduled base, so that checkpoints and exports have it too."""
 
     def __init__(self, config: RunConfig, model: Any) -> None:
         self.options = options = config.algorithms.rope_schedule
-        self.architecture = architecture = model.config
+        self.model, architecture = model, model.config
         if not options:
             return
         if not any(layer.rope_dim and layer.window is None for layer in architecture.layers):
@@ -24,19 +24,21 @@ class RopeSchedule:
                 f"rotary_emb_base is {architecture.rotary_emb_base}. Make them equal."
             )
         if architecture.sliding_window > 0 and architecture.local_attn_rotary_emb_base <= 0:
-            architecture.local_attn_rotary_emb_base = architecture.rotary_emb_base  # the local layers keep theirs
+            # The local layers keep their base.
+            model.bert.config = architecture.replace(local_attn_rotary_emb_base=architecture.rotary_emb_base)
 
     def follow(self, clock: Clock) -> None:
         if self.options:
-            self.architecture.rotary_emb_base = _theta(self.options, clock.tokens)
+            self.model.bert.config = self.model.config.replace(rotary_emb_base=_theta(self.options, clock.tokens))
 
-    def figures(self, clock: Clock) -> dict[str, float]:
+    def metrics(self, clock: Clock) -> dict[str, float]:
         if not self.options or clock.step % self.options.batch_log_interval:
             return {}
         return {"trainer/rope_theta": _theta(self.options, clock.tokens)}
 
 
 def _theta(options: RopeScheduleOptions, tokens: int) -> float:
+    """Return the RoPE base after this many tokens. It rises in equal increments over `warmup_tokens`."""
     first = options.min_rope_theta + options.increment_theta_immediately * options.rope_theta_increment
     rises = (options.max_rope_theta - first) / options.rope_theta_increment
     if rises <= 0:

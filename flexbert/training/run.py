@@ -56,26 +56,26 @@ class Callback:
                 )
 
     def on_start(self, run: Run) -> None:
-        """Before the first step of this job, and after `load_state_dict`."""
+        """Called before the first step of this job, and after `load_state_dict`."""
 
     def after_step(self, run: Run) -> None:
-        """`run.model` has the weights that the step left. Leave them and their gradients alone."""
+        """Called after each step. `run.model` has the step's weights; leave them and their gradients alone."""
 
     def after_eval(self, run: Run) -> None:
-        """`run.metrics` has the scores too."""
+        """Called after each evaluation, with the scores in `run.metrics`."""
 
     def after_save(self, run: Run) -> None:
-        """A checkpoint is whole in `run.folder`. It was written in the background, so `run` may be further on."""
+        """Called once a checkpoint is on disk. It was written in the background, so `run` may be further on."""
 
     def after_rollback(self, run: Run) -> None:
-        """The run has gone back to `run.step`, and `load_state_dict` has been called."""
+        """Called once the run has gone back to `run.step`, and after `load_state_dict`."""
 
     def on_end(self, run: Run) -> None:
-        """However the job ends, short of a kill."""
+        """Called when the job ends, in any way short of a kill."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values and tensors. Rank 0's are saved with the run, and every rank gets them back."""
+        """Return plain values and tensors. Rank 0's are saved with the run, and every rank gets them back."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take what `state_dict` gave."""
+        """Restore what `state_dict` returned."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from flexbert.system.progress import activity
 from flexbert.system.ranks import gather, rank
-from flexbert.training.step import Step
+from flexbert.training.step import QueuedStep
 from flexbert.watch import slurm
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ class SlowRanks:
         self._steps: list[np.ndarray] = []
         self._named: set[int] = set()
 
-    def observe(self, step: Step) -> None:
+    def observe(self, step: QueuedStep) -> None:
         """Record every rank's time for an earlier step, which came with this one, and measure our own for this."""
-        found = step.tally.by_rank()
+        found = step.metrics.by_rank()
         self.add(found["own_seconds"], found["own_tokens"], step.seconds)
         seconds = step.forward_done.seconds_since(step.started)
         self.own = {"own_seconds": seconds, "own_tokens": float(step.batch.lengths.sum())}

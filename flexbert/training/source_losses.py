@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flexbert.data.batch import Microbatch
 from flexbert.data.order.plan import Plan
-from flexbert.objectives.objective import TARGET_LOSSES, Means
+from flexbert.tasks.task import TARGET_LOSSES, Metrics
 
 # A GPU's `index_add_` sums in any order. Multiples of this add up exactly in float64, so the order does not matter.
 _LOSS_UNIT = 2.0**-24
@@ -24,7 +24,7 @@ class SourceLosses:
         self._step_sums = torch.zeros(2, len(self.names), dtype=dtype, device=device)  # the losses, and the targets
         self._unlogged = np.zeros((2, len(self.names)))
 
-    def add(self, batch: Microbatch, means: Means) -> None:
+    def add(self, batch: Microbatch, means: Metrics) -> None:
         """Add the loss of each of a microbatch's targets to the sum of its source."""
         if batch.sources is not None and TARGET_LOSSES in means:
             losses = means[TARGET_LOSSES].detach().to(self._step_sums.dtype)

@@ -16,7 +16,7 @@ from torch import Tensor
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
 from flexbert.system.ranks import world_size
-from flexbert.training.step import Step
+from flexbert.training.step import QueuedStep
 from flexbert.watch.spikes import Rollback, Spike, SpikeLog
 
 log = logging.getLogger(__name__)
@@ -110,13 +110,13 @@ class SpikeGuard:
         loss_limit, log_norm_limit = self._limits()
         return (loss > loss_limit) | (norm.log() > log_norm_limit) | ~norm.isfinite()
 
-    def observe(self, step: Step, norm: float, is_spike: bool, loss: float) -> dict[str, Any]:
+    def observe(self, step: QueuedStep, norm: float, is_spike: bool, loss: float) -> dict[str, Any]:
         """Record a finished step, and return the flags for its metrics. Set `trouble` if the run cannot continue."""
         flags = self._rollback_count(range(step.before.step + 1, step.after.step))
         broken = step.not_finite()
         if broken and (broken != "gradient" or not (self.skips or self._overflows_are_normal)):
             self._fail(f"the {broken} is not finite at step {step.after.step}", step.after)
-        elif step.tally["targets"] and not (broken and self._overflows_are_normal):
+        elif step.metrics["targets"] and not (broken and self._overflows_are_normal):
             flags |= self.judge(step.after, loss, norm, is_spike)
         if step.after.done >= 1:
             self.check_final_loss(step.after)

@@ -4,22 +4,22 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from flexbert.checkpoint.format import FORMAT_VERSION, Checkpoint
+from flexbert.checkpoint.format import Checkpoint, SavedState
 from flexbert.checkpoint.saver import Buffers, snapshot
 from flexbert.checkpoint.start import Start
-from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
 from flexbert.errors import UserError
-from flexbert.objectives.objective import Learner
 from flexbert.optim.ema import EMA
 from flexbert.optim.gradients import LossScale
 from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
 from flexbert.system.ranks import is_sharded, placed_like, world_size
-from flexbert.training.run_plan import RunPlan
+from flexbert.tasks.task import Learner
+from flexbert.training.resolve import ResolvedRun
 from flexbert.training.source_losses import SourceLosses
 from flexbert.training.spike_guard import SpikeGuard
 
@@ -27,22 +27,23 @@ log = logging.getLogger(__name__)
 
 
 class TrainState:
-    """Its stored form is Composer's, with what is ours under `flexbert`."""
+    """The weights, the optimizer, the clock and the rest of what a checkpoint holds."""
 
-    def __init__(self, config: RunConfig, learner: Learner, run_plan: RunPlan, device: torch.device) -> None:
-        self.config = config
+    def __init__(self, run: ResolvedRun, learner: Learner, device: torch.device) -> None:
+        self.config = config = run.config
+        self.description, self.plan = run.description, run.plan
         self.device = device
         self.learner = learner
         self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in learner.named_parameters()}
-        self.optimizer = build_optimizer(config.optimizer, learner.model, learner.objective)
-        self.schedule: Callable[[Clock], float] = run_plan.schedule
+        self.optimizer = build_optimizer(config.optimizer, learner.model, learner.task)
+        self.schedule: Callable[[Clock], float] = run.schedule
         self.loss_scale = LossScale(device, enabled=learner.dtype == torch.float16)
         ema = config.algorithms.ema
-        self.ema = ema and EMA(ema, dict(learner.named_parameters()), run_plan.timeline)
+        self.ema = ema and EMA(ema, dict(learner.named_parameters()), run.timeline)
         self.guard = SpikeGuard(config, overflows_are_normal=self.loss_scale.enabled)
-        self.source_losses = SourceLosses(run_plan.plan, config.train_loader.is_mixture, device)
+        self.source_losses = SourceLosses(run.plan, config.train_loader.is_mixture, device)
         self.callbacks: dict[str, Any] = {}
-        self.clock = Clock(run_plan.timeline)
+        self.clock = Clock(run.timeline)
         self.seed = config.seed
         self.seconds = 0.0  # in steps, over all of the run's jobs
         self.ended_early = False
@@ -53,16 +54,32 @@ class TrainState:
         return self.ended_early or self.clock.done >= 1
 
     def averaged(self) -> AbstractContextManager[None]:
-        """Within it, the model has the weights that are evaluated and stored."""
+        """Return a context in which the model has its moving average's weights, if the run keeps one."""
         return self.ema.swapped_in() if self.ema else nullcontext()
 
     def snapshot(
-        self, description: dict[str, Any], weights_only: bool = False, buffers: Buffers | None = None
+        self, kernels: dict[str, Any], weights_only: bool = False, buffers: Buffers | None = None
     ) -> dict[str, Any]:
-        """A collective."""
-        ours = {"format_version": FORMAT_VERSION, **description, "plug_ins": _states_of(self._plug_ins())}
-        ours |= {"spike_guard": self.guard.state_dict(), "spared_steps": self.guard.spared_steps(self.clock)}
-        ours["source_losses"] = self.source_losses.state_dict()
+        """Return a copy of the state on the host, in Composer's layout. Call it on all ranks.
+
+        Args:
+            kernels: What autotuning chose.
+            weights_only: Leave out the optimizer.
+            buffers: Host memory to copy the tensors into.
+        """
+        model: Any = self.learner.model
+        origin = replace(model.origin, config=model.config) if model.origin.config else model.origin
+        ours = SavedState(
+            run=replace(self.description, model=origin.description()),  # a schedule may have changed it
+            finished=self.is_finished,
+            ended_early=self.ended_early,
+            cursors=self.plan.cursors_after(self.clock.step),
+            kernels=kernels,
+            plug_ins=_states_of(self._plug_ins()),
+            spike_guard=self.guard.state_dict(),
+            spared_steps=self.guard.spared_steps(self.clock),
+            source_losses=self.source_losses.state_dict(),
+        )
         layout = {"world_size": world_size(), "precision": self.config.precision, "device": self.config.device}
         optimizers = {type(self.optimizer).__qualname__: named_state(self.optimizer, self.names)}
         with self.averaged():
@@ -78,22 +95,22 @@ class TrainState:
                 "schedulers": {},
                 "integrations": {},
                 "metadata": layout,
-                "flexbert": ours | {"finished": self.is_finished, "ended_early": self.ended_early},
+                "flexbert": ours.to_dict(),
             }
             return snapshot(state, buffers)
 
     def check_storable(self) -> None:
-        """Now, and not at the first save."""
+        """Raise an error now, and not at the first save, if a checkpoint cannot hold some plug-in's state."""
         snapshot(_states_of(self.callbacks | self._plug_ins()))
 
     def restore(self, start: Start) -> None:
-        """Composer's own loader is not used, because it runs code from the file."""
+        """Load what `start` takes from its checkpoint. Composer's own loader would run code from the file."""
         if (checkpoint := start.checkpoint) is None:
             return
         _load_module(self.learner.model, checkpoint.weights)
-        plug_ins, stored = self._plug_ins(), checkpoint.flexbert_state.get("plug_ins", {})
-        if own_weights := stored.get(name := f"objective {self.config.chosen_objective.name}"):
-            _load_module(plug_ins.pop(name), own_weights)
+        saved = checkpoint.saved or SavedState(self.description)  # upstream stores none of it
+        if task_weights := saved.plug_ins.get(self._task_key):
+            _load_module(self.learner.task, task_weights)
         if start.weights_only:
             return
         self._restore_optimizer(checkpoint, start.restart_override)
@@ -108,18 +125,22 @@ class TrainState:
         self.seed = checkpoint.state["rank_zero_seed"]
         if self.seed != self.config.seed:
             log.warning(f"The run keeps its seed, {self.seed}, although the config now says {self.config.seed}.")
-        self.guard.load_state_dict(checkpoint.flexbert_state.get("spike_guard", {}))
-        self.source_losses.load_state_dict(checkpoint.flexbert_state.get("source_losses", {}))
+        self.guard.load_state_dict(saved.spike_guard)
+        self.source_losses.load_state_dict(saved.source_losses)
         self.loss_scale.load_state_dict(next(iter(checkpoint.state.get("scaler", {}).values()), {}))
-        stored = checkpoint.state.get("callbacks", {}) | stored
-        for name, part in (self.callbacks | plug_ins).items():
-            if stored.get(name):
+        stored = checkpoint.state.get("callbacks", {}) | saved.plug_ins
+        for name, part in (self.callbacks | self._plug_ins()).items():
+            if stored.get(name) and name != self._task_key:
                 part.load_state_dict(deepcopy(stored[name]))
         log.info(f"Resumed at step {clock.step}, {clock.tokens:,} tokens, epoch {clock.epoch}, from {checkpoint.path}")
 
+    @property
+    def _task_key(self) -> str:
+        return f"objective {self.learner.task.name}"
+
     def _plug_ins(self) -> dict[str, Any]:
-        objective, scheduler = self.config.chosen_objective.name, self.config.scheduler.name
-        return {f"objective {objective}": self.learner.objective, f"scheduler {scheduler}": self.schedule}
+        """Return the task and the scheduler, by the keys that their state is stored under."""
+        return {self._task_key: self.learner.task, f"scheduler {self.config.scheduler.name}": self.schedule}
 
     def _restore_optimizer(self, checkpoint: Checkpoint, override: bool) -> None:
         optimizer, stored = self.optimizer, checkpoint.state.get("optimizers", {})
@@ -155,6 +176,6 @@ def _states_of(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load_module(module: torch.nn.Module, stored: dict[str, Any]) -> None:
-    """In place, into shards if that is what the module has."""
+    """Load whole weights into a module in place, sharding those that it holds as shards."""
     sharded = {name: value for name, value in module.state_dict().items() if is_sharded(value)}
     module.load_state_dict(stored | {name: placed_like(stored[name], value) for name, value in sharded.items()})

@@ -1,18 +1,22 @@
-"""What a step finds out: summed over the ranks by one collective, and read by the host a step late."""
+"""The parts of a step: a rank's forward and backward passes, and the metrics that one all-reduce shares."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flexbert.config.timeline import Clock
-from flexbert.data.batch import StepBatch
+from flexbert.data.batch import Microbatch, StepBatch
 from flexbert.errors import ExitCode, FlexBertError
+from flexbert.system.progress import activity
 from flexbert.system.ranks import rank, sum_over_ranks, world_size
+from flexbert.tasks.task import Metrics, MetricSums
+from flexbert.training.parallel import Parallel
+from flexbert.training.source_losses import SourceLosses
 
 
 class Stopped(FlexBertError):
@@ -35,12 +39,65 @@ class StepFlags(NamedTuple):
     save_wanted: bool = False  # by wall time, which differs between the ranks
 
     @property
-    def leaves(self) -> bool:
+    def should_exit(self) -> bool:
         return self.stopped or self.paused or self.ended
 
 
-class Tally:
-    """Named numbers from every rank, in a table of [ranks, names]. Making one is a collective."""
+class DeviceTimer:
+    """Marks the time at which the device finishes the work that has been queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def seconds_since(self, earlier: "DeviceTimer") -> float:
+        """Wait for the device to reach this mark, and return the time since an earlier one."""
+        if not (self._event and earlier._event):
+            return self._time - earlier._time
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+@dataclass
+class RankStep:
+    """One rank's share of a step. It implements `Step`, through which a task runs its passes."""
+
+    microbatches: list[Microbatch]
+    parallel: Parallel
+    source_losses: SourceLosses
+    estimated_targets: int
+    loss_scale: Any  # fp16's, a tensor on the device; else 1
+    sums: MetricSums = field(default_factory=MetricSums)
+    forward_done: DeviceTimer = field(init=False)  # until then, no rank has waited for another
+
+    def forward(self, batch: Microbatch, function: Callable[..., Any] | None = None, *, last: bool = False) -> Any:
+        activity.mark("forward pass")
+        with self.parallel.training(reduces_gradients=last):
+            result = self.parallel(batch, function)
+        self.forward_done = DeviceTimer(self.parallel.device)
+        return result
+
+    def backward(self, loss: Tensor, targets: int) -> None:
+        activity.mark("backward pass")
+        weight = targets * world_size() / self.estimated_targets  # the all-reduce takes the mean over the ranks
+        (loss * (weight * self.loss_scale)).backward()
+
+    def record(self, batch: Microbatch, metrics: Metrics) -> None:
+        self.sums.add(batch, metrics)
+        self.source_losses.add(batch, metrics)
+
+
+class StepMetrics:
+    """Named numbers from every rank, in a table of [ranks, names]. Making one is an all-reduce, on all ranks.
+
+    Args:
+        on_device: This rank's numbers that are on the device.
+        on_host: Those that the host knows, such as flags.
+        device: Where the table is.
+        sums: A vector of which only the sum over the ranks is wanted.
+    """
 
     def __init__(
         self,
@@ -49,7 +106,6 @@ class Tally:
         device: torch.device,
         sums: Tensor | None = None,
     ) -> None:
-        """`sums` is a vector of which only the sum over the ranks is wanted."""
         self.names = [*on_device, *on_host]
         dtype = torch.float32 if device.type == "mps" else torch.float64
         known = torch.tensor(list(on_host.values()), dtype=dtype, pin_memory=device.type == "cuda")
@@ -69,68 +125,51 @@ class Tally:
         return self.values[self._cells :]
 
     def __getitem__(self, name: str) -> Tensor:
-        """The sum over the ranks, on the device."""
+        """Return one number's sum over the ranks, on the device."""
         return self.table[:, self.names.index(name)].sum()
 
     def by_rank(self) -> dict[str, list[float]]:
+        """Return each number's value on each rank. On a GPU, this waits for the device."""
         return dict(zip(self.names, self.table.T.tolist(), strict=True))
 
     def flags(self) -> StepFlags:
-        found = self.by_rank()
-        return StepFlags(*(any(found[name]) for name in StepFlags._fields))
-
-
-class Moment:
-    """The time at which the device gets through what has been queued so far."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._time = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event:
-            self._event.record()
-
-    def seconds_since(self, earlier: "Moment") -> float:
-        """It waits for this moment."""
-        if not (self._event and earlier._event):
-            return self._time - earlier._time
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event) / 1000
+        values = self.by_rank()
+        return StepFlags(*(any(values[name]) for name in StepFlags._fields))
 
 
 @dataclass
-class Step:
+class QueuedStep:
     """A step that has been queued on the device, whose numbers are on their way to the host."""
 
     batch: StepBatch
     before: Clock
     after: Clock
-    tally: Tally
-    means: list[str]  # the names in the tally that are the objective's
-    figures: dict[str, Tensor]  # from the monitors
-    started: Moment
-    forward_done: Moment
+    metrics: StepMetrics
+    task_metrics: list[str]  # the names in `metrics` that are the task's
+    measurements: dict[str, Tensor]  # the gradient's norm, and what the monitors measured
+    started: DeviceTimer
+    forward_done: DeviceTimer
     waited: float = 0.0  # for its batch, in seconds
     seconds: float = field(init=False)
 
     def __post_init__(self) -> None:
-        device = self.tally.table.device
-        self.tally.values = self.tally.values.to("cpu", non_blocking=device.type == "cuda")
-        if self.figures:
-            values = torch.stack(list(self.figures.values())).to("cpu", non_blocking=device.type == "cuda")
-            self.figures = dict(zip(self.figures, values, strict=True))
-        self.ended = Moment(device)
+        device = self.metrics.table.device
+        self.metrics.values = self.metrics.values.to("cpu", non_blocking=device.type == "cuda")
+        values = torch.stack(list(self.measurements.values())).to("cpu", non_blocking=device.type == "cuda")
+        self.measurements = dict(zip(self.measurements, values, strict=True))
+        self.ended = DeviceTimer(device)
 
     def read(self) -> dict[str, float]:
-        """Wait for the device to finish this step. Returns the objective's means and the monitors' figures."""
+        """Wait for the device to finish this step, and return the task's metrics and the measurements."""
         self.seconds = max(self.ended.seconds_since(self.started), 1e-6)
-        totals = {name: sum(values) for name, values in self.tally.by_rank().items()}
-        means = {name: totals[name] / max(1, totals["targets"]) for name in self.means if name != "targets"}
-        means = {name if name == "loss" or "/" in name else f"metrics/train/{name}": x for name, x in means.items()}
-        return means | {name: value.item() for name, value in self.figures.items()}
+        totals = {name: sum(values) for name, values in self.metrics.by_rank().items()}
+        means = {name: totals[name] / max(1, totals["targets"]) for name in self.task_metrics if name != "targets"}
+        logged = {name if name == "loss" or "/" in name else f"metrics/train/{name}": means[name] for name in means}
+        return logged | {name: value.item() for name, value in self.measurements.items()}
 
     def not_finite(self) -> str | None:
-        """Which ranks' loss was not finite, or else whether the gradient was."""
-        found = self.tally.by_rank()
-        if broken := [str(number) for number, loss in enumerate(found["loss"]) if not math.isfinite(loss)]:
+        """Name what was not finite, for a message: the loss of some ranks, or the gradient. None if all was."""
+        values = self.metrics.by_rank()
+        if broken := [str(number) for number, loss in enumerate(values["loss"]) if not math.isfinite(loss)]:
             return f"loss on rank {', '.join(broken[:8])}"
-        return None if math.isfinite(sum(found["gradient_squares"])) else "gradient"
+        return None if math.isfinite(sum(values["gradient_squares"])) else "gradient"

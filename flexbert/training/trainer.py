@@ -11,36 +11,32 @@ from flexbert.checkpoint.folder import RunFolder
 from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, checkpoint_name
 from flexbert.checkpoint.saver import Saver
 from flexbert.checkpoint.start import Start
-from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
 from flexbert.data.batch import StepBatch
 from flexbert.data.hashing import key_of
 from flexbert.data.loader import Loader, RankBatches, Steps
 from flexbert.errors import ExitCode, FlexBertError
-from flexbert.objectives.objective import Learner, Sums
 from flexbert.optim.freezing import Thaw
 from flexbert.optim.gradients import scale_and_clip, share_of_norm
 from flexbert.optim.optimizer import update
 from flexbert.system.files import write_json
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, world_size
+from flexbert.tasks.task import Learner
 from flexbert.training.dry_run import DryRun
 from flexbert.training.evaluation import BestScores, Evaluator
-from flexbert.training.inputs import Inputs
-from flexbert.training.kernels import settle_kernels
+from flexbert.training.kernels import resolve_kernels
 from flexbert.training.modeling import cost_model
 from flexbert.training.parallel import Parallel
-from flexbert.training.probing import Prober
 from flexbert.training.reporting import Reporter
-from flexbert.training.rerun import input_digests
+from flexbert.training.resolve import ResolvedRun
 from flexbert.training.rollback import roll_back
 from flexbert.training.rope_schedule import RopeSchedule
 from flexbert.training.run import Callback, Run
-from flexbert.training.run_plan import RunPlan
 from flexbert.training.slow_ranks import SlowRanks
 from flexbert.training.spike_guard import Trouble
 from flexbert.training.state import TrainState
-from flexbert.training.step import Moment, Step, StepFlags, Stopped, Tally
+from flexbert.training.step import DeviceTimer, QueuedStep, RankStep, StepFlags, StepMetrics, Stopped
 from flexbert.watch import slurm
 from flexbert.watch.stop import StopRequests
 
@@ -48,41 +44,36 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Trains one job's share of a run. Every rank makes the same calls."""
+    """Trains a run, or as much of it as one job gets through. Every rank makes the same calls."""
 
     def __init__(
         self,
-        config: RunConfig,
-        inputs: Inputs,
-        run_plan: RunPlan,
+        resolved: ResolvedRun,
         learner: Learner,
         device: torch.device,
         folder: RunFolder | None,
         stop: StopRequests,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self.config, self.run_plan, self.device, self.stop = config, run_plan, device, stop
-        self.plan, self.objective = run_plan.plan, learner.objective
-        collate = self.objective.collator(self.plan, config.train_loader)
-        kernels = settle_kernels(config, run_plan, learner.to(device), device)
-        self.objective.follow(learner.model, Clock(run_plan.timeline))
+        self.resolved, self.device, self.stop = resolved, device, stop
+        self.config = config = resolved.config
+        self.plan, self.task = resolved.plan, learner.task
+        self.best = BestScores.of_run(resolved.inputs)
+        collate = self.task.collator(self.plan, config.train_loader)
+        self.kernels = resolve_kernels(resolved, learner.to(device), device)
+        self.task.follow(learner.model, Clock(resolved.timeline))
         dry_run = DryRun(learner, collate, self.plan.phase.order.max_seq_len, device)
         microbatch_size = dry_run.microbatch_size(config)
         self.parallel = Parallel(config, learner, device, dry_run)
-        self.state = TrainState(config, learner, run_plan, device)
+        self.state = TrainState(resolved, learner, device)
         self.rope_schedule = RopeSchedule(config, learner.model)
         self.thaw = Thaw(learner.model, config.optimizer.freeze)
 
         batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size(), costs=cost_model(config))
         self.loader = Loader(batches, Steps(1, config.skip_steps), config.train_loader, device.type == "cuda")
-        self.evaluator = Evaluator(config, inputs, self.parallel, microbatch_size)
-        self.prober = Prober(inputs.probes, self.parallel, microbatch_size * self.plan.phase.order.max_seq_len)
-        self.best = BestScores(config, inputs) if config.task else None
+        self.evaluator = Evaluator(resolved, self.parallel, microbatch_size)
         self.folder, self.saver = folder, Saver(folder) if folder else None
         self.slow_ranks = SlowRanks()
-        phases = [each.to_dict() for each in run_plan.phases]
-        self.description = {"config": config.to_dict(), "tokenizer": inputs.tokenizer_files, "eras": phases}
-        self.description |= {"kernels": kernels, "inputs": input_digests(config, inputs, run_plan.start)}
 
         self.run = Run(config, learner.model, folder.path if folder else None, step=0, tokens=0)
         self.reporter = Reporter(self.run, self.state, self.plan, microbatch_size, callbacks)
@@ -90,32 +81,32 @@ class Trainer:
         self.state.check_storable()
 
         self.reads_late = device.type == "cuda"  # a CPU has finished a step by the time it has queued it
-        self.flags = StepFlags()  # as last agreed
-        self._unread: Step | None = None
+        self.flags = StepFlags()  # as the ranks last agreed on them
+        self._unread: QueuedStep | None = None
         self._saved_at = time.monotonic()
 
     def restore(self, start: Start) -> None:
-        """Before the first step, or between any two."""
+        """Load the state that `start` names, and move the data to it. It works between any two steps."""
         self._unread = None
         self.state.restore(start)
         self.reporter.rewind(start.resumes_itself)
-        self.objective.follow(self.run.model, self.state.clock)
+        self.task.follow(self.run.model, self.state.clock)
         self._seek()
 
     def fit(self, eval_first: bool = False) -> None:
         """Train to the end, or to a requested stop and its checkpoint."""
         config, state = self.config, self.state
-        with ExitStack() as leaving:
-            leaving.callback(self.loader.close)
-            leaving.enter_context(self.reporter.open())
+        with ExitStack() as cleanup:
+            cleanup.callback(self.loader.close)
+            cleanup.enter_context(self.reporter.open())
             if self.saver:
-                leaving.callback(self.saver.close)
-                if state.guard.rolls_back and not self.run_plan.start.is_in(self.saver.folder.path):
+                cleanup.callback(self.saver.close)
+                if state.guard.rolls_back and not self.resolved.start.is_in(self.saver.folder.path):
                     self.save()  # so that there is always a checkpoint to go back to
             if eval_first:
                 self.evaluate()
-            self._since = Moment(self.device)
-            while not (state.is_finished or self.flags.leaves):
+            self._since = DeviceTimer(self.device)
+            while not (state.is_finished or self.flags.should_exit):
                 before = state.clock
                 activity.stage, activity.step = "step", before.step + 1
                 self.train_step(self._next_batch())
@@ -131,7 +122,7 @@ class Trainer:
                     self.roll_back(state.guard.trouble)
                 elif saves or any(self.flags) or state.is_finished:
                     self.save()
-                self._since = Moment(self.device)
+                self._since = DeviceTimer(self.device)
             activity.stage = "save"
             self.finish_saving()
             activity.mark("closing the loader and the logs")
@@ -139,81 +130,75 @@ class Trainer:
         if state.ema:
             state.ema.swap()  # the caller gets the weights that the checkpoint has
         if self._is_interrupted:
-            raise self._stopped()
+            raise self._stop_error()
 
     def train_step(self, batch: StepBatch) -> None:
         """Queue one step on the device. The host waits only for the step before it."""
         state, before = self.state, self.state.clock
-        self._seed(batch.step)
         self.rope_schedule.follow(before)
+        passes = self._forward_backward(batch)
 
-        # Forward and backward. No rank knows the step's targets yet, so a rough count stands in for them.
-        rough_targets = max(1, self.objective.rough_targets(batch))
-        sums, microbatches = Sums(), batch.microbatches()
-        for microbatch in microbatches:
-            with self.parallel.training(reduces_gradients=microbatch is microbatches[-1]):
-                activity.mark("forward pass")
-                means = self.parallel(microbatch)
-                forward_done = Moment(self.device)  # until the last of these, no rank has waited for another
-                activity.mark("backward pass")
-                weight = microbatch.targets * world_size() / rough_targets  # the reduction takes the ranks' mean
-                (means["loss"] * (weight * state.loss_scale.value)).backward()
-            sums.add(microbatch, means)
-            state.source_losses.add(microbatch, means)
-
-        # The device has those passes to get on with, and the weights are still those of the step before.
+        # Log the previous step while the GPU runs this one. The weights are still that step's.
         self.report()
 
-        # One small collective: the loss, the metrics, the gradient's norm and the flags.
+        # One small all-reduce: the loss, the metrics, the gradient's norm and the flags.
         activity.mark("update")
         still_frozen = self.thaw.drop_gradients(before)
         trained = [parameter for parameter in state.names if parameter.grad is not None]
-        squares = share_of_norm([parameter.grad for parameter in trained])
-        news = (
-            self._own_flags(batch)._asdict() | self.slow_ranks.own | {"saved": bool(self.saver and self.saver.is_done)}
-        )
-        tally = Tally(sums | {"gradient_squares": squares}, news, self.device, state.source_losses.take())
+        on_device = passes.sums | {"gradient_squares": share_of_norm([parameter.grad for parameter in trained])}
+        is_saved = bool(self.saver and self.saver.is_done)
+        host_flags = self._own_flags(batch)._asdict() | self.slow_ranks.own | {"saved": is_saved}
+        metrics = StepMetrics(on_device, host_flags, self.device, state.source_losses.take())
 
         # Clip, guard and update. A bad step cancels itself on the device, so nothing is lost by learning of it late.
-        scale = rough_targets / tally["targets"].clamp(min=1) / state.loss_scale.value
-        norm = tally["gradient_squares"].sqrt() * scale
+        scale = passes.estimated_targets / metrics["targets"].clamp(min=1) / state.loss_scale.value
+        norm = metrics["gradient_squares"].sqrt() * scale
         scale_and_clip(trained, scale, norm, self.config.algorithms.gradient_clipping)
-        state.guard.enter(self.run_plan.stage_at(batch.step, self.config, self.objective.stage, still_frozen))
-        spike = state.guard.is_spike(tally["loss"] / tally["targets"], norm)
-        cancel = ~(tally["loss"] + norm).isfinite() | (tally["targets"] == 0) | (tally["failed"] > 0)
+        state.guard.enter(self.resolved.stage_at(batch.step, self.task.stage, still_frozen))
+        spike = state.guard.is_spike(metrics["loss"] / metrics["targets"], norm)
+        cancel = ~(metrics["loss"] + norm).isfinite() | (metrics["targets"] == 0) | (metrics["failed"] > 0)
         update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
         state.loss_scale.update(overflowed=~norm.isfinite())
-        figures = self.reporter.measure(batch.step) | {"grad_norm": norm, "spike": spike}
+        measurements = self.reporter.measure(batch.step) | {"grad_norm": norm, "spike": spike}
         state.optimizer.zero_grad()
 
-        state.clock = self.run_plan.clock_after(before, batch, self.config.count_padding_tokens)
+        state.clock = self.resolved.clock_after(before, batch)
         if state.ema:
             state.ema.update(before, state.clock)
-        times = self._since, forward_done, self.loader.waited
-        self._unread = Step(batch, before, state.clock, tally, list(sums), figures, *times)
+        times = self._since, passes.forward_done, self.loader.waited
+        self._unread = QueuedStep(batch, before, state.clock, metrics, list(passes.sums), measurements, *times)
         self._since = self._unread.ended
         activity.mark("end of the step")
 
+    def _forward_backward(self, batch: StepBatch) -> RankStep:
+        """Have the task compute this rank's gradients. No rank knows the step's targets yet, so they are estimated."""
+        state, estimated_targets = self.state, max(1, self.task.estimate_targets(batch))
+        self._seed_dropout(batch.step)
+        step = RankStep(
+            batch.microbatches(), self.parallel, state.source_losses, estimated_targets, state.loss_scale.value
+        )
+        self.task.forward_backward(step)
+        return step
+
     def report(self, evaluates: bool = False) -> None:
-        """Read the step that was queued last, and tell the callbacks and the loggers."""
+        """Read the step that was queued last, evaluate if asked to, and tell the callbacks and the loggers."""
         step, self._unread, state = self._unread, None, self.state
         if step is None or state.guard.trouble:
             return
-        figures = step.read()
-        self._agree(step.tally, step.batch)
-        if self.saver and any(step.tally.by_rank()["saved"]):
+        values = step.read()
+        self._agree_on_flags(step.metrics, step.batch)
+        if self.saver and any(step.metrics.by_rank()["saved"]):
             self.saver.is_writing = False
             self.reporter.after_save()
-        figures |= state.guard.observe(step, figures["grad_norm"], bool(figures.pop("spike")), figures["loss"])
+        values |= state.guard.observe(step, values["grad_norm"], bool(values.pop("spike")), values["loss"])
         if state.guard.trouble:
             return
         self.slow_ranks.observe(step)
         state.seconds += step.seconds
-        figures |= self.rope_schedule.figures(step.before) | state.source_losses.figures(
-            step.batch.step, step.tally.sums
-        )
-        with self.slow_ranks.counting(not self.reads_late):  # a device has its next step to get on with
-            self.reporter.after_step(step, figures)
+        values |= self.rope_schedule.metrics(step.before)
+        values |= state.source_losses.figures(step.batch.step, step.metrics.sums)
+        with self.slow_ranks.counting(not self.reads_late):  # meanwhile a GPU is busy with the next step
+            self.reporter.after_step(step, values)
         scores = self.evaluate() if evaluates and not self._is_interrupted else {}
         if scores and self.best:
             self._keep_if_best(self.best, scores)
@@ -222,16 +207,16 @@ class Trainer:
             self.flags = self.flags._replace(ended=True)
 
     def evaluate(self) -> dict[str, dict[str, float]]:
-        """The scores of each set. A stop cuts any evaluation short but the final one, and then there are none."""
+        """Return the scores of each set. A request to stop interrupts any evaluation but the final one."""
 
-        def goes_on(batch: StepBatch) -> bool:
-            self._agree(Tally({}, self._own_flags(batch)._asdict(), self.device), batch)
+        def should_go_on(batch: StepBatch) -> bool:
+            self._agree_on_flags(StepMetrics({}, self._own_flags(batch)._asdict(), self.device), batch)
             return not self._is_interrupted
 
         self.rope_schedule.follow(self.state.clock)
         with self.state.averaged():
-            scores = self.evaluator(goes_on)
-            probed = {} if self._is_interrupted else self.prober()
+            scores = self.evaluator.score_sets(should_go_on)
+            probed = {} if self._is_interrupted else self.evaluator.score_probes()
             if scores or probed:
                 self.reporter.after_eval(scores, probed)
         return scores
@@ -242,9 +227,7 @@ class Trainer:
             name = BEST_NAME if best else checkpoint_name(self.state.clock.epoch, self.state.clock.step)
             with phase(f"Saving {self.saver.folder.path / name}", stage="save"):
                 self.finish_saving()
-                description = self.description | {"model": self.run.model.origin.description()}
-                description["cursors"] = self.plan.cursors_after(self.state.clock.step)
-                copy = self.state.snapshot(description, best, self.saver.buffers)
+                copy = self.state.snapshot(self.kernels, best, self.saver.buffers)
                 self.saver.write(name, copy, first=self.reporter.flush)
                 if best:
                     self.saver.wait()
@@ -252,6 +235,7 @@ class Trainer:
             self._saved_at, self.flags = time.monotonic(), self.flags._replace(save_wanted=False)
 
     def finish_saving(self) -> None:
+        """Wait until the checkpoint that is being written, if any, is on disk."""
         if self.saver and self.saver.is_writing:
             self.saver.wait()
             self.reporter.after_save()
@@ -266,31 +250,33 @@ class Trainer:
 
     @property
     def _is_interrupted(self) -> bool:
-        """By a stop from outside, before its end."""
+        """Whether a signal or a person has asked the run to stop before its end."""
         return (self.flags.stopped or self.flags.paused) and not self.state.is_finished
 
     def _next_batch(self) -> StepBatch:
-        stage = self.objective.stage
-        self.objective.follow(self.run.model, self.state.clock)
-        if self.objective.stage != stage:
-            log.info(f"The objective's {self.objective.stage} stage starts after step {self.state.clock.step}.")
+        """Return the next step's batch. If the task has entered a new stage, the prefetched ones are dropped."""
+        stage = self.task.stage
+        self.task.follow(self.run.model, self.state.clock)
+        if self.task.stage != stage:
+            log.info(f"The objective's {self.task.stage} stage starts after step {self.state.clock.step}.")
             self._seek()
         return next(self.loader)
 
     def _seek(self) -> None:
+        """Move the loader to the step after the clock, leaving out the steps that are skipped."""
         rollbacks = [(each.first, each.last) for each in self.state.guard.log.rollbacks]
         self.loader.seek(Steps(self.state.clock.step + 1, [*self.config.skip_steps, *rollbacks]))
 
     def _keep_if_best(self, best: BestScores, scores: dict[str, dict[str, float]]) -> None:
-        if best.take(scores, self.run.step) and (folder := self.run.folder):
+        if best.update(scores, self.run.step) and (folder := self.run.folder):
             self.save(best=True)
             on_rank_zero(lambda: write_json(folder / SCORES_NAME, best.best))
         if best.has_run_out_of_patience and not self.state.is_finished:
             log.info(f"Stopping early: {best.metric} was best at step {best.best['step']}.")
             self.state.ended_early = True
 
-    def _seed(self, step: int) -> None:
-        """Dropout is a function of the step, so that a resumed run repeats an unbroken one."""
+    def _seed_dropout(self, step: int) -> None:
+        """Seed dropout from the step and the rank, so that a resumed run repeats an unbroken one."""
         seed = int(key_of("dropout", self.state.seed, step, rank()))
         torch.default_generator.manual_seed(seed)
         if self.device.type in ("cuda", "mps"):
@@ -309,12 +295,13 @@ class Trainer:
     def _own_error(self, batch: StepBatch) -> FlexBertError | None:
         return batch.error or self.reporter.error or (self.saver.error if self.saver else None)
 
-    def _agree(self, tally: Tally, batch: StepBatch) -> None:
-        self.flags = tally.flags()
+    def _agree_on_flags(self, metrics: StepMetrics, batch: StepBatch) -> None:
+        """Take the flags of all ranks. If any rank has an error, all of them raise it."""
+        self.flags = metrics.flags()
         if self.flags.failed:
             fail_together(self._own_error(batch))
 
-    def _stopped(self) -> FlexBertError:
+    def _stop_error(self) -> FlexBertError:
         requeues = not self.flags.paused and slurm.stop_file()
         then = "Its job requeues itself, unless it was cancelled." if requeues else "Start it again to go on."
         code = ExitCode.PAUSED if self.flags.paused else ExitCode.STOPPED

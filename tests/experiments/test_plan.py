@@ -11,9 +11,8 @@ import flexbert
 from flexbert.checkpoint.start import Start
 from flexbert.config.timeline import Clock
 from flexbert.data.order import line
-from flexbert.data.sources import open_sources
 from flexbert.experiments.plan import Clocks
-from flexbert.training.run_plan import plan_run
+from flexbert.training.resolve import open_inputs, resolve_run
 from tests.support.corpus import make_documents, write_dataset
 from tests.support.project import command
 
@@ -83,7 +82,7 @@ def test_the_seek_agrees_with_listing_every_step(project, monkeypatch, seed):
         f"max_duration={draw.choice(['2ep', '37ba', '3001sp', '70001tok'])}",
         f"skip_steps={draw.choice(['[]', '[1-2, 9]', '[20-50]'])}",
     )
-    run_plan = plan_run(config, open_sources(config.train_loader), Start(), draw.choice([1, 3]))
+    run_plan = resolve_run(open_inputs(config), Start(), draw.choice([1, 3]))
     clock, step, tokens = Clock(run_plan.timeline), 0, np.zeros(1 + mixes)
     while clock.done < 1:
         step += 1

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 import flexbert
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.finetune.probes import PENALTIES, fit_ridge, open_probes
+from flexbert.tasks.probes import PENALTIES, fit_ridge, open_probes
 from tests.support.project import command
 
 LABELLED = "probes.topic={train: train.jsonl, eval: eval.jsonl}"

@@ -4,7 +4,12 @@ import shutil
 import numpy as np
 import pytest
 
+from flexbert.config.task import TaskConfig
+from flexbert.data.records import Record
 from flexbert.experiments.run_config import save_config, task_config
+from flexbert.tasks.build import build_supervised_task
+from flexbert.tasks.examples import Example, Examples
+from flexbert.tasks.rows import Rows
 from tests.support.models import save_small_modernbert
 
 LOW, HIGH = ["w5", "w6", "w7"], ["w8", "w9", "w10"]
@@ -26,6 +31,17 @@ def make_row(kind, generator):
         return {"text": words, "label": [{"w5": "B-X", "w6": "I-X", "w8": "B-Y"}.get(word, "O") for word in words]}
     choices = [str(word) for word in generator.permutation(["w20", *LOW[: generator.integers(1, 4)]])]
     return {"text": text, "choices": choices, "label": choices.index("w20")}
+
+
+def task_of(kind, tokenizer=None, **keys):
+    return build_supervised_task(TaskConfig(train="train", eval="eval", kind=kind, **keys), tokenizer)
+
+
+def score(task, outputs, labels, groups=None):
+    """The task's scores for rows with these outputs and labels."""
+    rows = Rows("rows", (Record("", {"group": group}) for group in groups or [""] * len(labels)))
+    labelled = ((row, Example([np.zeros((2, 1), np.int32)]), label) for row, label in enumerate(labels))
+    return task.defined_scores(Examples(rows, labelled, None, task.scored_content), dict(enumerate(outputs)))
 
 
 def write_config(out, *settings):

@@ -15,8 +15,8 @@ from torchmetrics.functional.text import squad
 from flexbert.config.task import TaskConfig
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.finetune.answers import squad_scores
-from flexbert.finetune.examples import open_examples
+from flexbert.tasks.build import open_labelled_data
+from flexbert.tasks.question_answering import squad_scores
 from tests.support.project import command
 
 SQUAD_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
@@ -47,7 +47,9 @@ def write_squad(name, rows, indent=None):
 
 
 def read(name, **keys):
-    return open_examples(TaskConfig(train=name, eval=name, max_seq_len=24, **keys), load_tokenizer("tokenizer"))[0]
+    return open_labelled_data(
+        TaskConfig(train=name, eval=name, max_seq_len=24, **keys), load_tokenizer("tokenizer")
+    ).train
 
 
 def predicted(*arguments):
@@ -68,13 +70,13 @@ def test_each_way_of_saving_gives_the_same_windows_and_each_answer_is_in_one(pro
     for name in ("indented.json", "flat.json", "lines.jsonl", "table.parquet", "lists.csv", "arrays.csv", "texts.csv"):
         assert read(name).fingerprint == clean.fingerprint, name
 
-    assert clean.task.unanswerable and len(clean.examples) > 30
+    assert len(clean) > 30
     seen, answered = [set() for _ in rows], set()
-    for row, window, ((first, last),) in zip(clean.rows, clean.examples, clean.labels, strict=True):
+    for row, window, ((first, last),) in zip(clean.row_numbers, clean, clean.labels, strict=True):
         tokens = window.sequences[0][0].tolist()
         assert tokens[:4] == [2, 30, 31, 3] and tokens[-1] == 3 and len(tokens) <= 24
         assert tokens[first : last + 1] == ([20, 21] if {20, 21} <= set(tokens) else [2])
-        seen[row] |= set(window.offsets[4:-1, 0].tolist())
+        seen[row] |= set(window.positions[4:-1, 0].tolist())
         answered |= {row} if first else set()
     assert [len(each) for each in seen] == [len(row["context"].split()) for row in rows] and len(answered) == 16
 

@@ -15,8 +15,7 @@ from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
 from flexbert.experiments import jobs
 from flexbert.experiments.benchmarks import BENCHMARKS, TaskRun, plans_for
-from flexbert.finetune.examples import open_examples
-from flexbert.finetune.metrics import deciding_metric
+from flexbert.tasks.build import open_labelled_data
 from tests.support.project import command, contents_of
 
 
@@ -90,9 +89,9 @@ def config_of(task, data, width=768):
 def test_each_row_reads_its_dataset_and_has_its_metric(project, task):
     write_splits(project.folder / "sets", task)
     settings = config_of(task, Path("sets")).task
-    train, sets = open_examples(settings, load_tokenizer("tokenizer"))
-    assert deciding_metric(settings, train.labels, train.groups) == BENCHMARKS[task].metric
-    assert [len(each.examples) for each in sets.values()] == [10] * len(BENCHMARKS[task].eval_splits)
+    learner, train, sets = open_labelled_data(settings, load_tokenizer("tokenizer"))
+    assert learner.deciding_metric(train) == BENCHMARKS[task].metric
+    assert [len(each) for each in sets.values()] == [10] * len(BENCHMARKS[task].eval_splits)
 
 
 def test_the_hubs_loading_code_and_the_large_models_settings(project):
@@ -104,7 +103,7 @@ def test_the_hubs_loading_code_and_the_large_models_settings(project):
     )
     config = config_of("sst2", None, width=1024)
     assert config.task.train == ["dataset:nyu-mll/glue:sst2:train"] and config.optimizer.lr == 1e-5
-    assert len(open_examples(config.task, load_tokenizer("tokenizer"))[0].examples) == 10
+    assert len(open_labelled_data(config.task, load_tokenizer("tokenizer")).train) == 10
 
 
 def test_a_runs_folder_several_seeds_the_warm_start_and_no_run_twice(project, in_the_fork_server):

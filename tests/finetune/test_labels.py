@@ -11,7 +11,7 @@ import pytest
 from flexbert.config.task import TaskConfig
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.finetune.examples import open_examples
+from flexbert.tasks.build import open_labelled_data
 from tests.support.corpus import write_tokenizer
 
 datasets.disable_progress_bars()
@@ -31,10 +31,10 @@ def read(tokenizer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def read(name, eval=None, **keys):
-        task = TaskConfig(train=name, eval=eval or name, **keys)
-        (examples,) = open_examples(task, tokenizer)[1].values()
-        tokens = [[each[0].tolist() for each in example.sequences] for example in examples.examples]
-        return task.kind, task.label_names, tokens, [label.tolist() for label in examples.labels]
+        task, _, sets = open_labelled_data(TaskConfig(train=name, eval=eval or name, **keys), tokenizer)
+        (examples,) = sets.values()
+        tokens = [[each[0].tolist() for each in example.sequences] for example in examples]
+        return task.name, task.options.label_names, tokens, [label.ravel().tolist() for label in examples.labels]
 
     return read
 

@@ -14,7 +14,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 import flexbert
 from flexbert.data.tokenizer import load_tokenizer
-from flexbert.finetune.entities import word_spans
+from flexbert.tasks.entities import word_spans
 from tests.finetune.conftest import write_task
 from tests.finetune.test_answers import predicted
 from tests.finetune.test_evaluate import in_the_fork_server  # noqa: F401

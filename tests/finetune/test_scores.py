@@ -13,12 +13,9 @@ from seqeval import scheme as schemes
 from sklearn import metrics
 
 import flexbert
-from flexbert.config.task import TaskConfig
 from flexbert.data.records import Record
 from flexbert.data.tokenizer import load_tokenizer
-from flexbert.finetune.encoding import ExampleEncoder
-from flexbert.finetune.metrics import score
-from tests.finetune.conftest import write_config, write_task
+from tests.finetune.conftest import score, task_of, write_config, write_task
 from tests.support.project import command
 
 FILES = {"train": "train.jsonl", "eval": "eval.jsonl"}
@@ -36,8 +33,8 @@ def test_entities_are_seqevals_in_each_scheme(roles, scheme):
     for _ in range(20):
         truth = [generator.integers(len(names), size=generator.integers(1, 12)) for _ in range(30)]
         said = [np.where(generator.random(len(row)) < 0.8, row, generator.permutation(row)) for row in truth]
-        task = TaskConfig(**FILES, kind="token_classification", label_names=names)
-        found = score(task, [np.eye(len(names))[row] for row in said], truth, None)
+        task = task_of("token_classification", label_names=names)
+        found = score(task, [np.eye(len(names))[row] for row in said], truth)
         tags = [[[names[tag] for tag in row] for row in rows] for rows in (truth, said)]
         for name in ("precision", "recall", "f1"):
             assert found[f"entity_{name}"] == pytest.approx(getattr(seqeval, f"{name}_score")(*tags, **options))
@@ -47,33 +44,46 @@ def test_entities_are_seqevals_in_each_scheme(roles, scheme):
 def test_few_rows_ties_and_absent_classes_are_scored_as_scikit_learn_does(seed):
     generator, classes = np.random.default_rng(seed), 2 + seed % 3
     logits, truth = generator.integers(-2, 3, (7, 1, classes)) * 20.0, generator.permutation(7)[:, None] % 2
-    said, found = logits.argmax(2), score(TaskConfig(**FILES, kind="classification"), list(logits), list(truth), None)
+    said, found = logits.argmax(2), score(task_of("classification"), list(logits), list(truth))
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(truth, said, average="macro"))
     assert found["matthews"] == pytest.approx(metrics.matthews_corrcoef(truth, said))
     if classes == 2:
         assert found["auroc"] == pytest.approx(metrics.roc_auc_score(truth, logits[..., 1] - logits[..., 0]))
 
     bits = generator.random((7, classes)) < 0.2
-    found = score(TaskConfig(**FILES, kind="multi_label"), list(logits), list(bits), None)
+    found = score(task_of("multi_label"), list(logits), list(bits[:, None].astype(int)))
     for mean in ("micro", "macro"):
         assert found[f"{mean}_f1"] == pytest.approx(metrics.f1_score(bits, logits[:, 0] > 0, average=mean))
 
     scale = 10.0 ** (3 * seed - 12)
     said, truth = logits[..., :1] * scale, (1000 + generator.permutation(7)[:, None] // 2) * scale
-    found = score(TaskConfig(**FILES, kind="regression"), list(said), list(truth), None)
+    found = score(task_of("regression"), list(said), list(truth))
     assert found["pearson"] == pytest.approx(stats.pearsonr(said.ravel(), truth.ravel())[0])
     assert found["spearman"] == pytest.approx(stats.spearmanr(said.ravel(), truth.ravel())[0])
+
+
+def test_a_metric_that_a_set_leaves_undefined_has_no_score():
+    logits = list(np.random.default_rng(0).normal(size=(9, 1, 2)))
+    assert set(score(task_of("classification"), logits, [np.array([1])] * 9)) == {"loss", "accuracy", "macro_f1", "f1"}
+    assert set(score(task_of("regression"), [np.ones((1, 1))] * 3, list(np.eye(3)[:, :1]))) == {"loss", "mse"}
+
+
+def test_an_undefined_metric_cannot_pick_the_best_checkpoint(project):
+    rows = write_task(project.folder, "classification")
+    Path("eval.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows if row["label"] == "has w5"))
+    with pytest.raises(flexbert.UserError, match="picked by 'auroc', but on eval"):
+        flexbert.train(write_config(Path("run"), "published", FILES | {"metric": "auroc"}, {"lr": 1e-2}, 1, 32, 17))
 
 
 def test_windows_tag_each_word_once_at_its_own_token(project):
     tokenizer, generator = load_tokenizer("tokenizer"), np.random.default_rng(0)
     for _ in range(60):
         words = [f"w{each}" for each in generator.integers(5, 90, generator.integers(1, 80))]
-        task = TaskConfig(**FILES, kind="token_classification", max_seq_len=int(generator.integers(5, 40)))
-        (windows,) = ExampleEncoder(task, tokenizer)([Record("", {"text": words})])
-        tagged = np.concatenate([each.sequences[0][0][each.word_starts] for each in windows])
+        task = task_of("token_classification", tokenizer, max_seq_len=int(generator.integers(5, 40)))
+        (windows,) = task.encode([Record("", {"text": words})])
+        tagged = np.concatenate([each.sequences[0][0][each.positions] for each in windows])
         assert tokenizer.convert_ids_to_tokens(tagged.tolist()) == words
-        assert max(each.length for each in windows) <= task.max_seq_len
+        assert max(each.length for each in windows) <= task.options.max_seq_len
 
 
 def test_words_past_max_seq_len_are_tagged_and_scored(project):

@@ -5,6 +5,7 @@ import json
 import runpy
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,9 +19,8 @@ from flexbert.config.task import TaskConfig
 from flexbert.data.records import Record
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.finetune.encoding import ExampleEncoder
-from flexbert.finetune.examples import open_examples
-from tests.finetune.conftest import write_config, write_task
+from flexbert.tasks.build import open_labelled_data
+from tests.finetune.conftest import score, task_of, write_config, write_task
 from tests.support import faults
 from tests.support.project import ROOT, command
 
@@ -89,7 +89,8 @@ def test_a_task_learns_resumes_exactly_and_exports(project, kind):
     command("export", "run", "out")
     exported = predictions("out")  # with a regression's scale folded into its weights
     assert predictions("run") == (pytest.approx(exported, abs=1e-6) if kind == "regression" else exported)
-    assert predictions("run")[:8] == [by_transformers(kind, row) for row in rows[:8]]
+    expected = [by_transformers(kind, row) for row in rows[:8]]
+    assert predictions("run")[:8] == (list(map(int, expected)) if kind == "pair" else expected)  # as labelled
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -111,12 +112,34 @@ def test_the_metrics_are_scikit_learns_on_an_odd_number_of_samples(project, kind
     assert found[found["metric"]] < 1 and project.metrics()[-1]["metrics/eval/samples"] == 41
 
 
-def test_the_binary_and_group_metrics():
-    from flexbert.finetune.metrics import score
+def test_a_users_task_trains_on_two_ranks_resumes_predicts_and_is_scored(project):
+    example, generator = ROOT / "examples/task.py", np.random.default_rng(0)
+    assert len(example.read_text().splitlines()) < 60
+    for name, count in (("train", 200), ("eval", 31)):
+        pairs = [generator.choice(range(5, 12), 2, replace=False) for _ in range(count)]
+        rows = [{"first": f"w{a}", "second": f"w{b}", "label": "first" if a > b else "second"} for a, b in pairs]
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings, task = [f"imports={example}", "save_interval=6ba", "device=cpu"], {"kind": "preference", "margin": 0.5}
+    project.train(*settings, config=config_for("unbroken", **task), ranks=2)
+    job = project.start(*settings, config=config_for("run", **task), ranks=2, fault=partial(faults.die_in_save, 18))
+    job.wait_for(lambda: job.codes[0] is not None).kill()
+    assert "Resumed at step 12" in project.train(*settings, config=config_for("run", **task), ranks=2).log
+    project.assert_identical("run", "unbroken")
 
+    assert "Unknown task 'preference'" in command("predict", "run", "eval.jsonl", code=2)
+    said = map(json.loads, command("predict", "run", "eval.jsonl", "--imports", example).splitlines())
+    scores = json.loads(command("evaluate", "run", "--test", "eval.jsonl", "--imports", example, "--json"))
+    accuracy = np.mean([row["prediction"] == row["label"] for row in said])
+    assert 0.9 < accuracy == scores["accuracy"] == json.loads(Path("run/metrics.json").read_text())["accuracy"]
+
+
+def test_the_binary_and_group_metrics():
     logits, truth = np.random.default_rng(0).normal(size=(30, 1, 2)), np.arange(30)[:, None] % 3 // 2
     found = score(
-        TaskConfig(**FILES, kind="classification"), list(logits), list(truth), [str(n // 2) for n in range(30)]
+        task_of("classification", SimpleNamespace(sep_token=""), group="group"),
+        list(logits),
+        list(truth),
+        [str(n // 2) for n in range(30)],
     )
     assert found["f1"] == pytest.approx(metrics.f1_score(truth, logits.argmax(2)))
     assert found["auroc"] == pytest.approx(metrics.roc_auc_score(truth, logits[..., 1] - logits[..., 0]))
@@ -147,7 +170,7 @@ def test_the_short_form_from_a_checkpoint_of_ours_and_predictions_that_stay_text
     Path("new.csv").write_text('id;Text\n-1;w5 w6\n@2;"=1+1 é"\n')
     command("predict", "tuned", "new.csv", "--out", "labelled.csv")
     header, first, second = csv.reader(Path("labelled.csv").read_text("utf-8-sig").splitlines())
-    assert header == ["id", "text", "prediction", "probability"]
+    assert header == ["id", "text", "prediction", "probability", "probabilities"]
     assert (first[:3], second[:2]) == (["-1", "w5 w6", "'=good"], ["'@2", "'=1+1 é"])
     assert "not a fine-tuned model" in command("predict", "pretrained", "new.csv", code=2)
     assert "other settings" in command("finetune", "pretrained", *files, "--out", "tuned", "--epochs", 9, code=2)
@@ -179,23 +202,22 @@ def test_a_bad_row_is_named(project, train, evaluation, task, message):
     for name, rows in (("train", train), ("eval", evaluation)):
         Path(f"{name}.csv").write_text(f"text,label\n{rows}\n")
     with pytest.raises(UserError, match=message):
-        open_examples(TaskConfig(train="train.csv", eval="eval.csv", **task), load_tokenizer("tokenizer"))
+        open_labelled_data(TaskConfig(train="train.csv", eval="eval.csv", **task), load_tokenizer("tokenizer"))
 
 
 def test_an_accent_is_one_label_however_it_is_stored_and_a_lone_label_is_pointed_out(project, caplog):
     Path("train.csv").write_text("text,label\nw5,caf\u00e9\nw6,cafe\u0301\nw7,tea\nw8,tea\nw9,tea\nw9,tea.\n")
-    task = TaskConfig(train="train.csv", eval="train.csv")
-    open_examples(task, load_tokenizer("tokenizer"))
-    assert task.label_names == ["caf\u00e9", "tea", "tea."]
+    task = open_labelled_data(TaskConfig(train="train.csv", eval="train.csv"), load_tokenizer("tokenizer")).task
+    assert task.options.label_names == ["caf\u00e9", "tea", "tea."]
     assert "train.csv, line 7: The label 'tea.' occurs only once." in caplog.text
 
 
 def test_a_word_is_tagged_at_its_first_token(modernbert_base):
     tokenizer = load_tokenizer(modernbert_base)
     words = ["Zürich", "'s", "antidisestablishment", "东京", ".", "cut", "off"]
-    task = TaskConfig(**FILES, kind="token_classification", max_seq_len=len(tokenizer(" ".join(words[:5])).input_ids))
-    [(example, _)] = ExampleEncoder(task, tokenizer)([Record("", {"text": words})])
-    pieces = np.split(example.sequences[0][0][:-1], example.word_starts)[1:]
+    task = task_of("token_classification", tokenizer, max_seq_len=len(tokenizer(" ".join(words[:5])).input_ids))
+    [(example, _)] = task.encode([Record("", {"text": words})])
+    pieces = np.split(example.sequences[0][0][:-1], example.positions)[1:]
     assert [tokenizer.decode(piece).strip() for piece in pieces[:-1]] == words[: len(pieces) - 1] and len(pieces) > 2
 
 

@@ -11,7 +11,7 @@ import flexbert
 from flexbert.data.collate import Documents, stream_layout
 from flexbert.kernels.packing import Packing
 from flexbert.model.flops import training_flops
-from flexbert.objectives.causal import next_tokens
+from flexbert.tasks.causal_lm import next_token_targets
 from tests.support.models import DEVICE, padded_batch, small_config
 
 needs_the_decoder = pytest.mark.skipif(not hasattr(transformers, "ModernBertDecoderConfig"), reason="needs 4.54")
@@ -33,9 +33,9 @@ def test_no_token_depends_on_a_later_one_or_on_another_document(options):
     assert differs.nonzero()[:, 0].tolist() == list(range(20, 37))
 
 
-def test_the_labels_are_the_next_tokens_within_each_document():
+def test_the_labels_are_the_next_token_targets_within_each_document():
     layout = stream_layout(np.array([3, 1, 2]))
-    arrays = next_tokens(Documents(np.arange(10, 16), *layout.values(), np.zeros(6, np.uint64), 0.0))
+    arrays = next_token_targets(Documents(np.arange(10, 16), *layout.values(), np.zeros(6, np.uint64), 0.0))
     assert (arrays["target_indices"].tolist(), arrays["labels"].tolist()) == ([0, 1, 4], [11, 12, 15])
 
 

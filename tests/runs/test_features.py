@@ -76,11 +76,11 @@ def test_hf_bert_has_our_batches_and_transformers_loss_and_exports(project):
 
 
 def test_composers_alibi_biases_attention(project):
-    from flexbert.training.inputs import open_inputs
     from flexbert.training.modeling import new_model
+    from flexbert.training.resolve import open_inputs
 
     config = flexbert.config.load.load_config("plain.yaml", VARIANTS["hf_bert with surgery"])
-    model = new_model(config, open_inputs(config)).eval()
+    model = new_model(open_inputs(config)).eval()
     weights = model(torch.full((1, 9), 7), output_attentions=True).attentions[0][0, 0, 0]
     torch.testing.assert_close(weights, (-torch.arange(9) / 16).softmax(0))
 

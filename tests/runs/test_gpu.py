@@ -66,7 +66,7 @@ def launch(project):
 
 
 def kernels_of(project, run="run"):
-    return open_checkpoint(project.folder / run / "latest-rank0.pt").flexbert_state["kernels"]["names"]
+    return open_checkpoint(project.folder / run / "latest-rank0.pt").saved.kernels["names"]
 
 
 def assert_resumes_exactly(project, start):

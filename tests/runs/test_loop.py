@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from flexbert.checkpoint.format import open_checkpoint
 from flexbert.checkpoint.start import Start
-from flexbert.training.step import Step
+from flexbert.training.step import QueuedStep
 from flexbert.training.trainer import Trainer
 from tests.support import faults
 from tests.support.project import NO_DROPOUT, SHORT_RUN
@@ -23,10 +23,10 @@ QUIET = ["max_duration=5ba", "save_interval=0", "eval_interval=0", "train_loader
 
 def trace_the_steps():
     """Writes each step's collectives, and which step's numbers the host read during it."""
-    train_step, read, events = Trainer.train_step, Step.read, []
+    train_step, read, events = Trainer.train_step, QueuedStep.read, []
 
     class Reads(TorchFunctionMode):
-        """What a GPU would hold is what follows from the weights. `Step` alone copies such things to the host."""
+        """What a GPU would hold is what follows from the weights. `QueuedStep` alone copies such things to the host."""
 
         def __torch_function__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **options or {})
@@ -56,7 +56,7 @@ def trace_the_steps():
         events.append(f"read step {self.batch.step}")
         return read(self)
 
-    Trainer.train_step, Step.read = traced_step, traced_read
+    Trainer.train_step, QueuedStep.read = traced_step, traced_read
 
 
 @pytest.mark.parametrize(("optimizer", "dtype"), [("decoupled_stableadamw", torch.float32), ("adamw", torch.float16)])

@@ -156,7 +156,7 @@ def test_a_mixture_that_grows_and_shrinks_resumes_exactly_and_no_source_repeats_
     stages = [many_streams(3), many_streams(14), many_streams(14, first=2), many_streams(14)]
     for number, stage in enumerate(stages, start=1):
         project.train(stage, f"max_duration={6 * number}ba", "eval_interval=0")
-    assert [phase.get("version", 1) for phase in open_checkpoint(project.folder / "run").flexbert_state["eras"]] == [
+    assert [phase.version for phase in open_checkpoint(project.folder / "run").saved.run.phases] == [
         1,
         2,
         2,

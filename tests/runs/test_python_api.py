@@ -26,12 +26,6 @@ WITH_EXAMPLES = [f"imports=[{', '.join(map(str, EXAMPLES))}]", "optimizer=null",
 WITH_EXAMPLES += ["objective={name: replaced_tokens, rate: 0.2}", "callbacks.smoothed_loss.memory=0.5"]
 
 
-@pytest.fixture(autouse=True)
-def no_plug_in_outlives_its_test(monkeypatch):
-    for kind in registry.KINDS:
-        monkeypatch.setitem(registry.PLUG_INS, kind, {})
-
-
 class Recorder(flexbert.Callback):
     def __init__(self):
         self.events, self.weights = [], {}

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from flexbert.data.collate import DocumentCollator
 from flexbert.data.masking import Masker
 from flexbert.data.storage.mds_writer import ShardWriter, encode_sample, write_index
-from flexbert.objectives.masked import MaskedLM
+from flexbert.tasks.masked_lm import MaskedLM
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 PAD, UNK, CLS, SEP, MASK = range(5)

@@ -3,9 +3,10 @@
 from flexbert.system.startup import quick_imports
 
 with quick_imports():
+    import scipy.stats  # noqa: F401
+    import sklearn.metrics  # noqa: F401
     import torch.distributed.fsdp  # noqa: F401
     from transformers import AutoTokenizer, BertForMaskedLM, PreTrainedTokenizerFast  # noqa: F401
 
-    import flexbert.finetune.metrics
     import flexbert.main
     import flexbert.training.trainer  # noqa: F401

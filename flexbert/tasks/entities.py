@@ -1,4 +1,4 @@
-"""The entities that a sentence's tags mark, found as seqeval finds them.
+"""Find the entities that a sentence's tags mark, as seqeval does, and split raw text into words.
 
 IOB and IOE are read as conlleval reads them, which forgives a wrong first tag. Schemes that mark both ends of an
 entity (IOBES, BILOU, BMES) are read strictly.
@@ -24,23 +24,25 @@ Entity = tuple[str, int, int]  # its type, and its first and last words
 
 
 def are_entity_tags(names: Iterable[str]) -> bool:
+    """Return whether these tags belong to a scheme such as IOB, as `B-PER` does."""
     names = set(names)
     if any(name.startswith(("B-", "I-")) for name in names):
         return True
     inside = names - {"O"}
-    tags = [_parts(name) for name in inside]
+    tags = [_role_and_type(name) for name in inside]
     return bool(tags) and _OUTSIDE not in tags and (inside != names or all(type for _, type in tags))
 
 
 class TagScheme:
-    """What each of a task's tags says, by its number."""
+    """Decodes sequences of tag numbers into entities, given the tags' names."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.tags = [_parts(name) for name in names]
+        self.tags = [_role_and_type(name) for name in names]
         roles = {role for role, _ in self.tags}
         self.is_strict = {"B", "E"} <= roles or "S" in roles
 
     def entities(self, numbers: Iterable[int]) -> list[Entity]:
+        """Return the entities in one sentence's tags."""
         tags = [self.tags[number] for number in numbers]
         found: list[Entity] = []
         for place, ((role_before, type_before), (role, type)) in enumerate(pairwise([_OUTSIDE, *tags])):
@@ -53,12 +55,12 @@ class TagScheme:
         return found
 
 
-def _parts(name: str) -> tuple[str, str]:
+def _role_and_type(name: str) -> tuple[str, str]:
     if match := _PREFIXED.fullmatch(name) or _SUFFIXED.fullmatch(name):
         return _AS_IOBES.get(match["role"], match["role"]), match["type"] or ""
     return _OUTSIDE
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
-    """Raw text, split as tagged corpora are: punctuation and 's stand alone, and so does each Chinese character."""
+    """Return each word's start and end. As in tagged corpora, punctuation, 's and Chinese characters stand alone."""
     return [word.span() for word in _WORD.finditer(text)]

@@ -11,7 +11,7 @@ from flexbert.data.batch import StepBatch
 from flexbert.data.collate import stream_layout
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
-from flexbert.objectives import distillation
+from flexbert.tasks import distillation
 from tests.convert.test_export import save
 from tests.support.corpus import write_tokenizer
 from tests.support.models import DEVICE, gradients, padded_batch, small_config
@@ -56,9 +56,11 @@ def test_the_loss_and_gradients_are_the_unchunked_ones(project, monkeypatch, wei
     arrays = {name: each.numpy() for name, each in arrays.items()} | stream_layout(real.sum(1).numpy())
     batch, lesson = (
         StepBatch.single(arrays).to(DEVICE),
-        distillation.Teacher(config.teacher, load_tokenizer("tokenizer"), config),
+        distillation.Teacher(
+            distillation.TeacherConfig(**config.objective.teacher), load_tokenizer("tokenizer"), False
+        ),
     )
-    output, parts = lesson.teach(student, batch)
+    output, parts = lesson.distillation_loss(student, batch)
     output.loss.backward()
     found = gradients(student)
     student.zero_grad()
@@ -79,7 +81,7 @@ def test_the_loss_and_gradients_are_the_unchunked_ones(project, monkeypatch, wei
 
     if not options:
         with MostLogits() as most:
-            lesson.teach(student, batch)
+            lesson.distillation_loss(student, batch)
         assert most.rows == 34  # of 68 targets
 
 

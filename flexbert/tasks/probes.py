@@ -1,4 +1,4 @@
-"""Probes: small tasks that are scored from a frozen model's hidden states."""
+"""Probes: small tasks that are scored from a frozen model's hidden states, at each evaluation of a run."""
 
 import heapq
 import logging
@@ -13,34 +13,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flexbert.config.probes import ProbeConfig
 from flexbert.config.run import RunConfig
-from flexbert.config.task import TaskInputs
+from flexbert.config.task import ProbeConfig
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import BadRecord, ReadOptions, Record, find_inputs, read_records
-from flexbert.data.tokenizer import Tokenizer
+from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
-from flexbert.finetune.cells import as_number, listed
-from flexbert.finetune.encoding import ExampleEncoder
-from flexbert.finetune.examples import Examples
-from flexbert.finetune.kinds import settle_kind
-from flexbert.finetune.labels import Labels, check_that_it_makes_sense
-from flexbert.finetune.metrics import deciding_metric, score
-from flexbert.finetune.rows import columns_in, read_task_records
+from flexbert.tasks.build import read_training_rows
+from flexbert.tasks.examples import Examples
+from flexbert.tasks.rows import Rows, as_number, columns_in, list_in, text_in
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Embed = Callable[[list[np.ndarray], list[np.ndarray] | None], Tensor]
-"""From sequences of token ids to a row for each: its mean hidden state. Given places in each, a row for each place."""
+"""Returns the mean hidden state of each sequence of token ids; or, given positions in each, the state at each one."""
 
 PENALTIES = tuple(10.0 ** np.arange(-1, 5.5, 0.5))
 RANKS_SCORED = 10
 _QUERIES_AT_ONCE = 256
+_LINEAR_KINDS = ("classification", "multi_label", "regression", "token_classification", "multiple_choice")
 
 
 class Probe(Protocol):
-    """Called with the model's `Embed`, it gives its metric's value."""
+    """Called with the model's `Embed`, it returns the value of its metric."""
 
     metric: str
     tokens: int  # that one call runs through the model
@@ -50,97 +46,89 @@ class Probe(Protocol):
 
 
 def open_probes(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Probe]:
+    """Read and tokenize the data of each probe in the config."""
     if config.probes and not config.eval_interval.value:
         log.warning("The probes will not run, since eval_interval is 0.")
         return {}
     probes: dict[str, Probe] = {}
     for name, given in config.probes.items():
-        own = given.model_copy(update={"max_seq_len": min(given.max_seq_len, config.longest_document)})
+        options = given.replace(max_seq_len=min(given.max_seq_len, config.longest_document))
         try:
-            probes[name] = RetrievalProbe(own, tokenizer) if own.queries else LinearProbe(own, tokenizer)
+            probes[name] = RetrievalProbe(options, tokenizer) if options.queries else LinearProbe(options, tokenizer)
         except UserError as error:
-            raise UserError(f"probes.{name}: {_with_keys(str(error), name)}") from None
+            raise UserError(f"probes.{name}: {_flags_as_keys(str(error), name)}") from None
     return probes
 
 
-def _with_keys(message: str, name: str) -> str:
-    """The readers of tasks advise the flags of `flexbert finetune`, for which a probe has keys."""
+def _flags_as_keys(message: str, name: str) -> str:
+    """Rewrite the flags of `flexbert finetune` that a message advises as the keys of this probe."""
     keys = "|".join(key.replace("_", "[-_]") for key in ProbeConfig.model_fields)
     return re.sub(rf"(?<![\w/])(?:--|task\.)({keys})\b", lambda m: f"probes.{name}.{m[1].replace('-', '_')}", message)
 
 
 class LinearProbe:
-    """A ridge head, fitted anew at each call. It has a closed form, so there is no rate to tune and no seed."""
+    """Fits a ridge regression on the hidden states at each call. It has a closed form, so it needs no rate or seed."""
 
     def __init__(self, config: ProbeConfig, tokenizer: Tokenizer) -> None:
-        assert config.train and config.eval
-        self.task = task = config.as_task()
-        options = ReadOptions((task.label,), header=task.columns, encoding=task.encoding, format=task.format)
-        train, held_out = (list(read_task_records(names, task, options)) for names in (config.train, config.eval))
-        settle_kind(task, train)
-        labels, encode = Labels(task, train), ExampleEncoder(task, tokenizer)  # from all rows, so no label is unknown
-        self.train = Examples(config.train, fixed_sample(train, config.max_examples), labels, encode)
-        self.eval = Examples(config.eval, fixed_sample(held_out, config.max_examples), labels, encode)
-        for each in (self.train, self.eval):
-            check_that_it_makes_sense(task, each.origin, each.labels, is_training=each is self.train)
+        assert config.eval
+        self.task, train_rows = read_training_rows(config.as_task(), tokenizer)  # all rows, so no label is unknown
+        if self.task.name not in _LINEAR_KINDS:
+            raise UserError(f"A probe cannot do {self.task.name}. Set --kind to one of {', '.join(_LINEAR_KINDS)}.")
+        self.train, self.eval = (
+            self.task.tokenize(Rows(rows.origin, fixed_sample(rows, config.max_examples)))
+            for rows in (train_rows, self.task.read(config.eval))
+        )
+        self.task.check_examples(self.train, is_training=True)
+        self.task.check_examples(self.eval, is_training=False)
         self.tokens = self.train.index.meta.tokens + self.eval.index.meta.tokens
         self.fingerprint = self.train.fingerprint + self.eval.fingerprint
-        self.choices = max(self.train.most_choices, self.eval.most_choices)
-        self.metric = deciding_metric(task, self.eval.labels[:8], None)
+        self.metric = self.task.deciding_metric(self.eval)
 
     def __call__(self, embed: Embed) -> float:
         train, held_out = self._features(self.train, embed), self._features(self.eval, embed)
         if not (train.isfinite().all() and held_out.isfinite().all()):
             return math.nan
         outputs = fit_ridge(train, torch.from_numpy(self._targets()))(held_out).numpy()
-        logits, labels = self._by_example(outputs), self.eval.labels
-        if self.task.kind == "token_classification":  # an entity may cross from one window into the next
-            cuts = np.cumsum(list(map(len, labels)))[np.flatnonzero(np.diff(self.eval.rows))]
-            logits, labels = np.split(outputs, cuts), np.split(np.concatenate(labels), cuts)
-        return score(self.task, logits, labels, None)[self.metric]
+        rows = self.eval.sequence_counts if self.task.pools else [len(label) for label in self.eval.labels]
+        parts = np.split(outputs, np.cumsum(rows)[:-1])
+        parts = [part.T for part in parts] if self.task.name == "multiple_choice" else parts
+        return float(self.task.score(self.eval, dict(enumerate(parts)))[self.metric])
 
     def _features(self, examples: Examples, embed: Embed) -> Tensor:
-        by_word = self.task.kind == "token_classification"
-        sequences = [sequence[0] for example in examples.examples for sequence in example.sequences]
-        return embed(sequences, [example.word_starts for example in examples.examples] if by_word else None)
+        sequences = [sequence[0] for example in examples for sequence in example.sequences]
+        return embed(sequences, None if self.task.pools else [example.positions for example in examples])
 
     def _targets(self) -> np.ndarray:
-        """[rows of features, outputs]: a regression's values, or else 1 for right and -1 for wrong."""
-        kind, labels = self.task.kind, self.train.labels
+        """Return [rows of features, outputs]: a regression's values, or else 1 for right and -1 for wrong."""
+        kind, labels = self.task.name, self.train.labels.concatenated()
         if kind == "regression":
-            return np.stack(labels)
+            return labels[:, None]
         if kind == "multi_label":
-            right = np.stack(labels)
+            is_right = labels
         elif kind == "multiple_choice":
-            rows = zip(self.train.examples, labels, strict=True)
-            right = np.concatenate([np.arange(len(example.sequences)) == label for example, label in rows])[:, None]
+            rows = zip(self.train.sequence_counts, labels, strict=True)
+            is_right = np.concatenate([np.arange(choices) == label for choices, label in rows])[:, None]
         else:
-            right = np.concatenate(labels)[:, None] == np.arange(len(self.task.label_names or []))
-        return 2.0 * right - 1
-
-    def _by_example(self, outputs: np.ndarray) -> list[np.ndarray]:
-        parts = np.split(outputs, np.cumsum([len(each.sequences) for each in self.eval.examples])[:-1])
-        if self.task.kind != "multiple_choice":
-            return parts
-        return [np.pad(part.T, [(0, 0), (0, self.choices - len(part))], constant_values=-np.inf) for part in parts]
+            is_right = labels[:, None] == np.arange(len(self.task.options.label_names or []))
+        return 2.0 * is_right - 1
 
 
 def fit_ridge(features: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-    """On standardized features, with the penalty that has the least leave-one-out error."""
+    """Fit a ridge regression on standardized features, with the penalty that has the least leave-one-out error."""
     features, targets = features.double(), targets.double()
-    mean, spread, intercept = features.mean(0), features.std(0, correction=0).clamp(min=1e-8), targets.mean(0)
-    x, y = (features - mean) / spread, targets - intercept
+    mean, std, intercept = features.mean(0), features.std(0, correction=0).clamp(min=1e-8), targets.mean(0)
+    x, y = (features - mean) / std, targets - intercept
     variances, axes = torch.linalg.eigh(x.T @ x)
     x = x @ axes  # its columns are now orthogonal, so each has a fit of its own
-    products, squares = x.T @ y, x.square()
+    covariances, squares = x.T @ y, x.square()
 
-    def error(penalty: float) -> float:
+    def leave_one_out_error(penalty: float) -> float:
         leverage = squares @ (1 / (variances + penalty)) + 1 / len(x)
-        residuals = y - x @ (products / (variances + penalty)[:, None])
+        residuals = y - x @ (covariances / (variances + penalty)[:, None])
         return float((residuals / (1 - leverage)[:, None]).square().mean())
 
-    weights = axes @ (products / (variances + min(PENALTIES, key=error))[:, None])
-    return lambda others: ((others.double() - mean) / spread) @ weights + intercept
+    weights = axes @ (covariances / (variances + min(PENALTIES, key=leave_one_out_error))[:, None])
+    return lambda others: ((others.double() - mean) / std) @ weights + intercept
 
 
 class RetrievalProbe:
@@ -154,15 +142,19 @@ class RetrievalProbe:
         queries = fixed_sample(self._judged_queries(config.queries), config.max_examples)
         if not queries:
             raise UserError(f"No query in {config.queries[0]} has a relevant passage. Check the ids.")
-        relevant = self._passages_and_others(config.passages, queries)
+        relevant = self._sample_passages(config.passages, queries)
         numbers = {name: number for number, name in enumerate(relevant)}
         self.gains = [{numbers[name]: gain for name, gain in gains.items()} for _, gains in queries]
 
-        encode = ExampleEncoder(
-            TaskInputs(text=config.text, max_seq_len=config.max_seq_len, allow_empty=True), tokenizer
-        )
-        self.queries = [each.sequences[0][0] for (each,) in encode([query for query, _ in queries])]
-        self.passages = [each.sequences[0][0] for (each,) in encode(list(map(self._with_title, relevant.values())))]
+        backend = fast_backend(tokenizer)
+        backend.enable_truncation(config.max_seq_len)
+
+        def token_ids(rows: Iterable[Record]) -> list[np.ndarray]:
+            texts = [text_in(row, config.text, tokenizer.sep_token or "", allow_empty=True) for row in rows]
+            return [np.array(encoding.ids, np.int32) for encoding in backend.encode_batch(texts)]
+
+        self.queries = token_ids(query for query, _ in queries)
+        self.passages = token_ids(map(self._with_title, relevant.values()))
         self.tokens = sum(map(len, [*self.queries, *self.passages]))
         self.fingerprint = digest_of(([ids.tolist() for ids in (*self.queries, *self.passages)], self.gains))
 
@@ -175,11 +167,11 @@ class RetrievalProbe:
         return float(np.mean([ndcg(*pair) for pair in zip(rankings.tolist(), self.gains, strict=True)]))
 
     def _judged_queries(self, names: list[str]) -> Iterator[tuple[Record, dict[str, float]]]:
-        """With the gain of each relevant passage, by its id."""
+        """Yield each query that has relevant passages, with their gains by id."""
         texts = columns_in(self.config.text)
         if not self.config.qrels:
             for query in self._read(names, *texts, "relevant"):
-                if relevant := listed(query, "relevant", "[,;|]"):
+                if relevant := list_in(query, "relevant", "[,;|]"):
                     yield query, dict.fromkeys(map(_as_id, relevant), 1.0)
             return
         gains: defaultdict[str, dict[str, float]] = defaultdict(dict)
@@ -190,19 +182,20 @@ class RetrievalProbe:
                 gains[_id_of(row, "query-id")][_id_of(row, "corpus-id")] = gain
         yield from ((query, gains[name]) for query in self._read(names, *texts) if (name := _id_of(query)) in gains)
 
-    def _passages_and_others(self, names: list[str], queries: list[tuple[Record, Any]]) -> dict[str, Record]:
-        askers, found = {name: query for query, gains in queries for name in gains}, dict[str, Record]()
+    def _sample_passages(self, names: list[str], queries: list[tuple[Record, Any]]) -> dict[str, Record]:
+        """Return the passages that are relevant to these queries, and a sample of the others, by id."""
+        query_of, found = {name: query for query, gains in queries for name in gains}, dict[str, Record]()
 
         def others() -> Iterator[Record]:
             for passage in self._read(names, *columns_in(self.config.text)):
-                if (name := _id_of(passage)) not in askers:
+                if (name := _id_of(passage)) not in query_of:
                     yield passage
                 elif found.setdefault(name, passage) is not passage:
                     raise BadRecord(passage.place, f"The id {name!r} is also at {found[name].place}. Change one.")
 
         sample = fixed_sample(others(), self.config.max_examples)
-        if lost := sorted(askers.keys() - found.keys()):
-            raise BadRecord(askers[lost[0]].place, f"Its passage {lost[0]!r} is not in {names[0]}. Check the ids.")
+        if lost := sorted(query_of.keys() - found.keys()):
+            raise BadRecord(query_of[lost[0]].place, f"Its passage {lost[0]!r} is not in {names[0]}. Check the ids.")
         return found | {_id_of(passage): passage for passage in sample}
 
     def _with_title(self, passage: Record) -> Record:
@@ -222,7 +215,7 @@ class RetrievalProbe:
 
 
 def ndcg(ranking: list[int], gains: dict[int, float]) -> float:
-    """With gains that are linear in the relevance."""
+    """Return the nDCG of a ranking, with gains that are linear in the relevance."""
     found = [gains.get(passage, 0) for passage in ranking]
     ideal = heapq.nlargest(RANKS_SCORED, gains.values())
     achieved, best = (np.dot(each, 1 / np.log2(np.arange(len(each)) + 2)) for each in (found, ideal))
@@ -230,7 +223,7 @@ def ndcg(ranking: list[int], gains: dict[int, float]) -> float:
 
 
 def fixed_sample(items: Iterable[Item], most: int) -> list[Item]:
-    """In their order. Only their places decide, so every run and rank takes the same, in one pass."""
+    """Return up to `most` items, in their order. Only their positions decide, so every run takes the same."""
     chosen = heapq.nsmallest(most, enumerate(items), key=lambda each: digest_of(each[0]))
     return [item for _, item in sorted(chosen, key=lambda each: each[0])]
 
@@ -243,5 +236,5 @@ def _id_of(record: Record, column: str | None = None) -> str:
 
 
 def _as_id(value: Any) -> str:
-    """A column of whole numbers with an empty cell is written as 7.0."""
+    """Return an id as text. pandas writes 7 as 7.0 in a column that has an empty cell."""
     return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())

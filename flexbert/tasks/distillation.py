@@ -1,12 +1,12 @@
-"""Learning from a frozen teacher's softened predictions at the targets (Hinton et al., 2015)."""
+"""Distillation: learning from a frozen teacher's softened predictions at the targets (Hinton et al., 2015)."""
 
 from typing import Any
 
 import torch
+from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from flexbert.config.objective import TeacherConfig
-from flexbert.config.run import RunConfig
+from flexbert.config.section import Probability, Section
 from flexbert.convert.load import build_model
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
@@ -20,41 +20,55 @@ from flexbert.model.padded import Output
 BLOCK_LOGITS = 1 << 24  # of each model, in fp32, at a time
 
 
-class Teacher:
-    """Not a module, so that it stays out of the checkpoints, the optimizer, DDP and FSDP. Every rank has all of it."""
+class TeacherConfig(Section):
+    """The keys of `objective.teacher`."""
 
-    def __init__(self, options: TeacherConfig, tokenizer: Tokenizer, config: RunConfig) -> None:
+    path: str
+    """The teacher: a checkpoint, a folder or a hub name. It must have the student's tokenizer."""
+    weight: Probability = 0.5
+    """The teacher's share of the loss. The rest is the cross-entropy with the labels."""
+    temperature: PositiveFloat = 2.0
+    """Divides both models' logits in the teacher's share of the loss."""
+    copy_layers: bool | list[NonNegativeInt] = False
+    """Start the student from the teacher's embeddings, head and these layers; with `true`, evenly spaced ones."""
+
+
+class Teacher:
+    """A frozen language model, whole on each rank. It is not a module, so checkpoints, DDP and FSDP leave it out."""
+
+    def __init__(self, options: TeacherConfig, tokenizer: Tokenizer, student_is_causal: bool) -> None:
         self.options = options
-        self.tokens = len(tokenizer)  # past these, each model pads its table in its own way
+        self.vocab_size = len(tokenizer)  # past these, each model pads its table in its own way
         stored = read_model(options.path)
-        _check_it_can_teach(stored, tokenizer, config.model.architecture.causal_mask)
+        _check_teacher(stored, tokenizer, student_is_causal)
         self.model: Any = build_model(stored).requires_grad_(False)
 
-    def teach(self, student: Any, batch: Microbatch) -> tuple[Output, dict[str, Tensor]]:
-        """The student's output, whose loss is (1 - weight) x its own + weight x T² x KL(teacher, student).
+    def distillation_loss(self, student: Any, batch: Microbatch) -> tuple[Output, dict[str, Tensor]]:
+        """Return the student's output with the loss (1 - weight) x CE + weight x T² x KL, and those two terms.
 
         It runs inside the chunked cross-entropy, so neither model's logits exist whole.
         """
-        labels, own, weight = batch.inputs["labels"], student.config.loss_kwargs, self.options.weight
+        labels, loss_options, weight = batch.inputs["labels"], student.config.loss_kwargs, self.options.weight
         if self.model.decoder.weight.device != labels.device:
             self.model.to(labels.device)
         with torch.no_grad():
-            states = _before_the_decoder(self.model, batch)
+            states = _decoder_inputs(self.model, batch)
         decoder, bias = self.model.decoder.weight, self.model.decoder.bias
-        decoder = decoder[: self.tokens].to(states.dtype)
-        bias = None if bias is None else bias[: self.tokens].to(states.dtype)
+        decoder = decoder[: self.vocab_size].to(states.dtype)
+        bias = None if bias is None else bias[: self.vocab_size].to(states.dtype)
         temperature, cross_entropy = self.options.temperature, student.bert.kernels().cross_entropy_chunk
-        their_scale = self.model.config.loss_kwargs.logit_scale / temperature
+        teacher_scale = self.model.config.loss_kwargs.logit_scale / temperature
         divergences = []
 
         def block(logits: Tensor, rows: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool) -> Tensor:
-            theirs = (product(states[rows], decoder, bias).float() * their_scale).log_softmax(1)
-            ours = (logits[:, : self.tokens].float() * (scale / temperature)).log_softmax(1)
-            divergences.append((theirs.exp() * (theirs - ours)).sum())
+            teacher_log_probs = (product(states[rows], decoder, bias).float() * teacher_scale).log_softmax(1)
+            log_probs = (logits[:, : self.vocab_size].float() * (scale / temperature)).log_softmax(1)
+            divergences.append((teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum())
             results = cross_entropy(logits, labels[rows], scale, smoothing, z_weight, grad)
             if grad:  # `logits` is now the gradient of the student's own loss
                 logits *= 1 - weight
-                logits[:, : self.tokens] += ours.exp_().sub_(theirs.exp_()).mul_(weight * temperature * scale)
+                kl_gradient = log_probs.exp_().sub_(teacher_log_probs.exp_())
+                logits[:, : self.vocab_size] += kl_gradient.mul_(weight * temperature * scale)
             return results
 
         def chunk(logits: Tensor, rows: Tensor, *options: Any) -> Tensor:
@@ -63,11 +77,11 @@ class Teacher:
             return torch.cat([block(*each, *options) for each in blocks], dim=1)
 
         totals = linear_cross_entropy(
-            *(_before_the_decoder(student, batch), student.decoder.weight, student.decoder.bias),
+            *(_decoder_inputs(student, batch), student.decoder.weight, student.decoder.bias),
             labels=torch.arange(len(labels), device=labels.device),  # so that a chunk knows its rows
-            scale=own.logit_scale,
-            smoothing=own.label_smoothing,
-            z_weight=own.lse_square_scale,
+            scale=loss_options.logit_scale,
+            smoothing=loss_options.label_smoothing,
+            z_weight=loss_options.lse_square_scale,
             kernel=chunk,
         )
         sums = *totals[:3], sum(divergences, torch.zeros_like(totals.z_loss))
@@ -77,13 +91,13 @@ class Teacher:
         return Output(loss=loss, z_loss=z_loss, accuracy=accuracy, target_losses=totals.target_losses), parts
 
 
-def _before_the_decoder(model: Any, batch: Microbatch) -> Tensor:
-    """[targets, hidden size]."""
+def _decoder_inputs(model: Any, batch: Microbatch) -> Tensor:
+    """Return the hidden states that go into the vocabulary projection: [targets, hidden size]."""
     hidden = model.bert(batch.inputs["input_ids"], batch.packing, rows=batch.inputs["target_indices"])
     return model.head(hidden, model.bert.kernels())
 
 
-def _check_it_can_teach(teacher: StoredModel, tokenizer: Tokenizer, student_is_causal: bool) -> None:
+def _check_teacher(teacher: StoredModel, tokenizer: Tokenizer, student_is_causal: bool) -> None:
     if "decoder.weight" not in teacher.weights:
         raise UserError(f"The teacher, {teacher.origin}, has no head that predicts tokens. Name a language model.")
     if teacher.architecture.causal_mask != student_is_causal:

@@ -1,0 +1,184 @@
+"""Build the task that a config or a trained model calls for, and open its labelled data."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from flexbert import registry
+from flexbert.config.data import ReadingOrder
+from flexbert.config.plugins import ObjectiveConfig, check_keys
+from flexbert.config.run import RunConfig
+from flexbert.config.section import parse
+from flexbert.config.task import TaskConfig
+from flexbert.convert.stored import StoredModel
+from flexbert.data.tokenizer import Tokenizer, warn_of_unused_special_tokens
+from flexbert.errors import UserError
+from flexbert.model.tasks import LANGUAGE_MODELS
+from flexbert.system.progress import phase
+from flexbert.tasks.classification import Classification
+from flexbert.tasks.examples import Examples
+from flexbert.tasks.kinds import kind_from_columns, kind_from_labels
+from flexbert.tasks.labels import quoted_list
+from flexbert.tasks.rows import Rows, column_names, read_rows
+from flexbert.tasks.supervised import SupervisedTask
+from flexbert.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class ResumedTask(NamedTuple):
+    """How a run that has already begun read its training data."""
+
+    kind: str
+    label_names: list[str] | None
+    fingerprint: str
+
+
+class LabelledData(NamedTuple):
+    """A supervised task, with its training set and its evaluation sets."""
+
+    task: SupervisedTask
+    train: Examples
+    evaluation: dict[str, Examples]
+
+
+def build_corpus_task(config: RunConfig, tokenizer: Tokenizer) -> tuple[Task, ObjectiveConfig | None]:
+    """Return the task of a run on a corpus, and its `objective` section with the defaults filled in."""
+    default = "causal_lm" if True in config.model.stated_causality else "masked_lm"
+    section = config.objective or ObjectiveConfig(name=default)
+    task, keys = _build(section.name, section.arguments(), tokenizer, "objective")
+    if isinstance(task, SupervisedTask):
+        raise UserError(f"{section.name} learns from labelled files. Name it in task.kind, and remove `objective`.")
+    task.check_config(config)
+    return task, config.objective and section.replace(**keys)
+
+
+def build_supervised_task(options: TaskConfig, tokenizer: Tokenizer) -> SupervisedTask:
+    """Return the task that `options.kind` names, in evaluation mode. It has yet to see any data."""
+    task, keys = _build(str(options.kind), options.own_keys(), tokenizer, "task")
+    if not isinstance(task, SupervisedTask):
+        raise UserError(f"{options.kind} learns from a corpus. Name it in objective.name, and remove `task`.")
+    if options.choices and options.kind != "multiple_choice" and registry.is_built_in("task", task.name):
+        raise UserError(f"Only multiple choice has choices, and the task is {options.kind}. Remove --choices.")
+    task.options = options.replace(**keys)
+    return task.eval()
+
+
+def _build(name: str, given: Mapping[str, Any], tokenizer: Tokenizer, section: str) -> tuple[Task, dict[str, Any]]:
+    """Return a registered task, and its keys as a config stores them."""
+    keys = check_keys("task", name, given, section, TaskConfig.model_fields if section == "task" else ())
+    task = registry.build("task", name, keys.arguments)
+    if not isinstance(task, Task) or not hasattr(task, "training"):
+        raise UserError(f"The task {name} must subclass flexbert.Task, and call super().__init__().")
+    task.name, task.tokenizer = name, tokenizer
+    return task, keys.stored
+
+
+def open_labelled_data(
+    options: TaskConfig, tokenizer: Tokenizer, seed: int = 0, resumed: ResumedTask | None = None
+) -> LabelledData:
+    """Read and tokenize a task's sets. What `options` leaves to the data is resolved in the task's own `options`.
+
+    Args:
+        options: The config's `task` section.
+        tokenizer: The model's.
+        seed: Decides the order of the training set.
+        resumed: From the checkpoint, if this run has begun.
+    """
+    warn_of_unused_special_tokens(tokenizer, "the examples")
+    as_before = resumed and _read_as_before(options, tokenizer, resumed)
+    if as_before:
+        task, train = as_before
+    else:
+        task, rows = read_training_rows(options, tokenizer)
+        train = task.tokenize(rows)
+    task.learn_from_examples(train)
+    task.check_examples(train, is_training=not resumed)
+    names = task.options.label_names
+    log.info(f"The task is {task.name}" + (f", with the labels {quoted_list(names)}." if names else "."))
+
+    sets = {name: task.tokenize(task.read(files)) for name, files in options.eval.items()}
+    for examples in sets.values():
+        task.check_examples(examples, is_training=False)
+    most_sequences = max(int(examples.sequence_counts.max()) for examples in (train, *sets.values()))
+    for examples in (train, *sets.values()):
+        longest = options.max_seq_len * most_sequences
+        examples.reading = ReadingOrder(max_seq_len=longest, shuffle=examples is train, shuffle_seed=seed)
+    return LabelledData(task, train, sets)
+
+
+def read_training_rows(options: TaskConfig, tokenizer: Tokenizer) -> tuple[SupervisedTask, Rows]:
+    """Read the training rows, and return them with the task, whose kind they decide unless the user has."""
+    if not options.text_pair and "text_pair" in column_names(options.train, options):
+        options = options.replace(text_pair="text_pair")
+    kind, rows = options.kind or kind_from_columns(options), None
+    if not kind:
+        origin, columns = ", ".join(options.train), (options.text, options.text_pair, options.label, options.group)
+        with phase(f"Reading {origin}"):
+            rows = Rows(origin, read_rows(options.train, options, filter(None, columns)))
+        kind = kind_from_labels(options, rows)
+    task = build_supervised_task(options.replace(kind=kind), tokenizer)
+    task.find_columns(options.train)
+    rows = rows or task.read(options.train)
+    task.learn_from_rows(rows)
+    return task, rows
+
+
+def _read_as_before(
+    options: TaskConfig, tokenizer: Tokenizer, resumed: ResumedTask
+) -> tuple[SupervisedTask, Examples] | None:
+    """Return the training set as the run first read it, or None if no reading gives its fingerprint.
+
+    Version 0.1.0 cut long rows of words and ignored schemas, and a run that it began keeps its data order.
+    """
+    options = options.replace(kind=options.kind or resumed.kind, label_names=options.label_names or resumed.label_names)
+    for truncates in (False, True) if options.kind == "token_classification" else (False,):
+        with suppress(UserError):
+            task, rows = read_training_rows(options, tokenizer)
+            task.truncates |= truncates
+            train = task.tokenize(rows)
+            if train.fingerprint == resumed.fingerprint:
+                return task, train
+    return None
+
+
+def task_of_model(
+    stored: StoredModel, tokenizer: Tokenizer, files: list[str], changes: Mapping[str, Any], longest: float
+) -> SupervisedTask:
+    """Return the task that a fine-tuned model was trained on, set up to read `files`.
+
+    Args:
+        stored: The model. One that was trained elsewhere has the task that its head implies.
+        tokenizer: The model's.
+        files: What is to be labelled or scored.
+        changes: Keys of `task` that differ from those of the training run.
+        longest: The most tokens that the model takes.
+    """
+    if stored.task in LANGUAGE_MODELS:
+        raise UserError(f"{stored.origin} is not a fine-tuned model. Make one with `flexbert finetune`.")
+    config = stored.description()["model_config"]
+    outputs = len(stored.labels) or config.get("num_labels") or len(config.get("id2label") or "01")
+    kind = stored.task
+    if kind == "sequence_classification":
+        is_multi_label = config.get("problem_type") == "multi_label_classification"
+        kind = "multi_label" if is_multi_label else "regression" if outputs == 1 else "classification"
+
+    saved = {key: value for key, value in stored.task_inputs.items() if value is not None}
+    label_type = saved.pop("label_type", "text")
+    defaults = {"kind": kind, "max_seq_len": min(longest, TaskConfig.model_fields["max_seq_len"].default)}
+    options = parse(TaskConfig, {**defaults, **saved, **changes, "train": files, "eval": files}, "The task")
+    if options.max_seq_len > longest:
+        raise UserError(f"{stored.origin} takes {longest} tokens at most. Lower --max-seq-len.")
+    if "text" not in saved and not options.text_pair and "text_pair" in column_names(files, options):
+        options = options.replace(text_pair="text_pair")
+
+    task = build_supervised_task(options, tokenizer)
+    if isinstance(task, Classification):
+        names = options.label_names or stored.labels or [str(number) for number in range(outputs)]
+        if len(names) != outputs:
+            raise UserError(f"--label-names lists {len(names)}, but the model has {outputs} labels. Name each.")
+        task.resolve(label_names=names)
+        task.label_type = label_type
+    task.find_columns(files)
+    return task

@@ -1,0 +1,173 @@
+"""Classification: one class for each text or pair of texts. Other tasks with classes build on it."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat
+from torch import Tensor, nn
+
+from flexbert.config.run import RunConfig
+from flexbert.convert.stored import StoredModel
+from flexbert.data.records import BadRecord, Record
+from flexbert.errors import UserError
+from flexbert.registry import register
+from flexbert.tasks.examples import Examples
+from flexbert.tasks.labels import NO_LABEL, LabelNumbers, find_label_names, label_name, quoted_list
+from flexbert.tasks.rows import Rows, as_list, looks_like_a_list
+from flexbert.tasks.supervised import Outputs, SupervisedTask, rounded
+
+log = logging.getLogger(__name__)
+
+
+@register("task", "classification")
+class Classification(SupervisedTask):
+    """Picks one class for each row, by cross-entropy.
+
+    Args:
+        class_weights: What each label's training loss is multiplied by; 1 if it is not named. `balanced` gives each
+            class an equal share of the loss.
+    """
+
+    head_name = "sequence_classification"
+    best_metric = "accuracy"
+    problem_type = "single_label_classification"
+    loss_weights: Tensor | None
+    label_type = "text"  # or integer or boolean, as the training data had them; predictions have the same type
+
+    def __init__(self, class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None) -> None:
+        super().__init__()
+        self.class_weights = class_weights
+        self.register_buffer("loss_weights", None, persistent=False)
+
+    @property
+    def label_names(self) -> list[str]:
+        return self.options.label_names or []
+
+    def names_in(self, row: Record) -> list[str]:
+        """Return the names of a row's labels."""
+        value = row.values[self.options.label]
+        items = as_list(value)
+        if items is None and not looks_like_a_list(value):
+            return [label_name(row, value)]
+        if items is None or len(items) != 1:
+            raise BadRecord(row.place, f"The label {value!r:.40} is a list. Give one, or pass --kind multi_label.")
+        return [label_name(row, items[0])]
+
+    def find_names(self, rows: Rows) -> list[str]:
+        """Return the names of all labels in the training rows."""
+        return find_label_names(((row, self.names_in(row)) for row in rows), rows.origin, self.options.label)
+
+    def learn_from_rows(self, rows: Rows) -> None:
+        stated = self.options.label_names or rows.first.class_names.get(self.options.label)
+        self.resolve(label_names=stated or self.find_names(rows))
+        self.label_numbers = LabelNumbers(self.label_names, self.options.label, is_stated=bool(stated))
+
+    def labels(self, rows: Rows) -> Iterator[Any]:
+        for row in rows:
+            numbers = self.label_numbers(row, self.names_in(row))
+            yield None if NO_LABEL in numbers else np.array(numbers, np.int32)
+
+    def learn_from_examples(self, examples: Examples) -> None:
+        cells = (row.values[self.options.label] for row in examples.rows)
+        types = {type(label) for cell in cells for label in (cell if isinstance(cell, list) else [cell])}
+        if types == {bool} and set(self.label_names) <= {"True", "False"}:
+            self.label_type = "boolean"
+        elif types <= {int, float} and all(name.removeprefix("-").isdecimal() for name in self.label_names):
+            self.label_type = "integer"
+
+        if self.class_weights == "balanced":
+            weights = self.balanced_weights(examples.labels.concatenated()).tolist()
+            self.resolve(class_weights=dict(zip(self.label_names, weights, strict=True)))
+        elif self.class_weights:
+            if unknown := [name for name in self.class_weights if name not in self.label_names]:
+                known = quoted_list(self.label_names)
+                raise UserError(f"The class weights name {unknown[0]!r}, but the labels are {known}. Correct it.")
+            self.resolve(class_weights={name: self.class_weights.get(name, 1.0) for name in self.label_names})
+
+    def balanced_weights(self, labels: np.ndarray) -> np.ndarray:
+        """Return the weights that give each class in the training set an equal share of the loss."""
+        counts = np.bincount(labels, minlength=len(self.label_names))
+        return np.where(counts, counts.sum() / np.count_nonzero(counts) / counts.clip(min=1), 1)
+
+    def check_examples(self, examples: Examples, is_training: bool) -> None:
+        super().check_examples(examples, is_training)
+        labels = examples.labels.concatenated()
+        classes = len(np.unique(labels))
+        if is_training and classes > max(4, len(labels) / 2):
+            log.warning(
+                f"{examples.origin} has {classes:,} classes in {len(labels):,} rows: nearly a class for each row. "
+                f"Check that '{self.options.label}' is the right column; for a quantity, pass --kind regression."
+            )
+
+    def model_options(self, model_config: Any, stated: Mapping[str, Any], pretrained: StoredModel | None) -> dict:
+        options = super().model_options(model_config, stated, pretrained)
+        return options | {"num_labels": len(self.label_names), "problem_type": self.problem_type}
+
+    def describe_model(self, stored: StoredModel) -> StoredModel:
+        stored = super().describe_model(stored)
+        return replace(stored, task_inputs=stored.task_inputs | {"label_type": self.label_type})
+
+    def setup(self, model: nn.Module, config: RunConfig) -> None:
+        if weights := self.options.own_keys().get("class_weights"):
+            self.loss_weights = torch.tensor([*weights.values()])
+
+    def criterion(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        weights = self.loss_weights if self.training else None
+        return F.cross_entropy(outputs, labels.long(), weights, reduction="sum") / len(labels)
+
+    def metrics(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        from sklearn import metrics
+
+        predicted, is_constant = outputs.argmax(1), not np.ptp(labels)
+        scores = {
+            "accuracy": metrics.accuracy_score(labels, predicted),
+            "macro_f1": metrics.f1_score(labels, predicted, average="macro", zero_division=0),
+            "matthews": math.nan if is_constant else metrics.matthews_corrcoef(labels, predicted),
+        }
+        if outputs.shape[1] == 2:
+            margins = outputs[:, 1] - outputs[:, 0]
+            can_rank = not is_constant and np.isfinite(margins).all()
+            scores["f1"] = metrics.f1_score(labels, predicted, zero_division=math.nan)
+            scores["auroc"] = metrics.roc_auc_score(labels, margins) if can_rank else math.nan
+        return scores
+
+    def predicted_labels(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(1)
+
+    def scores_by_class(self, examples: Examples, outputs: Outputs) -> dict[str, dict[str, float]]:
+        from sklearn.metrics import precision_recall_fscore_support
+
+        labels = np.concatenate([examples.labels[number] for number in outputs])
+        predicted = self.predicted_labels(np.concatenate(list(outputs.values())))
+        classes = np.arange(len(self.label_names))
+        table = precision_recall_fscore_support(labels, predicted, labels=classes, zero_division=0)
+        return {
+            name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}
+            for name, precision, recall, f1, support in zip(self.label_names, *table, strict=True)
+        }
+
+    def sample_outputs(self, examples: Examples) -> Outputs:
+        random, classes = np.random.default_rng(0), len(self.label_names)
+        return {number: random.random((len(label), classes)) for number, label in enumerate(examples.labels)}
+
+    def typed_label(self, number: int) -> str | int | bool:
+        """Return a label with the type that the training data had."""
+        name = self.label_names[number]
+        if self.label_type == "boolean":
+            return name == "True"
+        return int(name) if self.label_type == "integer" else name
+
+    def predict(self, output: np.ndarray) -> dict[str, Any]:
+        probabilities = [rounded(each) for each in torch.from_numpy(output).softmax(0).tolist()]
+        best = int(output.argmax())
+        return {
+            "prediction": self.typed_label(best),
+            "probability": probabilities[best],
+            "probabilities": dict(zip(self.label_names, probabilities, strict=True)),
+        }

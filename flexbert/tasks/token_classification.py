@@ -1,0 +1,176 @@
+"""Token classification: a tag for each word, as in named entity recognition."""
+
+import logging
+import math
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flexbert.data.records import BadRecord, Record
+from flexbert.errors import UserError
+from flexbert.registry import register
+from flexbert.tasks.classification import Classification
+from flexbert.tasks.entities import TagScheme, are_entity_tags, word_spans
+from flexbert.tasks.examples import Example, Examples, window_starts
+from flexbert.tasks.labels import NO_LABEL, label_name
+from flexbert.tasks.rows import Rows, as_list, checked_text, list_in
+from flexbert.tasks.supervised import Outputs, SupervisedTask, rounded
+
+log = logging.getLogger(__name__)
+
+
+@register("task", "token_classification")
+class TokenClassification(Classification):
+    """Tags each word at its first token. A long row is read in overlapping windows, and each word is tagged once.
+
+    Args:
+        class_weights: What each tag's training loss is multiplied by; 1 if it is not named. `balanced` gives each
+            tag an equal share of the loss.
+    """
+
+    head_name = "token_classification"
+    pools = False
+    truncates = False  # version 0.1.0 cut long rows instead, and a run that it began goes on so
+
+    def words(self, row: Record) -> list[Any]:
+        return list_in(row, self.options.text, r"\s+") or [""]
+
+    def texts(self, row: Record) -> list[str]:
+        """Join the words by spaces, because a word after a space is another token than the word alone."""
+        column, allow_empty = self.options.text, self.options.allow_empty
+        return [" ".join(checked_text(row, column, word, allow_empty) for word in self.words(row))]
+
+    def names_in(self, row: Record) -> list[str]:
+        tags = [label_name(row, tag) for tag in list_in(row, self.options.label, r"\s+")]
+        words = self.words(row)
+        if len(tags) != len(words):
+            raise BadRecord(row.place, f"There are {len(words)} words and {len(tags)} tags. Give each word one tag.")
+        return tags
+
+    def learn_from_rows(self, rows: Rows) -> None:
+        super().learn_from_rows(rows)
+        self.best_metric = "entity_f1" if are_entity_tags(self.label_names) else "accuracy"
+
+    def labels(self, rows: Rows) -> Iterator[np.ndarray]:
+        return (np.array(self.label_numbers(row, self.names_in(row)), np.int32) for row in rows)
+
+    def examples_of(self, row: Record, encodings: list[Any]) -> list[Example]:
+        """Return the row's windows. Their `positions` are the first tokens of the words that each tags."""
+        (whole,), (encoding,) = super().examples_of(row, encodings), encodings
+        words = [checked_text(row, self.options.text, word, allow_empty=True) for word in self.words(row)]
+        text_tokens = np.flatnonzero(np.equal(encoding.special_tokens_mask, 0))
+        if not len(text_tokens):  # the tokenizer drops all of these words
+            return [Example(whole.sequences, np.zeros(len(words), np.int32))]
+        first_characters = np.cumsum([0, *(len(word) + 1 for word in words[:-1])])
+        starts = np.searchsorted(np.array(encoding.offsets)[text_tokens, 1], first_characters, side="right")
+        if self.truncates:
+            return [whole._replace(positions=text_tokens[starts[starts < len(text_tokens)]].astype(np.int32))]
+        return list(self._windows(whole.sequences[0], text_tokens, starts.clip(max=len(text_tokens) - 1)))
+
+    def _windows(self, tokens: np.ndarray, text_tokens: np.ndarray, word_starts: np.ndarray) -> Iterator[Example]:
+        """Split a sequence into windows. Each word is tagged in the window whose middle is nearest to it."""
+        prefix, text, suffix = np.split(tokens, [text_tokens[0], text_tokens[-1] + 1], axis=1)
+        room = self.options.max_seq_len - prefix.shape[1] - suffix.shape[1]
+        starts = window_starts(len(text_tokens), room)
+        window_of_word = np.searchsorted((starts[:-1] + starts[1:] + room - 1) / 2, word_starts)
+        for number in np.unique(window_of_word):
+            start = starts[number]
+            window = np.hstack([prefix, text[:, start : start + room], suffix])
+            positions = word_starts[window_of_word == number] - start + prefix.shape[1]
+            yield Example([window], positions.astype(np.int32))
+
+    def attach_label(self, windows: list[Example], label: Any) -> Iterator[tuple[Example, np.ndarray]]:
+        ends = np.cumsum([len(window.positions) for window in windows])
+        for window, tags in zip(windows, np.split(label, ends), strict=False):
+            is_tagged = tags != NO_LABEL
+            if is_tagged.any():
+                yield window._replace(positions=window.positions[is_tagged]), tags[is_tagged]
+
+    def check_examples(self, examples: Examples, is_training: bool) -> None:
+        if is_training and len(examples.labels.concatenated()) == len(examples):
+            raise UserError(
+                f"Each row of {examples.origin} is one word, so none has a sentence around it. Put a blank line "
+                "between sentences and pass --format conll; or, to label words alone, pass --kind classification."
+            )
+        SupervisedTask.check_examples(self, examples, is_training)
+        if is_training and not are_entity_tags(self.label_names) and self.label_names[0].isdigit():
+            log.warning("The tags are numbers, so entities are not scored. Name them in order with --label-names.")
+
+    def target_indices(self, examples: list[Example]) -> np.ndarray:
+        starts = np.cumsum([0, *(example.length for example in examples)])
+        return np.concatenate([start + example.positions for start, example in zip(starts, examples, strict=False)])
+
+    def split_outputs(self, outputs: Tensor, examples: list[Example]) -> list[np.ndarray]:
+        counts = [len(example.positions) for example in examples]
+        return [part.numpy() for part in outputs.float().cpu().split(counts)]
+
+    def score(self, examples: Examples, outputs: Outputs) -> dict[str, float]:
+        scores = super().score(examples, outputs)
+        if not are_entity_tags(self.label_names):
+            return scores
+        predicted, true = self._entities(examples, outputs)
+        totals = _entity_scores(len(predicted & true), len(predicted), len(true))
+        return scores | {f"entity_{name}": totals[name] if true else math.nan for name in ("precision", "recall", "f1")}
+
+    def scores_by_class(self, examples: Examples, outputs: Outputs) -> dict[str, dict[str, float]]:
+        if not are_entity_tags(self.label_names):
+            return super().scores_by_class(examples, outputs)
+        predicted, true = self._entities(examples, outputs)
+        counts = [Counter(entity[0] for entity in entities) for entities in (predicted & true, predicted, true)]
+        types = sorted({entity[0] for entity in predicted | true})
+        return {name: _entity_scores(*(count[name] for count in counts)) for name in types}
+
+    def _entities(self, examples: Examples, outputs: Outputs) -> tuple[set[tuple], set[tuple]]:
+        """Return the predicted and the true entities, each as its type, first word, last word and row."""
+        scheme, predicted, true = TagScheme(self.label_names), set[tuple](), set[tuple]()
+        for row, windows in examples.by_row(outputs).items():  # an entity may cross from one window into the next
+            tags = np.concatenate([outputs[number].argmax(1) for number in windows])
+            labels = np.concatenate([examples.labels[number] for number in windows])
+            predicted.update((*entity, row) for entity in scheme.entities(tags.tolist()))
+            true.update((*entity, row) for entity in scheme.entities(labels.tolist()))
+        return predicted, true
+
+    def unlabelled(self, row: Record) -> Record:
+        text, spans, _ = self._split_into_words(row)
+        return Record(row.place, {self.options.text: [text[start:end] for start, end in spans]})
+
+    def predict_row(self, row: Record, windows: list[Example], outputs: list[np.ndarray]) -> dict[str, Any]:
+        probabilities, best = torch.from_numpy(np.concatenate(outputs)).softmax(1).max(1)
+        tags = best.tolist()
+        text, spans, shown = self._split_into_words(row)
+        columns: dict[str, Any] = {"prediction": [self.typed_label(tags[word]) for word in shown]}
+        if are_entity_tags(self.label_names):
+            columns["entities"] = []
+            for label, first, last in TagScheme(self.label_names).entities(tags):
+                start, end = spans[first][0], spans[last][1]
+                entity = {"label": label, "text": text[start:end], "start": start, "end": end}
+                columns["entities"].append(entity | {"probability": rounded(probabilities[first : last + 1].mean())})
+        return columns
+
+    def _split_into_words(self, row: Record) -> tuple[str, list[tuple[int, int]], list[int]]:
+        """Return a row's text, the spans of the words that the model tags, and which of them `prediction` lists."""
+        (joined,), text = self.texts(row), row.values[self.options.text]
+        if not (isinstance(text, str) and text.strip() and as_list(text) is None):
+            lengths = [len(checked_text(row, self.options.text, word, allow_empty=True)) for word in self.words(row)]
+            ends = (np.cumsum(lengths) + np.arange(len(lengths))).tolist()
+            return joined, [(end - size, end) for size, end in zip(lengths, ends, strict=True)], list(range(len(ends)))
+        # A run of characters between spaces gets the tag of the word that has its first letter.
+        spans, runs = word_spans(text), re.finditer(r"(?:[^\w\s]+(?=\w))?(\S)\S*", text)
+        starts = [start for start, _ in spans]
+        return text, spans, [bisect_right(starts, run.start(1)) - 1 for run in runs]
+
+
+def _entity_scores(true_positives: int, predicted: int, support: int) -> dict[str, float]:
+    """Return precision, recall and F1 from counts of entities. One is right if its type and both its ends are."""
+    return {
+        "precision": true_positives / max(1, predicted),
+        "recall": true_positives / max(1, support),
+        "f1": 2 * true_positives / max(1, predicted + support),
+        "support": support,
+    }

@@ -1,0 +1,272 @@
+"""Resolve a config against its data, its pretrained model and its checkpoint, into one frozen description of a run.
+
+`open_inputs` needs no other rank, so it runs before the ranks connect. `resolve_run` adds where the run starts. The
+trainer, `plan`, `doctor` and `sweep` all read the result, and the checkpoint stores its `description`.
+"""
+
+import copy
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, cast
+
+from flexbert import registry
+from flexbert.checkpoint.format import RunDescription, list_checkpoints
+from flexbert.checkpoint.history import data_history
+from flexbert.checkpoint.start import Start, should_resume
+from flexbert.config.data import DEFAULT_SOURCE
+from flexbert.config.duration import Duration
+from flexbert.config.run import RunConfig
+from flexbert.config.timeline import Clock, Timeline
+from flexbert.convert.read import from_checkpoint, read_model
+from flexbert.convert.stored import StoredModel
+from flexbert.convert.weights import weights_digest
+from flexbert.data.batch import StepBatch
+from flexbert.data.hashing import digest_of
+from flexbert.data.identity import check_same_tokenizer
+from flexbert.data.order.mixture import samples_in_an_epoch
+from flexbert.data.order.phase import DataPhase
+from flexbert.data.order.plan import Plan, sizes_of
+from flexbert.data.provenance import check_sources
+from flexbert.data.sources import Sources, open_sources
+from flexbert.data.tokenizer import Tokenizer, fast_backend, portable_files
+from flexbert.errors import UserError
+from flexbert.optim.schedules import Schedule
+from flexbert.system.node import once_per_node
+from flexbert.system.progress import phase
+from flexbert.tasks.build import ResumedTask, build_corpus_task, open_labelled_data
+from flexbert.tasks.probes import Probe, open_probes
+from flexbert.tasks.task import Task
+from flexbert.training.hf_bert import load_hf_config
+from flexbert.training.pretrained import find_tokenizer, open_pretrained, own_checkpoint, resolve_architecture
+
+log = logging.getLogger(__name__)
+
+_SOURCES_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run reads, opened and checked, and its config with all that follows from them filled in."""
+
+    config: RunConfig
+    task: Task
+    tokenizer: Tokenizer
+    train: Sources
+    evaluation: Sources
+    pretrained: StoredModel | None
+    probes: dict[str, Probe] = field(default_factory=dict)
+    hf_config: Any = None  # transformers' config, if the model is `hf_bert`
+
+    @property
+    def model_config(self) -> Any:
+        return self.hf_config or self.config.model.architecture
+
+    @cached_property
+    def tokenizer_files(self) -> dict[str, str]:
+        return portable_files(self.tokenizer) if self.tokenizer.is_fast else {}
+
+    def with_model_options(self, options: Mapping[str, Any]) -> "Inputs":
+        """Return a copy in which the model has these options."""
+        if not self.hf_config:
+            section = self.config.model.with_architecture(self.model_config.replace(**options))
+            return replace(self, config=self.config.replace(model=section))
+        hf_config = copy.deepcopy(self.hf_config)
+        hf_config.update(dict(options))
+        if self.config.task and (names := self.config.task.label_names):
+            numbers = {name: number for number, name in enumerate(names)}
+            hf_config.update({"id2label": dict(enumerate(names)), "label2id": numbers})
+        return replace(self, hf_config=hf_config)
+
+    def stored_model(self) -> StoredModel:
+        """Return all that a saved model holds besides its weights."""
+        stored = StoredModel(self.config.run_name, {}, task=self.task.head_name, tokenizer_files=self.tokenizer_files)
+        if self.hf_config:
+            stored = replace(stored, hf_config=json.loads(self.hf_config.to_json_string(use_diff=False)))
+        else:
+            stored = replace(stored, config=self.model_config.replace(compile_model=False))
+        return self.task.describe_model(stored)
+
+    def check_tokenizer_of(self, stored: StoredModel, fix: str) -> None:
+        """Raise an error that ends with `fix` unless that model was trained with this run's tokenizer."""
+        if self.tokenizer.is_fast:
+            check_same_tokenizer(stored.tokenizer_files, fast_backend(self.tokenizer), stored.origin, fix)
+
+    def evaluation_digests(self) -> dict[str, str]:
+        return {name: self.task.source_digest(source) for name, source in self.evaluation.items()}
+
+    def other_digests(self) -> dict[str, str]:
+        """Return digests of the plug-ins' files, of the task's own inputs and of the probes' data."""
+        files = [Path(name).expanduser() for name in self.config.imports if name.endswith(".py")]
+        plug_ins = {f"the plug-in {path.name}": digest_of(path.read_bytes().hex()) for path in files if path.is_file()}
+        probes = {f"the data of the probe {name}": probe.fingerprint for name, probe in self.probes.items()}
+        return plug_ins | self.task.input_digests() | probes
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    """What this job will train: from which checkpoint, on which documents, at which rates, until when."""
+
+    inputs: Inputs
+    start: Start
+    phases: list[DataPhase]  # the data settings of the run so far; `plan` follows the last
+    plan: Plan
+    timeline: Timeline
+    schedule: Callable[[Clock], float]
+
+    @property
+    def config(self) -> RunConfig:
+        return self.inputs.config
+
+    @property
+    def ended_early(self) -> bool:
+        last = self.start.checkpoint
+        return bool(self.start.resumes_itself and last and last.saved and last.saved.ended_early)
+
+    @property
+    def is_finished(self) -> bool:
+        last = self.start.continued
+        return last is not None and (self.ended_early or Clock.from_timestamp(self.timeline, last.timestamp).done >= 1)
+
+    @cached_property
+    def description(self) -> RunDescription:
+        """The run as plain values, for its checkpoints."""
+        inputs = self.inputs
+        digests = {
+            "weights": self._digest_of_first_weights(),
+            "evaluation": inputs.evaluation_digests(),
+            "others": inputs.other_digests(),
+        }
+        model = inputs.stored_model().description()
+        return RunDescription(self.config.to_dict(), model, inputs.tokenizer_files, self.phases, digests)
+
+    def _digest_of_first_weights(self) -> str | None:
+        start, growth = self.start, self.config.init_from_checkpoint
+        if start.checkpoint and (start.resumes_itself or start.is_in(self.config.run_folder)):
+            return start.checkpoint.saved.run.input_digests.get("weights") if start.checkpoint.saved else None
+        first = start.checkpoint or (read_model(growth.source) if growth else self.inputs.pretrained)
+        return weights_digest(first.weights) if first else None
+
+    def stage_at(self, step: int, *others: Any) -> list[Any]:
+        """Return a key that changes wherever the config gives the loss a reason to jump, as a new mixture does.
+
+        Args:
+            step: Counted from 1.
+            others: What else changes how the run learns, such as the task's own stage.
+        """
+        data_phase, corpus = self.plan.phase, self.config.train_loader.corpus
+        position = data_phase.position_after(step - 1)
+        changes = sum(change.at <= position for change in corpus.schedule) if corpus else 0
+        mask_rate = corpus and corpus.mlm_probability
+        return [data_phase.steps_before, changes, mask_rate, self.inputs.task.name, *filter(None, others)]
+
+    def clock_after(self, clock: Clock, batch: StepBatch) -> Clock:
+        """Return the clock once this batch has been trained."""
+        data_phase, tokens = self.plan.phase, batch.global_tokens
+        if self.config.count_padding_tokens:
+            tokens = data_phase.batch_size_at(batch.step) * data_phase.order.max_seq_len
+        return clock.after(batch.step, batch.global_samples, tokens, int(self.plan.epochs_after(batch.step)))
+
+
+def open_inputs(config: RunConfig) -> Inputs:
+    """Open the pretrained model, the tokenizer and the data, build the task, and resolve the architecture."""
+    config, pretrained = open_pretrained(config)
+    tokenizer = find_tokenizer(config, pretrained)
+    with phase("Opening the data"):
+        if config.task:
+            task, train, sets = open_labelled_data(config.task, tokenizer, config.seed, _resumed_task(config))
+            config = config.replace(task=task.options)
+            inputs = Inputs(config, task, tokenizer, {DEFAULT_SOURCE: train}, sets, pretrained)
+        else:
+            inputs = _open_corpora(config, tokenizer, pretrained)
+        inputs = replace(inputs, probes=open_probes(config, tokenizer))
+
+    config, stated = inputs.config, config.model.options
+    if config.model.name == "hf_bert":
+        inputs = replace(inputs, hf_config=load_hf_config(config, tokenizer, pretrained))
+    else:
+        architecture = resolve_architecture(config, tokenizer, pretrained, inputs.task.is_causal)
+        inputs = replace(inputs, config=config.replace(model=config.model.with_architecture(architecture)))
+    options = inputs.task.model_options(inputs.model_config, stated, pretrained)
+    for key in (key for key in options if key in stated and stated[key] != options[key]):
+        log.warning(f"{key} is {stated[key]}, but the task has {options[key]}, which the model now has too.")
+    return inputs.with_model_options(options)
+
+
+def resolve_run(inputs: Inputs, start: Start, world_size: int) -> ResolvedRun:
+    """Return the run that these inputs give from `start`. Every rank works out the same one.
+
+    Args:
+        inputs: From `open_inputs`.
+        start: From `choose_start`.
+        world_size: The number of ranks, which decides the batch-size warmup of a new run.
+    """
+    if inputs.config.task and start.checkpoint:
+        trained = from_checkpoint(start.checkpoint, inputs.config.load_ignore_options)
+        options = trained.config.to_dict() if trained.config else trained.hf_config or {}
+        inputs = inputs.with_model_options(inputs.task.options_to_keep(options))
+    config, sources = inputs.config, inputs.train
+
+    phases, unseen = data_history(config, sources, start, world_size)
+    plan = Plan(sources, phases[-1], unseen)
+    plan.samples(start.step + 1)  # the seek, which the loader's workers will inherit
+    sizes, corpus = sizes_of(sources, plan.phase.order), config.train_loader.corpus
+    epoch = Duration(samples_in_an_epoch(corpus, sizes) if corpus else sizes[DEFAULT_SOURCE].samples, "sp")
+    if any(line.epoch_size == line.order.epoch_limit for line in plan.lines):
+        epoch = Duration(config.train_subset_num_batches, "ba")
+    timeline = Timeline(config.max_duration, epoch)
+    schedule = registry.build("scheduler", config.scheduler.name, config.scheduler.arguments())
+    if isinstance(schedule, Schedule):
+        schedule(Clock(timeline))  # so that a mistake shows before the model is built
+
+    run = ResolvedRun(inputs, start, phases, plan, timeline, schedule)
+    if run.is_finished and start.path and not start.is_in(config.run_folder):
+        raise UserError(
+            f"{start.path} is already past max_duration ({config.max_duration}). "
+            "Raise max_duration, or set reset_time: true to start a new stage."
+        )
+    if corpus:
+        _log_sources(plan)
+    return run
+
+
+def _open_corpora(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredModel | None) -> Inputs:
+    """Open the sources of a pretraining run, and check that they were tokenized with this tokenizer."""
+    task, objective = build_corpus_task(config, tokenizer)
+    opened = [open_sources(loader, lambda: tokenizer) for loader in config.loaders_in_use]
+    train, evaluation = opened[0], opened[1] if len(opened) > 1 else {}
+
+    trained_on = {source.index.meta.fingerprint for source in train.values()}
+    if seen := [source.origin for source in evaluation.values() if source.index.meta.fingerprint in trained_on]:
+        log.warning(f"The run also trains on its evaluation data, {seen[0]}, so that loss is not a held-out one.")
+    is_a_restart = bool(config.run_folder and should_resume(config) and list_checkpoints(config.run_folder))
+    for loader, sources in zip(config.loaders_in_use, opened, strict=True):
+        if loader.dataset.check_tokenizer and tokenizer.is_fast:
+            check = partial(check_sources, cast(Any, sources), tokenizer, loader.dataset, is_a_restart)
+            once_per_node(["tokenizer of", loader.dataset.to_dict()], check)
+    return Inputs(config.replace(objective=objective), task, tokenizer, train, evaluation, pretrained)
+
+
+def _resumed_task(config: RunConfig) -> ResumedTask | None:
+    """Return how this run read its labelled data, if it has begun."""
+    newest = own_checkpoint(config)
+    if not (newest and newest.saved and newest.config["task"]):
+        return None
+    task, last_phase = newest.config["task"], newest.saved.run.phases[-1]
+    return ResumedTask(task["kind"], task["label_names"], last_phase.fingerprints[DEFAULT_SOURCE])
+
+
+def _log_sources(plan: Plan) -> None:
+    """Log each source's size, and how much the cut at `max_seq_len` leaves out. Many sources share one line."""
+    groups = [(plan.sources[line.source].origin, [line]) for line in plan.lines]
+    for name, lines in groups if len(groups) <= _SOURCES_LISTED else [(f"{len(groups):,} sources", plan.lines)]:
+        documents = sum(line.index.meta.documents for line in lines)
+        tokens = sum(line.tokens for line in lines)
+        left_out = 1 - tokens / sum(line.index.meta.tokens for line in lines)
+        log.info(
+            f"{name}: {documents:,} documents and {tokens:,} tokens an epoch; "
+            f"the cut at {plan.phase.order.max_seq_len} leaves out {left_out:.1%}"
+        )
