@@ -24,6 +24,11 @@ class Microbatch:
     inputs: dict[str, torch.Tensor]
     samples: int  # 0 for a filler, which keeps its rank in step with the others
     sources: torch.Tensor | None = None  # in a mixture, each target's source
+    _on_host: dict[str, torch.Tensor] | None = None
+
+    def host_array(self, name: str) -> np.ndarray:
+        """Return one of the inputs as the loader made it, without waiting for the device."""
+        return (self._on_host or self.inputs)[name].numpy()
 
     @property
     def targets(self) -> int:
@@ -32,7 +37,7 @@ class Microbatch:
 
     def to(self, device: torch.device) -> "Microbatch":
         inputs = {name: value.to(device, non_blocking=True) for name, value in self.inputs.items()}
-        return replace(self, packing=self.packing.to(device), inputs=inputs)
+        return replace(self, packing=self.packing.to(device), inputs=inputs, _on_host=self._on_host or self.inputs)
 
 
 @dataclass(frozen=True)
