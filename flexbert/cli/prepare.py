@@ -1,7 +1,6 @@
 """Commands that read raw text."""
 
 import math
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -51,7 +50,7 @@ def prepare(
     from flexbert.config.section import parse
     from flexbert.data.prepare.job import Job
     from flexbert.data.tokenizer import load_tokenizer
-    from flexbert.system.processes import usable_cores
+    from flexbert.system.processes import array_task, usable_cores
 
     flags = given(
         tokenizer=tokenizer,
@@ -74,7 +73,7 @@ def prepare(
         raise UserError(f"Pass --{missing[0]}.")
     recipe = parse(Recipe, settings, inputs[0] if is_recipe else "The command")
     job = Job(recipe, load_tokenizer(recipe.tokenizer))
-    if counts := job.run(workers or usable_cores(), *_array_task()):
+    if counts := job.run(workers or usable_cores(), *array_task()):
         _print_summary(job.out, counts)
         print(job.account(counts))
 
@@ -144,17 +143,6 @@ def _print_tokens_per_word(inputs: list["Input"], new: Any, old: Any) -> None:
     total = sum(each.characters for each in inputs)
     header = ["Input", "Share", "Characters per token", "Tokens per word", *(["Before"] if old else [])]
     print_table(header, ([each.name, f"{each.characters / total:.1%}", *ratios_of(each.excerpt)] for each in inputs))
-
-
-def _array_task() -> tuple[int, int]:
-    """This task's number and the number of tasks, in a Slurm job array."""
-    if "SLURM_ARRAY_TASK_ID" not in os.environ:
-        return 0, 1
-    task, count = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "COUNT"))
-    first = int(os.environ.get("SLURM_ARRAY_TASK_MIN", 0))
-    if int(os.environ.get("SLURM_ARRAY_TASK_MAX", first + count - 1)) != first + count - 1:
-        raise UserError("Give the job array one unbroken range, such as --array=0-15. Finished parts are skipped.")
-    return task - first, count
 
 
 def _print_summary(out: Path, counts: dict[str, int]) -> None:

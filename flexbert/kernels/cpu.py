@@ -3,7 +3,9 @@
 import ctypes
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from torch import Tensor
 _SMALLEST_MATMUL = 1 << 24  # multiply-adds; below this, setting up oneDNN for a new shape costs more than it saves
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
+speed_comes_first = ContextVar("speed_comes_first", default=False)
+
 
 @cache
 def prefers_onednn() -> bool:
@@ -22,6 +26,16 @@ def prefers_onednn() -> bool:
         amd = "AuthenticAMD" in processors.read(256)
         return amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return False
+
+
+@contextmanager
+def fastest_inference() -> Iterator[None]:
+    """Let models in eval mode use the quicker matmul library too. Outside it, they round as transformers does."""
+    token = speed_comes_first.set(True)
+    try:
+        yield
+    finally:
+        speed_comes_first.reset(token)
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:

@@ -27,8 +27,7 @@ class Linear(nn.Linear):
         """Do nothing: the model initializes its weights."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # Only in training: inference rounds as transformers does.
-        if self.training and input.is_cpu and cpu.suits_onednn(input, self.weight):
+        if input.is_cpu and cpu.suits_onednn(input, self.weight) and (self.training or cpu.speed_comes_first.get()):
             return cpu.OneDNNLinear.apply(input, self.weight, self.bias)
         return nn.functional.linear(input, self.weight, self.bias)
 

@@ -120,12 +120,14 @@ def write_output(path: Path, inputs: Iterable[str | Path] = ()) -> Iterator[IO[b
     old_receipt = _receipt_of(path) if path.exists() else None
     with atomic_write(path.resolve() if path.is_symlink() else path) as file:
         yield file
-    with suppress(OSError):  # without its receipt, the file only counts as the user's
-        if old_receipt:
-            old_receipt.unlink(missing_ok=True)
-        receipt = _receipt_of(path)
-        receipt.parent.mkdir(parents=True, exist_ok=True)
-        receipt.touch()
+        file.flush()
+        receipt = _receipt_of(path, os.fstat(file.fileno()))  # before the file appears, in case of a kill in between
+        with suppress(OSError):  # without its receipt, the file only counts as the user's
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
+    if old_receipt and old_receipt != receipt:
+        with suppress(OSError):
+            old_receipt.unlink()
 
 
 @contextmanager
@@ -193,9 +195,9 @@ def _partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
 
 
-def _receipt_of(path: Path) -> Path:
+def _receipt_of(path: Path, status: os.stat_result | None = None) -> Path:
     """Return the empty file in the cache which says that `path`, as it is now, was written by `write_output`."""
-    status = path.stat()
+    status = status or path.stat()
     identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns))
     return cache_folder() / "outputs" / hashlib.blake2b(identity.encode(), digest_size=12).hexdigest()
 

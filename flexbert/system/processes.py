@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from flexbert.errors import FlexBertError
+from flexbert.errors import FlexBertError, UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,6 +22,17 @@ _worker_function: Callable[[Any], Any]  # in a worker, the function that it runs
 def usable_cores() -> int:
     """Return the number of cores that this process may use. Under Slurm it is less than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def array_task() -> tuple[int, int]:
+    """Return this task's number and the number of tasks in a Slurm job array, or 0 and 1 outside one."""
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return 0, 1
+    task, count = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "COUNT"))
+    first = int(os.environ.get("SLURM_ARRAY_TASK_MIN", 0))
+    if int(os.environ.get("SLURM_ARRAY_TASK_MAX", first + count - 1)) != first + count - 1:
+        raise UserError("Give the job array one unbroken range, such as --array=0-15. Finished parts are skipped.")
+    return task - first, count
 
 
 def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:

@@ -117,6 +117,7 @@ class Phase:
     total: int | None = None
     unit: str = ""
     done: int = 0
+    detail: str = ""  # shown after the count, such as the speed
 
     def advance(self, amount: int = 1) -> None:
         """Count finished units, which also tells the watchdog that there is progress."""
@@ -127,7 +128,7 @@ class Phase:
         if not self.unit:
             return self.name
         total = f" of {self.total:,}" if self.total else ""
-        return f"{self.name}: {self.done:,}{total} {self.unit}"
+        return f"{self.name}: {self.done:,}{total} {self.unit}" + (f", {self.detail}" if self.detail else "")
 
 
 @contextmanager

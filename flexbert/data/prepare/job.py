@@ -24,7 +24,7 @@ from flexbert.data.prepare.duplicates import Duplicates
 from flexbert.data.prepare.encoder import SPLITS, Encoder
 from flexbert.data.prepare.texts import Condition, Filter, Text, in_batches, read_texts
 from flexbert.data.records import InputFile, find_inputs
-from flexbert.data.records.inputs import content_digest
+from flexbert.data.records.inputs import content_digest, file_version, group_by_size
 from flexbert.data.storage.checksums import PageChecksums, checksums_name, write_checksums
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.manifest import INDEX_NAME
@@ -35,7 +35,7 @@ from flexbert.system.files import atomic_write, remove_partial_files, write_file
 from flexbert.system.locks import locked
 from flexbert.system.processes import ordered_map
 from flexbert.system.progress import phase
-from flexbert.system.remote import filesystem_of, is_url, open_url, retry, version_of
+from flexbert.system.remote import is_url, open_url
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Job:
         self.tokenizer_files = portable_files(tokenizer)
         self.shard_bytes = int(recipe.shard_mb * 2**20)
         files = files or find_inputs(recipe.inputs, recipe.format)
-        self.parts = list(_group(files, 4 * self.shard_bytes))
+        self.parts = list(group_by_size(files, 4 * self.shard_bytes))
         self.filters = [Filter(key, Condition(text)) for key in ("keep", "drop") for text in getattr(recipe, key)]
         self.duplicates = Duplicates(self.progress, len(self.parts)) if recipe.drop_duplicates else None
         unused = {key for key in _LATER_KEYS if not getattr(recipe, key)}
@@ -178,7 +178,7 @@ class Job:
     def _check_contents(self, part: int, contents: list[list[str]] | None) -> None:
         """Check that a part's inputs are unchanged. One is read again only if it has been written to since."""
         for file, (version, digest) in zip(self.parts[part], contents or [], strict=False):
-            if _version(file) != version and content_digest([file]) != digest:
+            if file_version(file) != version and content_digest([file]) != digest:
                 raise UserError(
                     f"{file.url} has changed since it went into {self.out}. Choose another --out, or delete it."
                 )
@@ -197,7 +197,7 @@ class Job:
         files = []
         for number, file in enumerate(self.parts[part]):
             if is_url(file.url) and not file.url.startswith("file://") and file.format not in ("mds", "dataset"):
-                copy = self.progress / f"downloads{part}" / f"{number}-{_version(file)}"
+                copy = self.progress / f"downloads{part}" / f"{number}-{file_version(file)}"
                 _download(file.url, copy)
                 file = replace(file, local_copy=str(copy))
             files.append(file)
@@ -215,7 +215,7 @@ class Job:
                 return
             with phase(f"Reading part {part + 1} of {len(self.parts)}"):
                 files = self._local_files(part)
-                contents = state.get("contents") or [[_version(file), content_digest([file])] for file in files]
+                contents = state.get("contents") or [[file_version(file), content_digest([file])] for file in files]
             counts = Counter(state["counts"])
             writers = {
                 split: ShardWriter(self.out / split, self.encoder.dtype, self.shard_bytes, f"shard.{part:05d}")
@@ -284,17 +284,6 @@ class Job:
         return counts
 
 
-def _version(file: InputFile) -> str:
-    """Return a digest that changes when the file is written again."""
-    if file.format in ("mds", "dataset"):
-        return ""
-    filesystem, path = filesystem_of(file.url)
-    with file.explaining_errors():
-        details = retry(file.url, lambda: filesystem.info(path))
-    stamps = [str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")]
-    return digest_of(stamps if set(stamps) != {"None"} else version_of(details))
-
-
 def _download(url: str, to: Path) -> None:
     """Download a file, unless this or another task has already."""
     to.parent.mkdir(exist_ok=True)
@@ -302,15 +291,3 @@ def _download(url: str, to: Path) -> None:
         if not to.exists():
             with open_url(url) as remote, atomic_write(to) as copy:
                 shutil.copyfileobj(remote, copy, 1 << 22)
-
-
-def _group(files: list[InputFile], part_bytes: int) -> Iterator[list[InputFile]]:
-    part, size = [], 0
-    for file in files:
-        part.append(file)
-        size += part_bytes if file.size is None else file.size
-        if size >= part_bytes:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part

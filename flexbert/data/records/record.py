@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Any, Literal, NamedTuple
 
@@ -73,7 +74,20 @@ def missing_column(present: Iterable[str], options: ReadOptions) -> str | None:
 
 def select(place: str, row: Mapping[str, Any], options: ReadOptions) -> Record | BadRecord:
     """Return the record of a row's wanted columns, or a `BadRecord` if one is missing."""
-    found = match_columns(row, options)
-    if not all(name in found for name in options.wanted):
+    found = _columns_to_read(tuple(row), options.wanted, options.optional, options.keeps_others, options.text_fallback)
+    if found is None:
         return BadRecord(place, missing_column(row, options) or "")
     return Record(place, {name: row[column] for name, column in found.items()})
+
+
+@lru_cache(maxsize=64)  # most rows have the columns of the row before
+def _columns_to_read(
+    present: tuple[str, ...],
+    wanted: tuple[str, ...],
+    optional: tuple[str, ...],
+    keeps_others: bool,
+    fallback: str | None,
+) -> dict[str, str] | None:
+    """Return `match_columns`, or None if a wanted column is missing."""
+    found = match_columns(present, ReadOptions(wanted, optional, keeps_others=keeps_others, text_fallback=fallback))
+    return found if all(name in found for name in wanted) else None
