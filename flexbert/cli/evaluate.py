@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from flexbert.cli.finetune import AsTrained, Choices, Format, Imports, Label, Text, TextPair, Unanswerable
-from flexbert.cli.options import Columns, Encoding, Json, Overrides, given, is_yaml, split_names
+from flexbert.cli.options import Allow, Columns, Encoding, Json, Overrides, Quoting, given, is_yaml, split_names
 from flexbert.cli.tables import print_table
 from flexbert.errors import FlexBertError, UserError
 
@@ -41,6 +41,8 @@ def evaluate(
     format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
+    quoting: Quoting = None,
+    allow: Allow = None,
     max_seq_len: AsTrained = None,
     unanswerable: Unanswerable = False,
     imports: Imports = None,
@@ -50,7 +52,14 @@ def evaluate(
     from flexbert.config.plugins import import_plug_ins
 
     reading = given(
-        text=text, text_pair=text_pair, label=label, format=format, encoding=encoding, max_seq_len=max_seq_len
+        text=text,
+        text_pair=text_pair,
+        label=label,
+        format=format,
+        encoding=encoding,
+        quoting=quoting,
+        allow=allow or None,
+        max_seq_len=max_seq_len,
     )
     reading |= given(choices=split_names(choices), label_names=split_names(label_names), columns=split_names(columns))
     reading |= given(unanswerable=unanswerable)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from flexbert.cli.options import Columns, Encoding, Model, Overrides, given, split_names
+from flexbert.cli.options import Allow, Columns, Encoding, Model, Overrides, Quoting, given, split_names
 from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
 
@@ -17,7 +17,7 @@ Choices = Annotated[str | None, Option(help="For multiple choice: a column of li
 Format = Annotated[
     str | None, Option(help="jsonl, csv, tsv, conll, parquet or arrow, if the files' names do not tell.")
 ]
-Label = Annotated[str | None, Option(help="The label's column; label by default.")]
+Label = Annotated[str | None, Option(help="The label's column, or a column for each label: a,b,c; label by default.")]
 _LONGER = "Longer texts are cut; words to tag and contexts are read in windows"
 AsTrained = Annotated[int | None, Option(min=1, help=f"{_LONGER}; by default, as in the model's training.")]
 Imports = Annotated[list[str] | None, Option(help="A module or .py file that registers the task, if it is your own.")]
@@ -29,9 +29,13 @@ Unanswerable = Annotated[
 def finetune(
     checkpoint: Model,
     train: Annotated[list[str], Option(help="Training data. Repeat it for several files.")],
-    eval: Annotated[list[str], Option(help="Evaluation data, which decides the best checkpoint.")],
     out: Annotated[Path, Option(help="The run's folder.")],
     overrides: Overrides = None,
+    eval: Annotated[
+        list[str] | None,
+        Option(help="Evaluation data, which picks the best checkpoint. By default, a tenth of --train."),
+    ] = None,
+    allow: Allow = None,
     kind: Annotated[
         str | None,
         Option(
@@ -50,6 +54,7 @@ def finetune(
     format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
+    quoting: Quoting = None,
     max_seq_len: Annotated[int | None, Option(min=1, help=f"{_LONGER}; 512 by default.")] = None,
     epochs: Annotated[float, Option(min=0.001, help="The most passes over the data.")] = 3,
     patience: Annotated[int, Option(min=1, help="Stop after so many epochs without a new best.")] = 2,
@@ -73,7 +78,8 @@ def finetune(
     task = given(
         kind=kind,
         train=train,
-        eval=eval,
+        eval=eval or None,
+        allow=allow or None,
         text=text,
         text_pair=text_pair,
         choices=split_names(choices),
@@ -83,6 +89,7 @@ def finetune(
         format=format,
         columns=split_names(columns),
         encoding=encoding,
+        quoting=quoting,
         max_seq_len=max_seq_len,
         patience=patience,
     )
@@ -108,6 +115,7 @@ def predict(
     format: Format = None,
     columns: Columns = None,
     encoding: Encoding = None,
+    quoting: Quoting = None,
     max_seq_len: AsTrained = None,
     unanswerable: Unanswerable = False,
     imports: Imports = None,
@@ -129,6 +137,7 @@ def predict(
         format=format,
         columns=split_names(columns),
         encoding=encoding,
+        quoting=quoting,
         max_seq_len=max_seq_len,
         unanswerable=unanswerable,
     )

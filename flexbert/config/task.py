@@ -1,6 +1,6 @@
 """The sections that name labelled data: `task`, which makes a run fine-tune, and `probes`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
@@ -8,6 +8,7 @@ from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.section import Section
 
 Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+Check = Literal["unknown_tokens", "numbers", "overlap", "many_classes", "one_class", "spans", "marked_rows"]
 
 
 def _named_sets(sets: Any) -> Any:
@@ -24,14 +25,14 @@ class TaskConfig(Section):
     """The task's name: a built-in one, or a plug-in's. By default, it follows from the training data."""
     train: Names
     """The training data: files, folders, globs, URLs, or `dataset:NAME:CONFIG:SPLIT`."""
-    eval: Annotated[dict[str, Names], BeforeValidator(_named_sets), Field(min_length=1)]
-    """The evaluation data, or several sets by name. The first set decides which checkpoint is best."""
+    eval: Annotated[dict[str, Names], BeforeValidator(_named_sets), Field(min_length=1)] = Field({DEFAULT_SOURCE: []})
+    """The evaluation data, or sets by name; the first picks the best checkpoint. By default, a tenth of `train`."""
     text: str = "text"
     """The column of the text or its words. A template such as `{title}: {body}` joins columns."""
     text_pair: str | None = None
     """The column or template of a second text: by default `text_pair` if there is one, or a question's `context`."""
     label: str = "label"
-    """The column of the label: a name, a number, a list of them, a 0/1 vector, a choice's place, or answers."""
+    """The column of the label, labels, tags, spans or answers. `a,b,c` names a column for each label."""
     choices: Names | None = None
     """For multiple choice: a column of lists (`choices` by default), or a column or template for each choice."""
     label_names: list[str] | None = None
@@ -48,6 +49,10 @@ class TaskConfig(Section):
     """The column names of CSV, TSV or CoNLL files that have no header row."""
     encoding: str | None = None
     """The encoding of files that are not UTF-8."""
+    quoting: Literal["csv", "none"] | None = None
+    """`csv`: quotation marks enclose fields. `none`: they are text. Needed only for a TSV that fits both readings."""
+    allow: list[Check] = Field(default_factory=list)
+    """Checks of the data to turn off. The error of each names it."""
     metric: str | None = None
     """The metric that decides which checkpoint is best; the task's usual one by default."""
     patience: PositiveInt | None = None
@@ -90,7 +95,11 @@ class ProbeConfig(Section):
     columns: list[str] | None = None
     """The column names of CSV or TSV files that have no header row."""
     encoding: str | None = None
-    """The encoding of files that are not UTF-8 and have no byte order mark."""
+    """The encoding of files that are not UTF-8."""
+    quoting: Literal["csv", "none"] | None = None
+    """`csv`: quotation marks enclose fields. `none`: they are text. Needed only for a TSV that fits both readings."""
+    allow: list[Check] = Field(default_factory=list)
+    """Checks of the data to turn off. The error of each names it."""
     max_examples: PositiveInt = 1000
     """The rows used of each set. They are the same in every run."""
     max_seq_len: PositiveInt = 128

@@ -1,4 +1,4 @@
-"""Lists and numbers, as JSON, pandas, NumPy and spreadsheets write them into one cell."""
+"""Parse the lists, objects and numbers that JSON, pandas and NumPy write into one cell of a CSV file."""
 
 import ast
 import json
@@ -8,8 +8,6 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from flexbert.data.records import BadRecord, Record
-
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _SCALAR = rf"{_QUOTED}|[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|True|False|None"
 # NumPy puts no commas between items, and names the type of each scalar in a list.
@@ -18,40 +16,50 @@ _BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*|)\)|set\(()\)", re.DOTALL)
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """None if the cell holds no list."""
+    """Parse a list as JSON, pandas or NumPy writes it into a cell. Return None if the cell holds no list."""
     if isinstance(value, list):
         return value
-    if not isinstance(value, str) or not (brackets := _BRACKETS.fullmatch(value.strip())):
+    brackets = _BRACKETS.fullmatch(value.strip()) if isinstance(value, str) else None
+    if not brackets:
         return None
     with suppress(ValueError, RecursionError):
-        if isinstance(items := json.loads(value), list):
-            return items
-    inside, at, items = brackets[brackets.lastindex or 0].strip(), 0, []
+        parsed = json.loads(value)
+        if isinstance(parsed, list):
+            return parsed
+    inside, position, items = brackets[brackets.lastindex or 0].strip(), 0, []
     with suppress(ValueError, SyntaxError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of backslashes that escape nothing
-        while item := _ITEM.match(inside, at):
+        warnings.simplefilter("ignore")  # about backslashes that escape nothing
+        while item := _ITEM.match(inside, position):
             items.append(ast.literal_eval(item[1] or item[2]))
-            at = item.end()
-    return items if at == len(inside) else None
+            position = item.end()
+    return items if position == len(inside) else None
 
 
 def looks_like_a_list(value: Any) -> bool:
-    """Also one that is cut short, or whose items lack their quotes."""
+    """Return whether a cell was meant as a list, even one that is cut short or whose items lack their quotes."""
     return isinstance(value, str) and bool(re.match(r"""\[['"].*['"][\s,]|\[[^\]]*(,|\.\.\.)[^\]]*\]$""", value, re.S))
 
 
-def listed(record: Record, column: str, separator: str) -> list[Any]:
-    """The cell's list, or else its text split at `separator`."""
-    value = record.values[column]
-    if (items := as_list(value)) is not None:
-        return items
-    if looks_like_a_list(value) and not value.startswith("[ "):  # which is a sentence's first word
-        problem = f'The list in \'{column}\', {value!r:.40}, cannot be read. Write it whole, like ["a", "b"].'
-        raise BadRecord(record.place, problem)
-    return [part.strip() for part in re.split(separator, "" if value is None else str(value)) if part.strip()]
-
-
 def as_number(value: Any) -> float | None:
+    """Return a cell's value as a finite number, or None."""
     with suppress(TypeError, ValueError, OverflowError):
-        return number if math.isfinite(number := float(value)) else None
+        number = float(value)
+        return number if math.isfinite(number) else None
     return None
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    """Turns `array([12], dtype=int32)`, which pandas writes into a CSV cell, into `[12]`."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return node.args[0] if node.args else node
+
+
+def parse_cell(cell: Any) -> Any:
+    """Parse a cell that holds JSON or a Python literal. Other text, such as `[1]`, is the answer itself."""
+    if isinstance(cell, str) and re.match(r"""\s*(\[\s*\]|[\[{\s]+['"]|\[\s*(array\()?[\[(]\s*\d+,)""", cell):
+        with suppress(ValueError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return ast.literal_eval(_ArraysAsLists().visit(ast.parse(cell.strip(), mode="eval")))
+    return cell

@@ -14,6 +14,7 @@ from flexbert.errors import UserError
 log = logging.getLogger(__name__)
 
 _MOST_UNKNOWN, _USUAL_UNKNOWN = 0.2, 0.02  # shares of the tokens
+_FEWEST_UNKNOWN = 20  # fewer say nothing about a file
 _MOST_NUMBERS = 0.9  # a share of the texts
 _NUMBERS = re.compile(r"[\W_]*\d[\d\W_]*")
 
@@ -72,7 +73,7 @@ def check_texts(counts: Counter[str], origin: str, allowed: Container[str]) -> N
         f"{counts['unknown_texts']:,} of its {texts:,} texts."
     )
     # A whole sequence of DNA may be one unknown token, so the texts count as well as the tokens.
-    if max(share, counts["unknown_texts"] / texts) > _MOST_UNKNOWN:
+    if max(share, counts["unknown_texts"] / texts) > _MOST_UNKNOWN and counts["unknown_tokens"] >= _FEWEST_UNKNOWN:
         refuse("unknown_tokens", allowed, f"{problem} Use a tokenizer for this language and letter case.")
     elif share > _USUAL_UNKNOWN:
         log.warning(problem)

@@ -23,6 +23,7 @@ from flexbert.system.progress import phase
 from flexbert.tasks.build import task_of_model
 from flexbert.tasks.examples import Example
 from flexbert.tasks.rows import read_rows
+from flexbert.tasks.splits import check_inputs
 from flexbert.tasks.task import Learner
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,7 @@ class Predictor:
     def score(self) -> dict[str, Any]:
         """Return the task's scores on the files, the number of `rows` scored, and the scores of all `classes`."""
         task, rows = self.task, self.task.read(self.files)
+        check_inputs(task, rows)
         task.learn_from_rows(rows)
         examples = task.tokenize(rows)
         task.check_examples(examples, is_training=False)

@@ -21,6 +21,7 @@ from flexbert.tasks.examples import Examples
 from flexbert.tasks.kinds import kind_from_columns, kind_from_labels
 from flexbert.tasks.labels import quoted_list
 from flexbert.tasks.rows import Rows, column_names, read_rows
+from flexbert.tasks.splits import check_inputs, check_overlap, hold_out, show_first_example
 from flexbert.tasks.supervised import SupervisedTask
 from flexbert.tasks.task import Task
 
@@ -88,24 +89,40 @@ def open_labelled_data(
     """
     warn_of_unused_special_tokens(tokenizer, "the examples")
     as_before = resumed and _read_as_before(options, tokenizer, resumed)
-    if as_before:
-        task, train = as_before
-    else:
-        task, rows = read_training_rows(options, tokenizer)
-        train = task.tokenize(rows)
+    task, train, held_out = as_before or _open_training_set(options, tokenizer, checks=not resumed)
     task.learn_from_examples(train)
     task.check_examples(train, is_training=not resumed)
     names = task.options.label_names
     log.info(f"The task is {task.name}" + (f", with the labels {quoted_list(names)}." if names else "."))
 
-    sets = {name: task.tokenize(task.read(files)) for name, files in options.eval.items()}
-    for examples in sets.values():
-        task.check_examples(examples, is_training=False)
+    show_first_example(task, train)
+
+    sets = {}
+    for name, files in options.eval.items():
+        rows = task.read(files) if files else held_out
+        assert rows is not None
+        if files and not resumed:
+            check_inputs(task, rows)
+            check_overlap(task, train.rows, rows)
+        sets[name] = task.tokenize(rows)
+        task.check_examples(sets[name], is_training=False)
     most_sequences = max(int(examples.sequence_counts.max()) for examples in (train, *sets.values()))
     for examples in (train, *sets.values()):
         longest = options.max_seq_len * most_sequences
         examples.reading = ReadingOrder(max_seq_len=longest, shuffle=examples is train, shuffle_seed=seed)
     return LabelledData(task, train, sets)
+
+
+def _open_training_set(
+    options: TaskConfig, tokenizer: Tokenizer, checks: bool = False, truncates: bool = False
+) -> tuple[SupervisedTask, Examples, Rows | None]:
+    """Return the task, its training set, and the rows that are held out if an evaluation set names no file."""
+    task, rows = read_training_rows(options, tokenizer)
+    task.truncates |= truncates
+    if checks:
+        check_inputs(task, rows)
+    rows, held_out = (rows, None) if all(options.eval.values()) else hold_out(task, rows)
+    return task, task.tokenize(rows), held_out
 
 
 def read_training_rows(options: TaskConfig, tokenizer: Tokenizer) -> tuple[SupervisedTask, Rows]:
@@ -120,26 +137,28 @@ def read_training_rows(options: TaskConfig, tokenizer: Tokenizer) -> tuple[Super
         kind = kind_from_labels(options, rows)
     task = build_supervised_task(options.replace(kind=kind), tokenizer)
     task.find_columns(options.train)
-    rows = rows or task.read(options.train)
+    rows = task.convert(rows) if rows else task.read(options.train)
     task.learn_from_rows(rows)
     return task, rows
 
 
 def _read_as_before(
     options: TaskConfig, tokenizer: Tokenizer, resumed: ResumedTask
-) -> tuple[SupervisedTask, Examples] | None:
+) -> tuple[SupervisedTask, Examples, Rows | None] | None:
     """Return the training set as the run first read it, or None if no reading gives its fingerprint.
 
-    Version 0.1.0 cut long rows of words and ignored schemas, and a run that it began keeps its data order.
+    Version 0.1.0 cut long rows of words and ignored schemas, and 0.2.0 trained on rows that are marked as wrong. A
+    run that they began keeps its data order.
     """
     options = options.replace(kind=options.kind or resumed.kind, label_names=options.label_names or resumed.label_names)
-    for truncates in (False, True) if options.kind == "token_classification" else (False,):
+    as_marked = options.replace(allow=[*options.allow, "marked_rows"])
+    for reading, truncates in ((options, False), (as_marked, False), (as_marked, True)):
+        if truncates and options.kind != "token_classification":
+            continue
         with suppress(UserError):
-            task, rows = read_training_rows(options, tokenizer)
-            task.truncates |= truncates
-            train = task.tokenize(rows)
+            task, train, held_out = _open_training_set(reading, tokenizer, truncates=truncates)
             if train.fingerprint == resumed.fingerprint:
-                return task, train
+                return task, train, held_out
     return None
 
 
@@ -180,5 +199,6 @@ def task_of_model(
             raise UserError(f"--label-names lists {len(names)}, but the model has {outputs} labels. Name each.")
         task.resolve(label_names=names)
         task.label_type = label_type
+        task.is_trained = True
     task.find_columns(files)
     return task

@@ -1,6 +1,5 @@
 """Classification: one class for each text or pair of texts. Other tasks with classes build on it."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -14,15 +13,15 @@ from torch import Tensor, nn
 
 from flexbert.config.run import RunConfig
 from flexbert.convert.stored import StoredModel
+from flexbert.data.cells import as_list, looks_like_a_list, parse_cell
+from flexbert.data.checks import refuse
 from flexbert.data.records import BadRecord, Record
 from flexbert.errors import UserError
 from flexbert.registry import register
 from flexbert.tasks.examples import Examples
-from flexbert.tasks.labels import NO_LABEL, LabelNumbers, find_label_names, label_name, quoted_list
-from flexbert.tasks.rows import Rows, as_list, looks_like_a_list
+from flexbert.tasks.labels import NO_LABEL, LabelNumbers, find_label_names, flagged_labels, label_name, quoted_list
+from flexbert.tasks.rows import Rows
 from flexbert.tasks.supervised import Outputs, SupervisedTask, rounded
-
-log = logging.getLogger(__name__)
 
 
 @register("task", "classification")
@@ -38,6 +37,7 @@ class Classification(SupervisedTask):
     best_metric = "accuracy"
     problem_type = "single_label_classification"
     loss_weights: Tensor | None
+    is_trained = False  # then the labels' names are the model's, and a file's must match them
     label_type = "text"  # or integer or boolean, as the training data had them; predictions have the same type
 
     def __init__(self, class_weights: Literal["balanced"] | dict[str, NonNegativeFloat] | None = None) -> None:
@@ -52,21 +52,28 @@ class Classification(SupervisedTask):
     def names_in(self, row: Record) -> list[str]:
         """Return the names of a row's labels."""
         value = row.values[self.options.label]
-        items = as_list(value)
+        flags = parse_cell(value)
+        items = flagged_labels(row, flags) if isinstance(flags, dict) else as_list(value)
         if items is None and not looks_like_a_list(value):
             return [label_name(row, value)]
         if items is None or len(items) != 1:
-            raise BadRecord(row.place, f"The label {value!r:.40} is a list. Give one, or pass --kind multi_label.")
+            raise BadRecord(
+                row.place, f"The label {value!r:.40} is not one label. Give one, or pass --kind multi_label."
+            )
         return [label_name(row, items[0])]
 
     def find_names(self, rows: Rows) -> list[str]:
         """Return the names of all labels in the training rows."""
-        return find_label_names(((row, self.names_in(row)) for row in rows), rows.origin, self.options.label)
+        column = self.options.label
+        if isinstance(parse_cell(rows.first.values[column]), dict):
+            return list({name: None for row in rows for name in _mapping_in(row, column)})
+        return find_label_names(((row, self.names_in(row)) for row in rows), rows.origin, column, not self.pools)
 
     def learn_from_rows(self, rows: Rows) -> None:
-        stated = self.options.label_names or rows.first.class_names.get(self.options.label)
-        self.resolve(label_names=stated or self.find_names(rows))
-        self.label_numbers = LabelNumbers(self.label_names, self.options.label, is_stated=bool(stated))
+        given, schema = self.options.label_names, rows.first.class_names.get(self.options.label)
+        self.resolve(label_names=given or schema or self.find_names(rows))
+        renamed = None if self.is_trained else schema
+        self.label_numbers = LabelNumbers(self.label_names, self.options.label, bool(given or schema), renamed)
 
     def labels(self, rows: Rows) -> Iterator[Any]:
         for row in rows:
@@ -100,10 +107,11 @@ class Classification(SupervisedTask):
         labels = examples.labels.concatenated()
         classes = len(np.unique(labels))
         if is_training and classes > max(4, len(labels) / 2):
-            log.warning(
+            problem = (
                 f"{examples.origin} has {classes:,} classes in {len(labels):,} rows: nearly a class for each row. "
                 f"Check that '{self.options.label}' is the right column; for a quantity, pass --kind regression."
             )
+            refuse("many_classes", self.options.allow, problem)
 
     def model_options(self, model_config: Any, stated: Mapping[str, Any], pretrained: StoredModel | None) -> dict:
         options = super().model_options(model_config, stated, pretrained)
@@ -171,3 +179,10 @@ class Classification(SupervisedTask):
             "probability": probabilities[best],
             "probabilities": dict(zip(self.label_names, probabilities, strict=True)),
         }
+
+
+def _mapping_in(row: Record, column: str) -> dict[str, Any]:
+    flags = parse_cell(row.values[column])
+    if not isinstance(flags, dict):
+        raise BadRecord(row.place, f"The label is {flags!r:.40}. Map each label to 0 or 1, as in the first row.")
+    return flags

@@ -7,6 +7,9 @@ entity (IOBES, BILOU, BMES) are read strictly.
 import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
+from typing import Any
+
+from flexbert.data.cells import parse_cell
 
 _PREFIXED = re.compile(r"(?P<role>[BIESLUM])(?:[-_](?P<type>.+))?")
 _SUFFIXED = re.compile(r"(?P<type>.+)-(?P<role>[BIESLUM])")
@@ -21,6 +24,7 @@ _JOINT = rf"(?!{_POSSESSIVE})[.'\u2019]|(?<=\d)[,:](?=\d)"  # example.com, don't
 _WORD = re.compile(rf"(?:[^\W\d{_ALONE}]\.){{2,}}|{_POSSESSIVE}|{_LETTERS}(?:(?:{_JOINT}){_LETTERS})*|\.+|\S")
 
 Entity = tuple[str, int, int]  # its type, and its first and last words
+Span = tuple[int, int, str]  # an entity in raw text: its first character, the one after its last, and its type
 
 
 def are_entity_tags(names: Iterable[str]) -> bool:
@@ -64,3 +68,39 @@ def _role_and_type(name: str) -> tuple[str, str]:
 def word_spans(text: str) -> list[tuple[int, int]]:
     """Return each word's start and end. As in tagged corpora, punctuation, 's and Chinese characters stand alone."""
     return [word.span() for word in _WORD.finditer(text)]
+
+
+def spans_in(cell: Any) -> list[Span] | None:
+    """Return the entities in a cell as doccano, spaCy, Prodigy or Label Studio write them; or else None."""
+    items = parse_cell(cell)
+    items = items.get("entities") if isinstance(items, dict) else items
+    if not isinstance(items, list):
+        return None
+    spans = []
+    for item in items:
+        if isinstance(item, dict) and item.get("answer") in ("reject", "ignore"):
+            continue
+        if isinstance(item, dict):
+            offsets = [item.get(key, item.get(f"{key}_offset")) for key in ("start", "end")]
+            label = next((item[key] for key in ("label", "labels", "type", "entity") if key in item), None)
+            item = [*offsets, label[0] if isinstance(label, list) and len(label) == 1 else label]
+        if not isinstance(item, list | tuple) or len(item) != 3 or not isinstance(item[2], str | int):
+            return None
+        if not all(str(offset).isdecimal() for offset in item[:2]):
+            return None
+        spans.append((int(item[0]), int(item[1]), str(item[2])))
+    return spans
+
+
+def tag_words(text: str, spans: list[Span]) -> tuple[list[str], list[str]]:
+    """Return the words of a text and their IOB tags. A word is split where an entity starts or ends inside it."""
+    edges = {offset for start, end, _ in spans for offset in (start, end)}
+    words, tags, previous = [], [], None
+    for word_start, word_end in word_spans(text):
+        inside = sorted(edges.intersection(range(word_start + 1, word_end)))
+        for start, end in pairwise([word_start, *inside, word_end]):
+            span = next((span for span in spans if span[0] <= start < span[1]), None)
+            words.append(text[start:end])
+            tags.append(f"{'I' if span == previous else 'B'}-{span[2]}" if span else "O")
+            previous = span
+    return words, tags

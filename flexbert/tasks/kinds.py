@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from flexbert.config.task import TaskConfig
+from flexbert.data.cells import as_list, as_number, looks_like_a_list, parse_cell
 from flexbert.errors import UserError
-from flexbert.tasks.entities import are_entity_tags
+from flexbert.tasks.entities import are_entity_tags, spans_in
+from flexbert.tasks.labels import flagged_labels
 from flexbert.tasks.multi_label import SEPARATORS
-from flexbert.tasks.rows import Rows, as_list, as_number, column_names, looks_like_a_list
+from flexbert.tasks.rows import Rows, column_names
 
 _MOST_CODES = 10  # more whole numbers than this are classes only if they count up from 0 or 1
 
@@ -36,6 +38,11 @@ def kind_from_labels(options: TaskConfig, rows: Rows) -> str:
 
     if options.text_pair and any("answer_start" in str(label) for label in labels()):
         return "question_answering"
+    if any(spans_in(label) for label in labels()):
+        return "token_classification"
+    if all(isinstance(parse_cell(label), dict) for label in labels()):
+        has_one_each = all(len(flagged_labels(row, parse_cell(row.values[options.label]))) == 1 for row in rows)
+        return "classification" if has_one_each else "multi_label"
     are_lists = any(_is_list(label) for label in labels())
     if are_lists and _is_list(rows.first.values.get(options.text)):
         return "token_classification"

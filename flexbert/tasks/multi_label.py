@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flexbert.data.cells import parse_cell
 from flexbert.data.records import BadRecord, Record
 from flexbert.registry import register
 from flexbert.tasks.classification import Classification
 from flexbert.tasks.examples import Examples
-from flexbert.tasks.labels import NO_LABEL, label_name
+from flexbert.tasks.labels import NO_LABEL, flagged_labels, label_name
 from flexbert.tasks.rows import Rows, list_in
 from flexbert.tasks.supervised import SupervisedTask, rounded
 
@@ -37,6 +38,9 @@ class MultiLabel(Classification):
 
     def names_in(self, row: Record) -> list[str]:
         value = row.values[self.options.label]
+        flags = parse_cell(value)
+        if isinstance(flags, dict):
+            return flagged_labels(row, flags)
         names = [label_name(row, label) for label in list_in(row, self.options.label, SEPARATORS)]
         if value is None or any(re.fullmatch(r"0?\.\d+", name) for name in names):
             raise BadRecord(row.place, f"The label is {value!r:.40}. Give a list of names, or of 0s and 1s.")
@@ -63,6 +67,8 @@ class MultiLabel(Classification):
 
     def _has_vectors(self, rows: Rows) -> bool:
         """Tell 0/1 vectors from lists of the labels 0 and 1, which differ in length and repeat neither."""
+        if isinstance(parse_cell(rows.first.values[self.options.label]), dict):
+            return False
         shortest, repeats = math.inf, False
         for names in map(self.names_in, rows):
             if not all(name.lower() in _BITS for name in names):

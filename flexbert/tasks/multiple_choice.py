@@ -1,7 +1,7 @@
 """Multiple choice: the right one of a row's own choices."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flexbert.convert.stored import StoredModel
 from flexbert.data.batch import Microbatch
+from flexbert.data.cells import parse_cell
 from flexbert.data.records import BadRecord, Record
 from flexbert.errors import UserError
 from flexbert.registry import register
@@ -21,11 +22,19 @@ from flexbert.tasks.supervised import Outputs, SupervisedTask, rounded
 
 @register("task", "multiple_choice")
 class MultipleChoice(SupervisedTask):
-    """Scores the text with each choice as a pair, and takes a softmax over the choices."""
+    """Scores the text with each choice as a pair, and takes a softmax over the choices.
+
+    Args:
+        first_choice: What the labels call the first choice. By default, it follows from the training data.
+    """
 
     head_name = "multiple_choice"
     best_metric = "accuracy"
     most_choices = 1
+
+    def __init__(self, first_choice: Literal[0, 1, "A", "a"] | None = None) -> None:
+        super().__init__()
+        self.first_choice = first_choice
 
     @property
     def input_columns(self) -> Sequence[str]:
@@ -43,7 +52,7 @@ class MultipleChoice(SupervisedTask):
         columns = self.options.choices or []
         if len(columns) > 1:
             return [self.text(row, column) for column in columns]
-        choices = list_in(row, columns[0], r"\|")
+        choices = list(_named_choices(row.values[columns[0]]).values()) or list_in(row, columns[0], r"\|")
         if len(choices) < 2:
             raise BadRecord(row.place, f"The column '{columns[0]}' must list two choices or more.")
         return [checked_text(row, columns[0], choice, self.options.allow_empty) for choice in choices]
@@ -52,27 +61,41 @@ class MultipleChoice(SupervisedTask):
         text = self.text(row, self.options.text)
         return [(text, choice) for choice in self.choices(row)]
 
+    def _labelled(self, rows: Rows) -> Iterator[tuple[Record, str, list[str]]]:
+        for row in rows:
+            label = row.values[self.options.label]
+            is_wrapped = isinstance(label, list) and len(label) == 1
+            yield row, label_name(row, label[0] if is_wrapped else label), self.choices(row)
+
+    def learn_from_rows(self, rows: Rows) -> None:
+        """Find whether the labels are letters, or count from 1. Only a label that is the last's number proves that."""
+        if self.first_choice is not None or all(name in choices for _, name, choices in self._labelled(rows)):
+            return
+        labels = {(name, len(choices)) for _, name, choices in self._labelled(rows) if name != "-1"}
+        counts_from_one = any(name == str(count) for name, count in labels)
+        candidates: list[Any] = ["A", "a", 1] if counts_from_one else ["A", "a"]
+        for first in candidates:
+            if labels and all(name in _place_names(first, count) for name, count in labels):
+                self.first_choice = first
+                self.resolve(first_choice=first)
+
     def labels(self, rows: Rows) -> Iterator[Any]:
-        """A label is a choice's text or its place. Places win if all labels can be, since a choice may be a number."""
+        """A label is a choice's name or its text. Names win if all labels can be, since a choice may be a number."""
 
-        def labelled() -> Iterator[tuple[Record, str, list[str]]]:
-            for row in rows:
-                label = row.values[self.options.label]
-                is_wrapped = isinstance(label, list) and len(label) == 1
-                yield row, label_name(row, label[0] if is_wrapped else label), self.choices(row)
+        def names_of(row: Record, choices: list[str]) -> list[str]:
+            own = _named_choices(row.values.get((self.options.choices or [""])[0]))
+            return list(own) or _place_names(self.first_choice, len(choices))
 
-        def is_place(name: str, choices: list[str]) -> bool:
-            return name == "-1" or (name.isdecimal() and int(name) < len(choices))
-
-        are_places = all(is_place(name, choices) for _, name, choices in labelled())
-        are_texts = not are_places and all(name in choices for _, name, choices in labelled())
-        for row, name, choices in labelled():
-            if is_place(name, choices) and not are_texts:
-                yield None if name == "-1" else np.array([int(name)], np.int32)
+        are_names = all(name in ("-1", *names_of(row, choices)) for row, name, choices in self._labelled(rows))
+        are_texts = not are_names and all(name in choices for _, name, choices in self._labelled(rows))
+        for row, name, choices in self._labelled(rows):
+            names = names_of(row, choices)
+            if name in ("-1", *names) and not are_texts:
+                yield None if name == "-1" else np.array([names.index(name)], np.int32)
             elif name in choices:
                 yield np.array([choices.index(name)], np.int32)
             else:
-                problem = f"The label {name!r} is neither a choice nor a place from 0 to {len(choices) - 1}."
+                problem = f"The label {name!r} is neither a choice nor a place from {names[0]} to {names[-1]}."
                 raise BadRecord(row.place, problem)
 
     def tokenize(self, rows: Rows) -> Examples:
@@ -123,4 +146,26 @@ class MultipleChoice(SupervisedTask):
     def predict(self, output: np.ndarray) -> dict[str, Any]:
         probabilities = [rounded(each) for each in torch.from_numpy(output).softmax(0).tolist()]
         best = int(output.argmax())
-        return {"prediction": best, "probability": probabilities[best], "probabilities": probabilities}
+        name = _place_names(self.first_choice, len(output))[best]
+        return {
+            "prediction": int(name) if name.isdecimal() else name,
+            "probability": probabilities[best],
+            "probabilities": probabilities,
+        }
+
+
+def _place_names(first: int | str | None, count: int) -> list[str]:
+    """Return what the labels call each of `count` choices, given what they call the first."""
+    if isinstance(first, str):
+        return [chr(ord(first) + place) for place in range(count)]
+    return [str((first or 0) + place) for place in range(count)]
+
+
+def _named_choices(cell: Any) -> dict[str, Any]:
+    """Return the choices by their names if the cell gives each one, as ARC's and MedQA's do; or else nothing."""
+    value = parse_cell(cell)
+    if isinstance(value, list) and all(isinstance(each, dict) and {"label", "text"} <= each.keys() for each in value):
+        return {str(each["label"]): each["text"] for each in value}
+    if isinstance(value, dict) and all(isinstance(value.get(key), list) for key in ("label", "text")):
+        return dict(zip(map(str, value["label"]), value["text"], strict=False))
+    return value if isinstance(value, dict) else {}

@@ -1,13 +1,10 @@
 """Extractive question answering: the span of a context that answers a question."""
 
-import ast
-import json
 import logging
 import re
 import string
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from flexbert.convert.stored import StoredModel
+from flexbert.data.cells import parse_cell
 from flexbert.data.records import BadRecord, Record
 from flexbert.errors import UserError
 from flexbert.registry import register
@@ -74,7 +72,13 @@ class QuestionAnswering(SupervisedTask):
         return self.text(row, self.options.text_pair or "context")
 
     def labels(self, rows: Rows) -> Iterator[list[Answer]]:
-        return (answers_in(row, self.options.label, self.context(row)) for row in rows)
+        for row in rows:
+            # As in BERT's reader, SQuAD 2.0's flag wins over any answers that are listed.
+            is_impossible = str(row.values.get("is_impossible")).lower() in ("true", "1")
+            if is_impossible and "marked_rows" not in self.options.allow:
+                yield []
+            else:
+                yield answers_in(row, self.options.label, self.context(row))
 
     def scored_content(self, rows: Rows) -> bytes:
         return repr(list(self.labels(rows))).encode()
@@ -181,7 +185,7 @@ def answers_in(row: Record, column: str, context: str) -> list[Answer]:
 
 def _texts_and_starts(row: Record, column: str) -> list[tuple[str, int | None]]:
     """Return each answer's text and stated offset, in any of the forms that SQuAD's copies have."""
-    value = _parse_cell(row.values[column])
+    value = parse_cell(row.values[column])
     try:
         if isinstance(value, dict):
             texts = value["text"] if isinstance(value["text"], list) else [value["text"]]
@@ -195,23 +199,6 @@ def _texts_and_starts(row: Record, column: str) -> list[tuple[str, int | None]]:
     except (KeyError, ValueError, TypeError):
         example = '{"text": ["Paris"], "answer_start": [12]}'
         raise BadRecord(row.place, f"Cannot read the answers {value!r:.60}. Write them like {example}.") from None
-
-
-class _ArraysAsLists(ast.NodeTransformer):
-    """Turns `array([12], dtype=int32)`, which pandas writes into a CSV cell, into `[12]`."""
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        return node.args[0] if node.args else node
-
-
-def _parse_cell(cell: Any) -> Any:
-    """Parse a cell that holds JSON or a Python literal. Other text, such as `[1]`, is the answer itself."""
-    if isinstance(cell, str) and re.match(r"""\s*(\[\s*\]|[\[{\s]+['"])""", cell):
-        with suppress(ValueError):
-            return json.loads(cell)
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return ast.literal_eval(_ArraysAsLists().visit(ast.parse(cell.strip(), mode="eval")))
-    return cell
 
 
 def _answer_at(context: str, start: int, end: int, probability: float = 1.0) -> Answer:

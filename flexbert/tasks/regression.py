@@ -9,10 +9,10 @@ from torch import Tensor
 
 from flexbert.config.run import RunConfig
 from flexbert.convert.stored import StoredModel
+from flexbert.data.cells import as_number
 from flexbert.data.records import BadRecord, Record
 from flexbert.registry import register
 from flexbert.tasks.examples import Examples
-from flexbert.tasks.rows import as_number
 from flexbert.tasks.supervised import Outputs, SupervisedTask
 
 

@@ -1,21 +1,17 @@
 """Read a task's rows from users' files, and the texts, lists and numbers in their cells."""
 
-import ast
-import json
 import logging
-import math
 import pickle
 import re
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 from string import Formatter
 from typing import Any
 
 from flexbert.config.task import TaskConfig
+from flexbert.data.cells import as_list, as_number, looks_like_a_list  # noqa: F401
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, conll, find_inputs, read_records
 from flexbert.data.records.lines import is_unicode
 from flexbert.errors import UserError
@@ -26,11 +22,7 @@ log = logging.getLogger(__name__)
 SEPARATOR = "sep_token"  # in a template, it stands for the tokenizer's
 
 _CHUNK_ROWS = 2048
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_SCALAR = rf"{_QUOTED}|[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|True|False|None"
-# NumPy puts no commas between items, and names the type of each scalar in a list.
-_ITEM = re.compile(rf"\s*(?:np\.\w+\(({_SCALAR})\)|(?:np\.)?({_SCALAR})_?)(?:\s*,|\s|$)", re.DOTALL)
-_BRACKETS = re.compile(r"\[(.*)\]|\{(.*)\}|\((.*,.*|)\)|set\(()\)", re.DOTALL)
+_OPTIONAL = ("text_pair", "choices", "answer_start", "answer", "is_impossible")
 
 
 class Rows:
@@ -45,6 +37,9 @@ class Rows:
             self._chunks.append(zlib.compress(pickle.dumps(chunk), 1))
             self._count += len(chunk)
         self.first = next(iter(self))
+
+    def subset(self, origin: str, is_kept: Iterable[bool]) -> "Rows":
+        return Rows(origin, compress(self, is_kept))
 
     def chunks(self) -> Iterator[list[Record]]:
         return (pickle.loads(zlib.decompress(chunk)) for chunk in self._chunks)
@@ -67,39 +62,79 @@ def read_rows(
         columns: The columns, or templates of columns, that every record must have.
         keep_others: Keep the records' other columns too.
     """
-    wanted = tuple(dict.fromkeys(name for column in columns for name in columns_in(column)))
-    optional = ("text_pair", "choices", "answer_start")
-    reading = ReadOptions(wanted, optional, options.columns, options.encoding, options.format, keeps_others=keep_others)
-    is_empty = True
-    for file in find_inputs(names, options.format):
+    wanted = list(dict.fromkeys(name for column in columns for name in columns_in(column)))
+    label, label_columns = options.label, []
+    if label in wanted and "," in label and label.casefold() not in column_names(names, options):
+        label_columns = [name.strip() for name in label.split(",")]
+        wanted = [*(name for name in wanted if name != label), *label_columns]
+    lacks_empty_spans = label == "spans" and label in wanted  # Prodigy leaves out the key where there are none
+    if lacks_empty_spans:
+        wanted.remove(label)
+    reading = _read_options(options, tuple(wanted), keep_others)
+
+    count = rejected = 0
+    for file in _find_files(names, options):
         for record in read_records(_with_detected_format(file, options.kind, reading), reading):
             if isinstance(record, BadRecord):
                 raise record
-            is_empty = False
+            if not keep_others and _is_rejected(record, options):
+                rejected += 1
+                continue
+            if label_columns:
+                record.values[label] = {name: record.values[name] for name in label_columns}
+            if lacks_empty_spans:
+                record.values.setdefault(label, [])
+            count += 1
             yield record
-    if is_empty:
-        raise UserError(f"{', '.join(names)} has no rows.")
+    origin = ", ".join(names)
+    if rejected:
+        log.warning(f"{rejected:,} rows of {origin} are left out, since their 'answer' is reject or ignore.")
+    if not count:
+        raise UserError(f"{origin} has no rows.")
 
 
 def column_names(names: Sequence[str], options: TaskConfig) -> set[str]:
     """Return the lower-case names of the first file's columns. Plain text and CoNLL files declare none."""
-    file = find_inputs(names, options.format)[0]
-    if file.format in ("text", "conll"):
+    file = _find_files(names, options)[0]
+    if file.format in ("text", "fasta", "conll"):
         return set()
-    reading = ReadOptions((), (), options.columns, options.encoding, options.format, keeps_others=True)
+    reading = _read_options(options, (), keep_others=True)
     first = next(read_records(_with_detected_format(file, options.kind, reading), reading), None)
     return {name.strip().casefold() for name in first.values} if isinstance(first, Record) else set()
 
 
+def _read_options(options: TaskConfig, wanted: tuple[str, ...], keep_others: bool) -> ReadOptions:
+    optional = (*_OPTIONAL, "spans") if options.label == "spans" else _OPTIONAL
+    return ReadOptions(
+        wanted, optional, options.columns, options.encoding, options.format, keep_others, quoting=options.quoting
+    )
+
+
+def _find_files(names: Sequence[str], options: TaskConfig) -> list[InputFile]:
+    """Return the files of a set. Only the training set may take its split from a folder that has several."""
+    is_training = list(names) == options.train and options.train not in options.eval.values()
+    return find_inputs(names, options.format, split="train" if is_training else None, streams=False)
+
+
+def _is_rejected(row: Record, options: TaskConfig) -> bool:
+    """Return whether Prodigy's column `answer` says that the row's label is wrong, or that it was skipped."""
+    is_marked = options.label != "answer" and row.values.get("answer") in ("reject", "ignore")
+    return is_marked and "marked_rows" not in options.allow
+
+
 def _with_detected_format(file: InputFile, kind: str | None, reading: ReadOptions) -> InputFile:
-    """Recognize CoNLL files that are named .txt or .tsv."""
+    """Recognize a CoNLL file that is named .txt or .tsv: lines of single words, in blocks."""
     if reading.format or file.format not in ("text", "tsv") or kind not in (None, "token_classification"):
         return file
     with file.explaining_errors():
-        tags = conll.first_tags(file, reading)
-    if not tags:
+        sentences = conll.first_sentences(file, reading)
+    rows = [fields for sentence in sentences for _, fields in sentence]
+    is_table = len({len(fields) for fields in rows}) == 1 and len(rows[0]) > 1
+    if not is_table or not 1 < len(sentences) < len(rows) - 1:
         return file
-    if not kind and not are_entity_tags(tags[1:]):
+    if any(re.search(r"\s|^\[['\"]", fields[0]) for fields in rows):
+        return file
+    if not kind and not are_entity_tags(fields[-1] for fields in rows[1:]):
         raise UserError(
             f"{file.url} has a word on each line, and blank lines between some. If those end sentences, pass "
             "--kind token_classification. If each line is an example, pass --kind classification."
@@ -144,36 +179,3 @@ def list_in(row: Record, column: str, separator: str) -> list[Any]:
         problem = f'The list in \'{column}\', {value!r:.40}, cannot be read. Write it whole, like ["a", "b"].'
         raise BadRecord(row.place, problem)
     return [part.strip() for part in re.split(separator, "" if value is None else str(value)) if part.strip()]
-
-
-def as_list(value: Any) -> list[Any] | None:
-    """Parse a list as JSON, pandas or NumPy writes it into a cell. Return None if the cell holds no list."""
-    if isinstance(value, list):
-        return value
-    brackets = _BRACKETS.fullmatch(value.strip()) if isinstance(value, str) else None
-    if not brackets:
-        return None
-    with suppress(ValueError, RecursionError):
-        parsed = json.loads(value)
-        if isinstance(parsed, list):
-            return parsed
-    inside, position, items = brackets[brackets.lastindex or 0].strip(), 0, []
-    with suppress(ValueError, SyntaxError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about backslashes that escape nothing
-        while item := _ITEM.match(inside, position):
-            items.append(ast.literal_eval(item[1] or item[2]))
-            position = item.end()
-    return items if position == len(inside) else None
-
-
-def looks_like_a_list(value: Any) -> bool:
-    """Return whether a cell was meant as a list, even one that is cut short or whose items lack their quotes."""
-    return isinstance(value, str) and bool(re.match(r"""\[['"].*['"][\s,]|\[[^\]]*(,|\.\.\.)[^\]]*\]$""", value, re.S))
-
-
-def as_number(value: Any) -> float | None:
-    """Return a cell's value as a finite number, or None."""
-    with suppress(TypeError, ValueError, OverflowError):
-        number = float(value)
-        return number if math.isfinite(number) else None
-    return None

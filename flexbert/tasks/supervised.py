@@ -18,6 +18,7 @@ from flexbert.config.model import FlexBertConfig
 from flexbert.config.task import TaskConfig
 from flexbert.convert.stored import StoredModel
 from flexbert.data.batch import Arrays, Microbatch, StepBatch
+from flexbert.data.checks import refuse
 from flexbert.data.collate import Collator, stream_layout
 from flexbert.data.hashing import digest_of
 from flexbert.data.order.plan import Plan
@@ -92,7 +93,13 @@ class SupervisedTask(Task):
         """Read a labelled set."""
         origin = ", ".join(files)
         with phase(f"Reading {origin}"):
-            return Rows(origin, read_rows(files, self.options, [*self.input_columns, *self.label_columns]))
+            return self.convert(
+                Rows(origin, read_rows(files, self.options, [*self.input_columns, *self.label_columns]))
+            )
+
+    def convert(self, rows: Rows) -> Rows:
+        """Return labelled rows in the one form that the task's other methods take."""
+        return rows
 
     def text(self, row: Record, column: str) -> str:
         """Return the text in a column or template. It is an error if it is empty, or is not text."""
@@ -124,8 +131,11 @@ class SupervisedTask(Task):
         labels = examples.labels.concatenated()
         if (labels != labels[0]).any():
             return
-        outcome = "there is nothing to learn" if is_training else "its scores say little"
-        log.warning(f"The label is constant in {examples.origin}, so {outcome}. Check '{self.options.label}'.")
+        problem = f"The label is constant in {examples.origin}"
+        if is_training:
+            refuse("one_class", self.options.allow, f"{problem}, so there is nothing to learn. Check --label.")
+        else:
+            log.warning(f"{problem}, so its scores say little. Check '{self.options.label}'.")
 
     # Examples
 

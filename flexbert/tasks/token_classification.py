@@ -12,17 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flexbert.data.cells import as_list
+from flexbert.data.checks import refuse
 from flexbert.data.records import BadRecord, Record
 from flexbert.errors import UserError
 from flexbert.registry import register
 from flexbert.tasks.classification import Classification
-from flexbert.tasks.entities import TagScheme, are_entity_tags, word_spans
+from flexbert.tasks.entities import Span, TagScheme, are_entity_tags, spans_in, tag_words, word_spans
 from flexbert.tasks.examples import Example, Examples, window_starts
 from flexbert.tasks.labels import NO_LABEL, label_name
-from flexbert.tasks.rows import Rows, as_list, checked_text, list_in
+from flexbert.tasks.rows import Rows, checked_text, list_in
 from flexbert.tasks.supervised import Outputs, SupervisedTask, rounded
 
 log = logging.getLogger(__name__)
+
+_MOST_MISALIGNED = 0.2  # a share of the spans
+_FEW_TAGS = 40
 
 
 @register("task", "token_classification")
@@ -38,20 +43,71 @@ class TokenClassification(Classification):
     pools = False
     truncates = False  # version 0.1.0 cut long rows instead, and a run that it began goes on so
 
+    def convert(self, rows: Rows) -> Rows:
+        """Turn raw texts whose entities are character spans into words and their tags."""
+        text_column, label_column = self.options.text, self.options.label
+        if spans_in(rows.first.values[label_column]) is None or isinstance(rows.first.values.get(text_column), list):
+            return rows
+        types, count, misaligned = set[str](), 0, []
+        for row in rows:
+            text = self.text(row, text_column)
+            for start, end, entity_type in self._spans(row, text):
+                types.add(entity_type)
+                count += 1
+                if any(re.fullmatch(r"[^\W\u3001-\u9fff]{2}", text[max(0, at - 1) : at + 1]) for at in (start, end)):
+                    misaligned.append(f"{text[start:end]!r:.40} in {row.place}")
+        if misaligned:
+            problem = (
+                f"{len(misaligned):,} of {count:,} spans start or end inside a word, such as {misaligned[0]}. Offsets "
+                "must count characters from 0, and `end` is the one after the last."
+            )
+            if len(misaligned) > _MOST_MISALIGNED * count:
+                refuse("spans", self.options.allow, problem)
+            log.warning(problem)
+        names = {label_column: sorted(["O", *(f"{role}-{name}" for name in types for role in "BI")])} if types else {}
+
+        def tagged(row: Record) -> Record:
+            text = self.text(row, text_column)
+            words, tags = tag_words(text, self._spans(row, text))
+            return Record(row.place, row.values | {text_column: words, label_column: tags}, names)
+
+        return Rows(rows.origin, map(tagged, rows))
+
+    def _spans(self, row: Record, text: str) -> list[Span]:
+        """Return a row's entities. Of two that overlap, the longer is kept, if the user allows that."""
+        cell = row.values[self.options.label]
+        spans = [] if cell is None else spans_in(cell)
+        if spans is None:
+            raise BadRecord(row.place, f'Cannot read the spans {cell!r:.60}. Write them like [[0, 5, "PER"]].')
+        kept: list[Span] = []
+        for span in sorted(set(spans), key=lambda each: (each[0] - each[1], each)):
+            if span[1] > len(text) or not text[span[0] : span[1]].strip():
+                raise BadRecord(row.place, f"The span {span} is empty, or ends after the text. Correct its offsets.")
+            other = next((other for other in kept if other[0] < span[1] and span[0] < other[1]), None)
+            if other:
+                problem = f"{row.place}: The spans {other} and {span} overlap. Only the longer can be kept."
+                refuse("spans", self.options.allow, problem)
+            else:
+                kept.append(span)
+        return kept
+
     def words(self, row: Record) -> list[Any]:
         return list_in(row, self.options.text, r"\s+") or [""]
 
     def texts(self, row: Record) -> list[str]:
         """Join the words by spaces, because a word after a space is another token than the word alone."""
-        column, allow_empty = self.options.text, self.options.allow_empty
-        return [" ".join(checked_text(row, column, word, allow_empty) for word in self.words(row))]
+        column = self.options.text
+        text = " ".join(checked_text(row, column, word, allow_empty=True) for word in self.words(row))
+        return [checked_text(row, column, text, self.options.allow_empty)]
 
     def names_in(self, row: Record) -> list[str]:
         tags = [label_name(row, tag) for tag in list_in(row, self.options.label, r"\s+")]
         words = self.words(row)
         if len(tags) != len(words):
             raise BadRecord(row.place, f"There are {len(words)} words and {len(tags)} tags. Give each word one tag.")
-        return tags
+        if self.options.allow_empty:
+            return tags
+        return [tag if str(word).strip() else str(NO_LABEL) for word, tag in zip(words, tags, strict=True)]
 
     def learn_from_rows(self, rows: Rows) -> None:
         super().learn_from_rows(rows)
@@ -99,6 +155,11 @@ class TokenClassification(Classification):
                 "between sentences and pass --format conll; or, to label words alone, pass --kind classification."
             )
         SupervisedTask.check_examples(self, examples, is_training)
+        if is_training and len(self.label_names) > _FEW_TAGS:
+            words = {str(word) for row in examples.rows for word in self.words(row)}
+            if 2 * len(self.label_names) > len(words):
+                problem = f"{examples.origin} has {len(self.label_names):,} tags for {len(words):,} distinct words."
+                refuse("many_classes", self.options.allow, f"{problem} Name the column of the tags with --columns.")
         if is_training and not are_entity_tags(self.label_names) and self.label_names[0].isdigit():
             log.warning("The tags are numbers, so entities are not scored. Name them in order with --label-names.")
 

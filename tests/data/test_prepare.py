@@ -243,7 +243,7 @@ def test_a_condition_on_a_list_looks_at_each_item(project):
     [("w5 W6 W7\n", "unknown_tokens"), ("w5 " * 50 + "\nacgt\n", "unknown_tokens"), ("1 2", "numbers")],
 )
 def test_texts_that_teach_nothing_are_refused_unless_allowed(project, text, check):
-    (project.folder / "a.txt").write_text(text)
+    (project.folder / "a.txt").write_text(text * 20)
     assert f"--allow {check}" in command(*PREPARE, "a.txt", "--out", "out", code=2)
     command(*PREPARE, "a.txt", "--out", "out", "--allow", "unknown_tokens", "--allow", check)
 

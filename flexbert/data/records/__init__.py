@@ -1,8 +1,4 @@
-"""Read users' files as records.
-
-A file is read as the library that wrote it would read it. Nothing is guessed: where two readings fit, the error names
-the flag that decides.
-"""
+"""Read users' files as records, as their writers meant. Where two readings fit, the error names the deciding flag."""
 
 from collections.abc import Callable, Iterator
 

@@ -11,7 +11,6 @@ from flexbert.data.records.record import BadRecord, ReadOptions, Record, missing
 _CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 # A document's start; a comment; the span of a word that CoNLL-U splits. "#" and "# O" are words with their tags.
 _NOT_A_WORD = re.compile(r"-DOCSTART-|# [^\t]*=|# (newdoc|newpar|id)\b|\d+[-.]\d+(\t[^\t]*){9}$")
-
 Sentence = list[tuple[int, list[str]]]  # each word's line number and fields
 
 
@@ -25,7 +24,7 @@ def read_conll(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRe
         if not sentence:
             continue
         place = f"{file.url}, line {sentence[0][0]}"
-        names = names or _usual_names(place, _first_sentences(file, options), options.wanted)
+        names = names or _usual_names(place, first_sentences(file, options), options.wanted)
         odd = [(line, fields) for line, fields in sentence if len(fields) != len(names)]
         if odd:
             problem = f"This line has {len(odd[0][1])} fields, and the file {len(names)} columns. Give each word all."
@@ -34,17 +33,7 @@ def read_conll(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRe
             yield select(place, {name: [row[at] for _, row in sentence] for at, name in enumerate(names)}, options)
 
 
-def first_tags(file: InputFile, options: ReadOptions) -> list[str]:
-    """Return the last column of the first sentences if the file is laid out like CoNLL, whatever its name says."""
-    sentences = _first_sentences(file, options)
-    rows = [fields for sentence in sentences for _, fields in sentence]
-    is_table = len({len(fields) for fields in rows}) == 1 and len(rows[0]) > 1
-    if not is_table or not 1 < len(sentences) < len(rows) - 1:
-        return []
-    return [] if any(re.search(r"\s|^\[['\"]", fields[0]) for fields in rows) else [fields[-1] for fields in rows]
-
-
-def _first_sentences(file: InputFile, options: ReadOptions) -> list[Sentence]:
+def first_sentences(file: InputFile, options: ReadOptions) -> list[Sentence]:
     return list(_sentences(file, options, most_lines=500))
 
 

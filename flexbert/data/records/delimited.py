@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 
 from flexbert.data.records.inputs import InputFile
 from flexbert.data.records.lines import Line, numbered_lines
@@ -22,8 +22,8 @@ from flexbert.data.records.record import (
     ReadOptions,
     Record,
     free_name,
+    match_columns,
     missing_column,
-    select,
 )
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ def read_delimited(file: InputFile, options: ReadOptions) -> Iterator[Record | B
     names: list[str] = []
     for name in table.names:
         names.append(free_name(name, names))
-    header = _folded(table.names)
+    places = {name: names.index(column) for name, column in match_columns(names, options).items()}
+    header = [name.strip().casefold() for name in table.names]
 
     place, row = "", list[str]()
     for found in table.rows():
@@ -48,11 +49,10 @@ def read_delimited(file: InputFile, options: ReadOptions) -> Iterator[Record | B
             yield found
             continue
         place, row = found
-        if len(header) > 1 and row[0].strip().casefold() == header[0] and _folded(row) == header:
+        if len(header) > 1 and [field.strip().casefold() for field in row] == header:
             log.info(f"{place} repeats the column names, and is left out.")
             continue
-        cells = enumerate(zip(names, row, strict=False))
-        yield select(place, {name: cell for at, (name, cell) in cells if at < table.width or cell}, options)
+        yield Record(place, {name: row[at] for name, at in places.items() if at < table.width or any(row[at : at + 1])})
     if any(_TOTAL.fullmatch(field.strip()) for field in row) and table.is_total(row):
         raise BadRecord(place, "This is a spreadsheet's total of the rows above it. Remove it.")
 
@@ -82,7 +82,7 @@ class _Table:
             if isinstance(line, BadRecord):
                 yield line
                 continue
-            if not line.replace(self.delimiter, "").strip():
+            if not line.strip(" \t\r\n\xa0" + self.delimiter):
                 continue
             is_quoted = '"' in line and self._is_quoted
             row, more = self._split_quoted(line, iter(next_line, None)) if is_quoted else (self._split_plain(line), [])
@@ -137,14 +137,15 @@ class _Table:
         """Return the fields of the row that starts with `line`, or none; and the further lines that it has taken."""
         more: list[Line] = []
 
-        def further() -> Iterator[str]:
+        def feed() -> Iterator[str]:
+            yield line[:-2].replace("\r", _RETURN) + line[-2:]
             for entry in lines:
                 more.append(entry)
-                yield entry[1] if isinstance(entry[1], str) else "\n"
+                text = entry[1] if isinstance(entry[1], str) else "\n"
+                yield text[:-2].replace("\r", _RETURN) + text[-2:]
 
-        hidden = (re.sub(r"\r(?!\n?\Z)", _RETURN, each) for each in chain([line], further()))
         try:
-            row = next(csv.reader(hidden, delimiter=self.delimiter, skipinitialspace=self._is_spaced, strict=True))
+            row = next(csv.reader(feed(), delimiter=self.delimiter, skipinitialspace=self._is_spaced, strict=True))
         except csv.Error:
             row = []
         return [field.replace(_RETURN, "\r") for field in row], more
@@ -155,7 +156,7 @@ class _Table:
         return len(self.names) > 1 and all(name == " " + name.strip() for name in self.names[1:])
 
     def _fits(self, row: list[str]) -> bool:
-        return len(row) >= self.width and not any(field.strip() for field in row[len(self.names) :])
+        return len(row) >= self.width and not "".join(row[len(self.names) :]).strip()
 
     def _explain(self, row: list[str]) -> str:
         if not row:
@@ -171,10 +172,6 @@ def _lines(file: InputFile, options: ReadOptions) -> Iterator[Line]:
         newline = "" if text.readline(MAX_RECORD_CHARACTERS).endswith("\r") else "\n"
     with file.open_text(options.encoding, newline) as text:
         yield from numbered_lines(file, text)
-
-
-def _folded(names: list[str]) -> list[str]:
-    return [name.strip().casefold() for name in names]
 
 
 def _find_header(file: InputFile, options: ReadOptions) -> _Table:
@@ -201,7 +198,8 @@ def _find_header(file: InputFile, options: ReadOptions) -> _Table:
             names = split(line, delimiter)
             if missing_column(names, options):
                 continue
-            twice = [name for name in options.wanted if _folded(names).count(name.casefold()) > 1]
+            folded = [name.strip().casefold() for name in names]
+            twice = [name for name in options.wanted if folded.count(name.casefold()) > 1]
             if twice:
                 raise BadRecord(f"{file.url}, line {number}", f"Two columns are named '{twice[0]}'. Rename one.")
             if number > first_number:
@@ -211,9 +209,8 @@ def _find_header(file: InputFile, options: ReadOptions) -> _Table:
                 log.info(f"{file.url}: The header is on line {number}, so the title above it is left out.")
             return _Table(file, options, number, delimiter, names)
 
-    for _, unreadable in start[:1]:
-        if isinstance(unreadable, BadRecord):
-            raise unreadable
+    if start and isinstance(start[0][1], BadRecord):
+        raise start[0][1]
     if not first:
         raise BadRecord(file.url, "The file is empty.")
     names = max((split(first, each) for each in (delimiters if file.format == "csv" else "\t")), key=len)

@@ -38,7 +38,9 @@ SUFFIXES = {
     "text": "txt|text|md|rst",
     "tsv": "tsv|tab",
 }
-_NOT_DATA = re.compile(r"readme(\.md)?|licen[cs]e|_success|(dataset_(infos?|dict)|state)\.json|.*\.(py|sh|png|jpg)")
+_NOT_DATA = (
+    r"readme(\.md)?|licen[cs]e|_[a-z]+|(dataset_(infos?|dict)|state)\.json|cache-[0-9a-f]{16}.*|.*\.(py|sh|png|jpg)"
+)
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test|eval)(?:ing)?(?![a-z])")
 
 
@@ -165,12 +167,12 @@ def open_dataset(name: str, streams: bool) -> Any:
 
 def _find_files(name: str, format: str | None, split: str | None) -> list[InputFile]:
     filesystem, path = filesystem_of(name)
-    details = {}
     try:
         details = filesystem.info(path)  # `isfile` and `isdir` would hide an outage
     except FileNotFoundError as error:
         if is_outage(error):
             raise
+        details = {}
     is_folder = details.get("type") == "directory"
     if details and not is_folder:
         return [InputFile(name, format or _format_of(name), details["size"])]
@@ -194,8 +196,7 @@ def _find_files(name: str, format: str | None, split: str | None) -> list[InputF
     if not files:
         raise UserError(f"There is no file to read at {name}. Check the path.")
 
-    matches = [_SPLIT.search(file.url.split(root, 1)[-1].lower()) for file in files]
-    splits = sorted(match[1] for match in matches if match)
+    splits = sorted(word for file in files for word in _SPLIT.findall(file.url.split(root, 1)[-1].lower())[:1])
     if is_folder and "train" in splits and len(set(splits)) > 1 and 2 * len(splits) >= len(files):
         raise UserError(
             f"{name} holds the splits {', '.join(dict.fromkeys(splits))}. Name the files or the folder of one; "
@@ -242,7 +243,7 @@ def _data_files(filesystem: Any, paths: list[str]) -> Iterator[str]:
         mds_folder = next((folder for folder in mds_folders if each.startswith(folder)), None)
         if mds_folder and each == mds_folder + INDEX_NAME:
             yield mds_folder.rstrip("/")
-        elif not (mds_folder or each in unlisted or _NOT_DATA.fullmatch(os.path.basename(each).lower())):
+        elif not (mds_folder or each in unlisted or re.fullmatch(_NOT_DATA, os.path.basename(each).lower())):
             yield each
 
 

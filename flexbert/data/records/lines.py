@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import IO, Any
 
@@ -38,7 +39,9 @@ def numbered_lines(file: InputFile, text: IO[str]) -> Iterator[Line]:
 
 
 def is_unicode(text: str) -> bool:
-    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+    with suppress(UnicodeEncodeError):
+        return text.isascii() or bool(text.encode())
+    return False
 
 
 def read_text(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:

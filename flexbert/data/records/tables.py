@@ -10,7 +10,6 @@ from flexbert.data.storage import mds
 from flexbert.errors import import_extra
 
 _BATCH_ROWS = 512
-
 _Row = tuple[dict[str, Any], dict[str, list[str]]]  # its values, and the names of its columns' classes
 
 
