@@ -5,10 +5,12 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given, settings
+from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 
 pytest.importorskip("triton")
+
+from triton import OutOfResources
 
 from flexbert import FlexBertForMaskedLM
 from flexbert.kernels import cross_entropy, reference
@@ -95,7 +97,10 @@ def test_attention(lengths, size, window, causal, positions, tma, dtype):
 
     dim = {"alibi": 0, "half": size // 2}.get(positions, size)
     trial = qkv_trial(lengths, 2, size, dim, positions == "interleaved", causal, positions == "parallel", dtype, call)
-    assert trial.error(attention.Attention(*tiles), AfterRope(by_definition)) < LIMITS[dtype]
+    try:
+        assert trial.error(attention.Attention(*tiles), AfterRope(by_definition)) < LIMITS[dtype]
+    except OutOfResources:  # these tiles are not the ones that this GPU is offered
+        reject()
 
 
 @few

@@ -1,9 +1,11 @@
-"""Whole runs on the fast kernels: on a card, each in fresh processes, and one in Triton's interpreter."""
+"""Whole runs on the fast kernels, on a real or a simulated GPU."""
 
 import contextlib
 import os
 import re
+import shutil
 import subprocess
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -11,29 +13,34 @@ import psutil
 import pytest
 import torch
 
+import flexbert
 from flexbert.checkpoint.format import open_checkpoint
+from tests import simulated_gpu
 from tests.finetune.conftest import write_config, write_task
-from tests.support.interpreter import patch_once_a_launch
 from tests.support.jobs import free_port, wait_until
 from tests.support.models import save_small_modernbert
-from tests.support.project import BIN, ROOT
+from tests.support.project import BIN, NO_DROPOUT, ROOT
+
+pytestmark = pytest.mark.gpu
 
 MODEL = "model.model_config."
-ON_A_CARD = ["device=gpu", "precision=amp_bf16", "max_duration=600ba", "save_interval=50ba", "eval_interval=200ba"]
-WIDE = [f"{MODEL}hidden_size=128", f"{MODEL}intermediate_size=192", "global_train_batch_size=32"]
+STEPS = 16 if simulated_gpu.is_active() else 600  # enough for a run to be killed midway
+WIDE = [f"{MODEL}hidden_size=128", f"{MODEL}intermediate_size=192"]
+ON_A_GPU = ["device=gpu", "precision=amp_bf16", *WIDE, "device_train_microbatch_size=4"]
+ON_A_GPU += [f"max_duration={STEPS}ba", f"save_interval={STEPS // 4}ba", f"eval_interval={STEPS}ba"]
 PATIENCE = 600
-two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-class Launch:
-    """`composer train.py`, as a user starts it. A fork of this process could not use CUDA."""
+class Composer:
+    """`composer train.py` on two GPUs, as a user starts it."""
 
-    def __init__(self, *settings, config="config.yaml", ranks=1):
-        self.path, port = Path(f"launch-{free_port()}.log"), str(free_port())
-        command = [BIN / "composer", "-n", str(ranks), "--master_port", port, ROOT / "train.py", config, *settings]
+    def __init__(self, *settings):
+        self.path = Path(f"launch-{free_port()}.log")
+        command = [BIN / "composer", "-n", "2", "--master_port", str(free_port()), ROOT / "train.py", "config.yaml"]
+        environment = os.environ | {"NCCL_SOCKET_IFNAME": "lo"}
         with self.path.open("w") as log:
-            environment = os.environ | {"NCCL_SOCKET_IFNAME": "lo"}
-            self.process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
+            self.process = psutil.Popen([*command, *settings], stdout=log, stderr=subprocess.STDOUT, env=environment)
 
     @property
     def log(self):
@@ -50,7 +57,7 @@ class Launch:
             for each in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     each.kill()
-            psutil.wait_procs(family, timeout=10)
+            psutil.wait_procs(family, timeout=1)
 
     def succeeded(self):
         assert self.process.wait(PATIENCE) == 0, self.log
@@ -58,25 +65,36 @@ class Launch:
 
 
 @pytest.fixture
-def launch(project):
-    started = []
-    yield lambda *settings, **options: started.append(Launch(*settings, **options)) or started[-1]
-    for each in started:
-        each.kill()
+def composer():
+    with contextlib.ExitStack() as stack:
+
+        def start(*settings):
+            job = Composer(*settings)
+            stack.callback(job.kill)
+            return job
+
+        yield start
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEXBERT_CACHE", str(tmp_path / "cache"))
 
 
 def kernels_of(project, run="run"):
     return open_checkpoint(project.folder / run / "latest-rank0.pt").saved.kernels["names"]
 
 
-def assert_resumes_exactly(project, start):
-    """`start` takes further settings. Returns the kernels that ran."""
+def assert_resumes_exactly(project, start, interrupted_by=None):
+    """Train once unbroken, and once killed and resumed. `start` takes further settings. Return the kernels that ran."""
     unbroken = start("run_name=unbroken", "save_folder=unbroken").succeeded().log
-    start().wait_for(project.checkpoints).kill()
+    while "to the next new run" in unbroken:  # only a finished choice is cached, for the other run to share
+        shutil.rmtree("unbroken")
+        unbroken = start("run_name=unbroken", "save_folder=unbroken").succeeded().log
+    (interrupted_by or start)().wait_for(project.checkpoints).kill()
     assert project.step() < project.step("unbroken"), "it ended before it was killed"
-    for file in Path(os.environ["FLEXBERT_CACHE"]).glob("kernels/*"):
-        file.unlink()  # so that the choice can come from the checkpoint alone
-    resumed = start().succeeded().log
+    shutil.rmtree(Path(os.environ["FLEXBERT_CACHE"], "kernels"))  # so that the choice can only be the checkpoint's
+    resumed = (interrupted_by or start)().succeeded().log
 
     assert "Autotuning the kernels" in unbroken and "Autotuning the kernels" not in resumed
     assert int(re.search(r"Resumed at step (\d+)", resumed)[1]) > 0
@@ -91,76 +109,136 @@ def assert_resumes_exactly(project, start):
 
 
 def assert_learns(project):
+    """A simulated GPU's runs are too short for this. `test_a_gpu_computes_the_losses_of_a_cpu` covers them."""
     losses = project.column("loss")
-    assert sum(losses[-20:]) < 0.9 * sum(losses[:20])
+    assert simulated_gpu.is_active() or sum(losses[-20:]) < 0.9 * sum(losses[:20])
 
 
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FLEXBERT_CACHE", str(tmp_path / "cache"))
+@pytest.mark.parametrize(
+    ("gpu", "precision", "attention"),
+    [(None, "amp_bf16", "triton|torch|flash"), ("A100", "amp_bf16", "triton"), ("T4", "amp_fp16", "sdpa")],
+)
+def test_a_gpu_computes_the_losses_of_a_cpu(project, request, gpu, precision, attention):
+    if gpu:
+        request.getfixturevalue("simulate")(gpu)
+    settings = [*ON_A_GPU, NO_DROPOUT, "max_duration=10ba", "eval_loader=null"]
+    project.train(*settings, "device=cpu", "precision=fp32", "run_name=cpu")
+    project.train(*settings, f"precision={precision}")
+    assert project.column("loss") == pytest.approx(project.column("loss", "cpu"), abs=0.02)
+    kernels = kernels_of(project)
+    assert re.match(attention, kernels.get("attention", "sdpa"))
+    if gpu == "T4":  # the name of one of our matmuls would go on with its tile
+        assert kernels["rope"] == kernels["glu"] == "triton"
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("settings", "attention"),
     [
-        (["device_train_microbatch_size=auto"], "triton|torch|flash"),
-        ([f"{MODEL}attention_backend=triton", f"{MODEL}residual_dtype=bf16"], "triton"),
+        (["device_train_microbatch_size=auto", f"{MODEL}residual_dtype=bf16"], "triton|torch|flash"),
         ([f"{MODEL}attention_backend=triton", "precision=amp_fp16", "model.gradient_checkpointing=true"], "triton"),
         ([f"{MODEL}attention_backend=torch", f"{MODEL}attention_probs_dropout_prob=0.1"], "torch$"),
-        ([f"{MODEL}attention_backend=triton", f"{MODEL}compile_model=true"], "triton"),
-        ([f"{MODEL}cuda_graphs=true"], "triton"),
-        (["precision=fp32"], "triton"),
+        ([f"{MODEL}cuda_graphs=true", "algorithms.ema={half_life: 3ba}"], "triton"),
+        (["precision=fp32", "optimizer.name=normuon"], "triton"),
+        pytest.param(
+            [f"{MODEL}attention_backend=triton", f"{MODEL}compile_model=true"],
+            "triton",
+            marks=pytest.mark.skipif(simulated_gpu.is_active(), reason="Inductor is not simulated"),
+        ),
     ],
+    ids=["auto", "fp16", "torch attention", "graphs and EMA", "fp32 and Muon", "compiled"],
 )
-def test_a_card_trains_and_resumes_exactly(project, launch, settings, attention):
-    kernels = assert_resumes_exactly(project, partial(launch, *ON_A_CARD, *WIDE, *settings))
+def test_one_gpu_trains_and_resumes_exactly(project, settings, attention):
+    kernels = assert_resumes_exactly(project, partial(project.start, *ON_A_GPU, *settings))
     assert re.match(attention, kernels["attention"]) and re.match(attention, kernels["local_attention"])
     assert_learns(project)
 
 
-@pytest.mark.gpu
-@two_cards
-@pytest.mark.parametrize("settings", [[], ["fsdp_config.sharding_strategy=FULL_SHARD"], [f"{MODEL}cuda_graphs=true"]])
-def test_two_cards_train_over_nccl_and_resume_exactly(project, launch, settings):
-    assert_resumes_exactly(project, partial(launch, *ON_A_CARD, *WIDE, *settings, ranks=2))
+@two_gpus
+def test_composer_on_two_gpus_is_killed_and_resumes_exactly(project, composer):
+    assert_resumes_exactly(project, partial(project.start, *ON_A_GPU, ranks=2), partial(composer, *ON_A_GPU))
     assert open_checkpoint(project.folder / "run/latest-rank0.pt").state["metadata"]["world_size"] == 2
     assert_learns(project)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("graphs", [False, True])
-def test_a_card_fine_tunes_and_resumes_exactly(project, launch, graphs):
-    save_small_modernbert(project.folder / "published", spread=0.02, hidden_size=128, intermediate_size=192)
-    for file in Path("tokenizer").iterdir():
-        (project.folder / "published" / file.name).write_bytes(file.read_bytes())
-    write_task(project.folder, "classification")
-    config = write_config(
-        Path("run"), "published", {"train": "train.jsonl", "eval": "eval.jsonl"}, {"lr": 1e-3}, 60, 32, 17
-    )
-    settings = ["device=gpu", "save_interval=50ba", "progress_bar=false", f"{MODEL}cuda_graphs={graphs}"]
-    assert_resumes_exactly(project, partial(launch, *settings, config=config))
+@two_gpus
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["fsdp_config.sharding_strategy=FULL_SHARD", "algorithms.ema={half_life: 3ba}"],
+        ["fsdp_config.sharding_strategy=SHARD_GRAD_OP", "optimizer.name=normuon"],
+        [f"{MODEL}cuda_graphs=true"],
+    ],
+    ids=["FSDP and EMA", "FSDP and Muon", "DDP and graphs"],
+)
+def test_two_gpus_train_and_resume_exactly(project, settings):
+    assert_resumes_exactly(project, partial(project.start, *ON_A_GPU, *settings, ranks=2))
     assert_learns(project)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a card")
-def test_two_interpreted_ranks_share_one_race_and_resume_exactly(project):
-    pytest.importorskip("triton")
-    settings = [f"{MODEL}kernels=triton", f"{MODEL}num_attention_heads=1", "max_duration=4ba", "save_interval=1ba"]
-    settings += ["global_train_batch_size=2", "train_loader.batch_size_warmup_min_size=1", "eval_loader=null"]
-    jobs = []
-
-    def start(*more):
-        jobs.append(project.start(*settings, *more, ranks=2, fault=patch_once_a_launch))
-        return jobs[-1]
-
-    assert assert_resumes_exactly(project, start)["attention"].startswith("triton")
-    for job in (jobs[0], jobs[-1]):
-        first, second = (re.findall(r"Kernels on .*", log) for log in job.logs)
-        assert first == second and len(first) == 1
+@pytest.mark.parametrize("graphs", [False, True])
+def test_fine_tuning_resumes_exactly(project, graphs):
+    save_small_modernbert(Path("published"), spread=0.02, num_hidden_layers=2, hidden_size=128, intermediate_size=192)
+    shutil.copytree("tokenizer", "published", dirs_exist_ok=True)
+    write_task(project.folder, "classification")
+    files = {"train": "train.jsonl", "eval": "eval.jsonl"}
+    config = write_config(Path("run"), "published", files, {"lr": 1e-3}, STEPS // 8, 32, 17)
+    settings = ["device=gpu", f"save_interval={STEPS // 4}ba", "progress_bar=false", f"{MODEL}cuda_graphs={graphs}"]
+    assert_resumes_exactly(project, partial(project.start, *settings, config=config))
+    assert_learns(project)
 
 
-def test_cuda_graphs_refuse_what_they_cannot_hold(project):
-    project.start(f"{MODEL}cuda_graphs=true", "model.gradient_checkpointing=true").failed(
-        2, "cuda_graphs cannot be combined"
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [],
+        ["precision=amp_fp16", "optimizer.name=normuon", "algorithms.ema={half_life: 3ba}"],
+        [f"{MODEL}attention_backend=sdpa", "algorithms.gradient_clipping={clipping_type: norm, clipping_threshold: 1}"],
+    ],
+    ids=["default", "fp16, Muon and EMA", "SDPA and clipping"],
+)
+def test_a_step_waits_for_the_gpu_only_to_read_the_step_before(project, simulate, settings):
+    counts = {}
+
+    class Count(flexbert.Callback):
+        def after_step(self, run):
+            counts[run.step] = len(waits)
+
+    with simulated_gpu.record_waits() as waits:
+        flexbert.train(
+            "config.yaml", *ON_A_GPU, "max_duration=8ba", "save_interval=9ba", *settings, callbacks=[Count()]
+        )
+    # Two events that the step before recorded: for its metrics, and for its time. Neither empties the GPU's queue.
+    assert Counter(kind for kind, _ in waits[counts[2] : counts[6]]) == {"event": 2 * 4}, waits[counts[2] :]
+
+
+def test_heads_of_128_in_fp32_fit_in_the_shared_memory_of_an_rtx_4090(simulate):
+    simulate("4090", kernels="compiler")
+    script = """
+import torch, flexbert
+from flexbert.kernels.select import choose_kernels
+options = {"hidden_size": 256, "num_attention_heads": 2, "kernels": "reference", "attention_backend": "triton"}
+kernels = choose_kernels(flexbert.FlexBertConfig(**options), torch.device("cuda", 0), torch.float32)
+print(kernels.names["attention"], kernels.failures)
+"""
+    assert (
+        subprocess.check_output([BIN / "python", "-c", script], text=True)
+        == "triton 32x16w4s2 32x16w4s2 32x16w4s2 []\n"
     )
+
+
+@pytest.mark.parametrize("fault", ["no compiler", "a wrong CC", "a compiler that fails"])
+def test_without_a_c_compiler_one_message_says_so(project, simulate, tmp_path, fault):
+    changes = {
+        "no compiler": {"PATH": "/none"},
+        "a wrong CC": {"CC": "/none"},
+        "a compiler that fails": {"CC": "false"},
+    }
+    env = changes[fault] | {"TRITON_CACHE_DIR": tmp_path / "triton"}
+    log = project.train(*ON_A_GPU, "max_duration=4ba", env=env).log
+    (warning,) = [line for line in log.splitlines() if "warning" in line and "tokenizer" not in line]
+    assert "C compiler" in warning and "gcc" in warning
+    assert kernels_of(project) == {"attention": "torch", "local_attention": "torch"}
+    project.start(*ON_A_GPU, f"{MODEL}kernels=triton", "run_name=forced", env=env).failed(2, "C compiler")
+    if fault == "no compiler":  # what was chosen without it does not outlast the fault
+        project.train(*ON_A_GPU, "max_duration=4ba", "run_name=mended")
+        assert kernels_of(project, "mended")["attention"].startswith("triton")

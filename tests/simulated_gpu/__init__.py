@@ -95,15 +95,19 @@ def runtime():
 
 @contextmanager
 def record_waits():
-    """Yield a list that gets an entry, `file:function` in flexbert, each time the host waits for the GPU."""
+    """Yield a list that gets an entry each time the host waits for the GPU.
+
+    An entry is what was waited for, "event", "stream" or "device", and where in flexbert, as `file:function`.
+    """
     waits = []
 
-    @ctypes.CFUNCTYPE(None)
-    def on_wait():
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+    def on_wait(kind):
         frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         ours = (code for code in frames if "/flexbert/" in code.co_filename and "/tests/" not in code.co_filename)
         code = next(ours, None)
-        waits.append(f"{code.co_filename.rpartition('/flexbert/')[2]}:{code.co_name}" if code else "elsewhere")
+        place = f"{code.co_filename.rpartition('/flexbert/')[2]}:{code.co_name}" if code else "elsewhere"
+        waits.append((kind.decode(), place))
 
     hook = ctypes.c_void_p.in_dll(runtime(), "simulated_on_wait")
     hook.value = ctypes.cast(on_wait, ctypes.c_void_p).value

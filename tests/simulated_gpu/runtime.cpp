@@ -15,7 +15,7 @@
 #include <mutex>
 #include <vector>
 
-extern "C" { void (*simulated_on_wait)(); }
+extern "C" { void (*simulated_on_wait)(const char* kind); }
 
 namespace {
 
@@ -88,9 +88,9 @@ cudaError_t finish_copies(Predicate is_due) {
 }
 
 template <typename Predicate>
-cudaError_t wait_for_copies(Predicate is_due) {
+cudaError_t wait_for(const char* kind, Predicate is_due) {
   if (capturing) return fail(cudaErrorStreamCaptureUnsupported);
-  if (simulated_on_wait && owner == getpid()) simulated_on_wait();
+  if (simulated_on_wait && owner == getpid()) simulated_on_wait(kind);
   return finish_copies(is_due);
 }
 
@@ -218,9 +218,13 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* low, int* high) { *low = 0; *h
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { *priority = 0; return cudaSuccess; }
 cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { ENTER; return cudaSuccess; }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return finish_copies([&](Copy& c) { return c.stream == stream; }); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_copies([&](Copy& c) { return c.stream == stream; }); }
-cudaError_t cudaDeviceSynchronize() { return wait_for_copies([](Copy&) { return true; }); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_copies([&](Copy& c) { return precedes(c, event); }); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return wait_for("stream", [&](Copy& copy) { return copy.stream == stream; });
+}
+cudaError_t cudaDeviceSynchronize() { return wait_for("device", [](Copy&) { return true; }); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return wait_for("event", [&](Copy& copy) { return precedes(copy, event); });
+}
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { ENTER; *event = (cudaEvent_t) new Event{}; return cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { ENTER; delete (Event*)event; return cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {

@@ -40,8 +40,10 @@ GLOBAL_TILES = (
     [Tile(64, 64, 4, 3), Tile(128, 64, 8, 3, tma=1), Tile(128, 32, 8, 3), Tile(64, 64, 4, 3, tma=1)],
     [Tile(64, 32, 4, 3), Tile(64, 64, 4, 3, tma=1), Tile(128, 32, 8, 3), Tile(128, 64, 8, 3, tma=1)],
 )
-# Heads of 128, and fp32, take twice the registers and shared memory.
-LARGE_ROW_TILES = ([Tile(64, 32, 4, 2)], [Tile(64, 16, 4, 2)], [Tile(32, 16, 4, 2)])
+# Heads of 128, and fp32, each take twice the registers and shared memory. With both, only the smallest tile fits
+# in the 99 kB of a GPU such as the RTX 4090.
+_SMALLEST = Tile(32, 16, 4, 2)
+LARGE_ROW_TILES = ([Tile(64, 32, 4, 2), _SMALLEST], [Tile(64, 16, 4, 2), _SMALLEST], [_SMALLEST])
 
 
 def _candidates(
