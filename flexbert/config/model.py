@@ -135,6 +135,8 @@ class FlexBertConfig(Section):
     final_norm: bool = False
     """Normalize the last block's output."""
 
+    qk_norm: bool = False
+    """Divide each head's Q and K by their root mean square, with `norm_kwargs.eps`. It adds no parameters."""
     attn_qkv_bias: bool = False
     """A bias on the projection to Q, K and V."""
     attn_out_bias: bool = False
@@ -241,6 +243,10 @@ class FlexBertConfig(Section):
         return "silu" if self.hidden_act == "swish" else self.hidden_act
 
     @property
+    def qk_norm_eps(self) -> float | None:
+        return self.norm_kwargs.eps if self.qk_norm else None
+
+    @property
     def wants_determinism(self) -> bool:
         return self.deterministic or self.deterministic_fa2
 
@@ -252,7 +258,7 @@ class FlexBertConfig(Section):
     def changes_to(self, other: "FlexBertConfig") -> list[str]:
         """Describe each option that differs in `other`, and would make the same weights compute something else."""
         keys = ["num_attention_heads", "hidden_act", "head_pred_act", "bert_layer", "attention_layer", "normalization"]
-        keys += [key for key in type(self).model_fields if re.search("rotary|sliding|global_attn|causal", key)]
+        keys += [key for key in type(self).model_fields if re.search("rotary|sliding|global_attn|causal|qk_norm", key)]
         values = {key: (getattr(self, key), getattr(other, key)) for key in keys}
         return [f"{key} goes from {old} to {new}" for key, (old, new) in values.items() if old != new]
 

@@ -273,7 +273,7 @@ def obstacles(config: FlexBertConfig, head: type[SavableModel]) -> list[str]:
     allowed |= {f"initial_{name}": [None, FIXED_OPTIONS[name]] for name in FIXED_OPTIONS if config.num_initial_layers}
     allowed |= {name: list(ACTIVATIONS.values()) for name in ("hidden_act", "head_pred_act", "head_class_act")}
     allowed |= {name: [None, config.head_size] for name in ("rotary_emb_dim", "local_attn_rotary_emb_dim")}
-    allowed |= {"rotary_emb_interleaved": [False], "num_token_types": [0]}
+    allowed |= {"rotary_emb_interleaved": [False], "num_token_types": [0], "qk_norm": [False]}
     allowed |= {"attn_out_bias": [config.attn_qkv_bias], "mlp_out_bias": [config.mlp_in_bias]}
     if "head_class_act" in ours:
         allowed["pooling_type"] = ["cls", "mean"]

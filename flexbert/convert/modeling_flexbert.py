@@ -79,6 +79,8 @@ class Attention(nn.Module):
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # each [rows, heads, length, head size]
         if "rope" in self.kind:
             q, k = self.rotate(q, positions), self.rotate(k, positions)
+        if self.config.qk_norm:
+            q, k = (F.rms_norm(x, x.shape[-1:], eps=self.config.norm_kwargs["eps"]).to(v.dtype) for x in (q, k))
         dropout = self.config.attention_probs_dropout_prob if self.training else 0.0
         mixed = F.scaled_dot_product_attention(q, k, v, self.mask(positions, real, v.dtype), dropout)
         return self.drop(self.Wo(mixed.transpose(1, 2).flatten(2)))

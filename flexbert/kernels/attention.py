@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flexbert.kernels.custom_op import custom_op
@@ -31,6 +32,7 @@ class AttentionOptions(NamedTuple):
     causal: bool = False  # none after itself
     slopes: Tensor | None = None  # ALiBi's, one for each head, in fp32
     dropout: float = 0.0
+    qk_norm_eps: float | None = None  # if given, each head's Q and K are divided by their root mean square
 
 
 SelfAttention = Callable[[QKV, Rope, Packing, AttentionOptions], Tensor]
@@ -48,6 +50,9 @@ class AfterRope:
 
     def __call__(self, qkv: QKV, rope: Rope, packing: Packing, options: AttentionOptions) -> Tensor:
         q, k, v = rope(qkv)
+        if options.qk_norm_eps is not None:
+            with torch.autocast("cuda", enabled=False):  # which would keep fp32 copies for the backward pass
+                q, k = (F.rms_norm(x, x.shape[-1:], eps=options.qk_norm_eps) for x in (q, k))
         return self.attend(q, k, v, packing, options).flatten(1)
 
 

@@ -263,11 +263,13 @@ def _fastest(results: dict[str, Result], deterministic: bool) -> str | None:
 
 def _setting(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """Return what a choice is made for. While this stays the same, a resume keeps its choice."""
-    keys = (
+    keys: tuple[str, ...] = (
         *("hidden_size", "intermediate_size", "num_attention_heads", "sliding_window", "residual_dtype"),
         *("attention_layer", "attention_probs_dropout_prob", "rotary_emb_dim", "rotary_emb_interleaved"),
         *("attention_backend", "kernels", "use_fa2", "wants_determinism", "cuda_graphs"),
     )
+    if config.qk_norm:  # absent otherwise, as in the checkpoints of releases without it
+        keys += ("qk_norm",)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return {"card": gpu, "dtype": str(dtype), **{key: getattr(config, key) for key in keys}}
 

@@ -124,7 +124,8 @@ class _TrialBuilder:
         slopes = alibi_slopes(self.config.num_attention_heads).to(self.device)
 
         def attend(attention: Any, layer: LayerSpec, x: Tensor, *weights: Any) -> Tensor:
-            options = AttentionOptions(layer.window, layer.causal, slopes if layer.attention == "alibi" else None)
+            alibi = slopes if layer.attention == "alibi" else None
+            options = AttentionOptions(layer.window, layer.causal, alibi, qk_norm_eps=self.config.qk_norm_eps)
             rope = reference.rope if x.dtype == torch.float64 else self.chosen_rope
             return attention(self._qkv(layer, x, *weights), rope, self.packing, options)
 

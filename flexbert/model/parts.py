@@ -89,6 +89,7 @@ class Attention(nn.Module):
         width, self.heads = config.hidden_size, config.num_attention_heads
         self.window, self.causal = spec.window, spec.causal
         self.interleaved = config.rotary_emb_interleaved
+        self.qk_norm_eps = config.qk_norm_eps
         self.weights_dropout = config.attention_probs_dropout_prob
         slopes = alibi_slopes(self.heads) if spec.attention == "alibi" else None
         self.register_buffer("slopes", slopes, persistent=False)
@@ -100,7 +101,8 @@ class Attention(nn.Module):
         kernels, packing = context.kernels, context.packing
         qkv = QKV(x, self.Wqkv, self.heads, context.rope_table, packing.position_ids, self.interleaved)
         slopes = None if self.slopes is None else self.slopes.float()
-        options = AttentionOptions(self.window, self.causal, slopes, self.weights_dropout if self.training else 0.0)
+        dropout = self.weights_dropout if self.training else 0.0
+        options = AttentionOptions(self.window, self.causal, slopes, dropout, self.qk_norm_eps)
         attend = kernels.attention if self.window is None else kernels.local_attention
         return self.Wo(context.keep(attend(qkv, kernels.rope, packing, options)))
 

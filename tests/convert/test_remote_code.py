@@ -23,6 +23,7 @@ from tests.support.project import command
 TRUST = {"trust_remote_code": True}
 SWITCHES = "embed_norm final_norm skip_first_prenorm attn_qkv_bias attn_out_bias mlp_in_bias mlp_out_bias decoder_bias"
 SWITCHES += " rotary_emb_interleaved tie_word_embeddings head_pred_bias head_pred_norm head_class_norm head_class_bias"
+SWITCHES += " qk_norm"
 CHOICES = {
     **dict.fromkeys(SWITCHES.split(), (False, True)),
     **dict.fromkeys(["head_pred_act", "head_class_act"], (None, "silu", "prelu")),

@@ -10,8 +10,10 @@ from flexbert.errors import UserError
 from flexbert.kernels import operations, sdpa
 from flexbert.kernels.attention import FLASH_PACKAGES, AttentionOptions, alibi_slopes, load_flash
 from flexbert.kernels.packing import Packing
+from flexbert.kernels.reference import QKV, rope, rope_table
 from flexbert.kernels.select import choose_kernels
 from flexbert.kernels.trials import Trial
+from flexbert.model.parts import Attention, Context
 from tests import simulated_gpu
 from tests.support.models import by_definition, small_config
 
@@ -78,6 +80,37 @@ def test_sdpa_on_a_gpu_takes_a_few_calls_without_cudnn_or_a_wait(simulate, windo
         trial.run(sdpa.sdpa)
     calls = {name: count for name, count in simulated_gpu.calls.items() if name.endswith("_attention")}
     assert calls == {"_scaled_dot_product_efficient_attention": expected} and not waits
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [("cpu", "sdpa"), *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("sdpa", "torch", "triton"))],
+)
+def test_qk_norm(device, backend, monkeypatch):
+    """RoPE keeps a head's length, so the plain form may normalize before it."""
+    monkeypatch.setenv("SIMULATED_GPU_KERNELS", "interpreter")
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 2e-2)
+    config = small_config(qk_norm=True, norm_kwargs={"eps": 0.5}, attention_backend=backend, sliding_window=16)
+    if device == "cuda" and backend != "sdpa" and torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs an Ampere or later GPU")
+    layer, packing = Attention(config, config.layer(1), 1).to(device), Packing.of_lengths([70, 1, 9]).to(device)
+    layer.Wo, table = torch.nn.Identity(), rope_table(16, 100.0, 70, torch.device(device))
+    kernels = choose_kernels(config, torch.device(device), dtype)
+
+    def ours(x, weight):
+        layer.Wqkv.weight = weight
+        return layer(x, Context(kernels, packing, table))
+
+    def plain(x, weight):
+        q, k, v = (x @ weight.T).unflatten(1, (3, 3, 16)).unbind(1)
+        q, k = (each / (each.square().mean(2, keepdim=True) + 0.5).sqrt() for each in (q, k))
+        rotated = rope(QKV(torch.cat([q, k, v], 1).flatten(1), torch.nn.Identity(), 3, table, packing.position_ids))
+        return by_definition(*rotated, packing, AttentionOptions(8)).flatten(1)
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(80, 48).to(device, dtype), (0.3 * torch.randn(144, 48)).to(device, dtype)]
+    assert Trial(inputs, lambda run, *inputs: [run(*inputs)]).error(ours, plain) < tolerance
+    assert kernels.names["local_attention"].startswith(backend) and not kernels.failures
 
 
 @pytest.fixture

@@ -116,7 +116,7 @@ def test_torchs_flash_attention_gets_the_mask_and_is_deterministic_in_its_backwa
 )
 def test_compiling_breaks_no_graph_and_never_recompiles(device, backend):
     torch.compiler.reset()
-    config = small_config(num_hidden_layers=5, attn_out_dropout_prob=0.1, attention_backend=backend)
+    config = small_config(num_hidden_layers=5, attn_out_dropout_prob=0.1, attention_backend=backend, qk_norm=True)
     model = FlexBertForMaskedLM(config).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
     counter = CompileCounterWithBackend(COMPILER if device == "cuda" else "aot_eager")
     model.bert.compile_blocks(backend=counter, fullgraph=True)

@@ -84,12 +84,14 @@ def qkv_trial(lengths, heads, size, dim, interleaved, bias, parallel, dtype, cal
     positions=st.sampled_from(["rope", "rope", "half", "interleaved", "alibi", "parallel", "their rope"]),
     tma=tma_or_not,
     dtype=st.sampled_from([torch.float32, *HALVES]),
+    qk_norm_eps=st.sampled_from([None, 0.1]),
 )
-@example([1, 330, 0, 64], 32, 256, False, "rope", False, HALVES[-1])  # with whole tiles that skip the mask
-@example([200, 1, 130], 64, None, True, "rope", False, HALVES[-1])
-def test_attention(lengths, size, window, causal, positions, tma, dtype):
+@example([1, 330, 0, 64], 32, 256, False, "rope", False, HALVES[-1], None)  # with whole tiles that skip the mask
+@example([200, 1, 130], 64, None, True, "rope", False, HALVES[-1], 1e-5)
+def test_attention(lengths, size, window, causal, positions, tma, dtype, qk_norm_eps):
     tiles = [Tile(64, 32, 4, 2, tma), Tile(32, 64, 4, 1, tma), Tile(64, 32, 4, 2, tma)]
-    options = AttentionOptions(window, causal, alibi_slopes(2).to(DEVICE) if positions == "alibi" else None)
+    slopes = alibi_slopes(2).to(DEVICE) if positions == "alibi" else None
+    options = AttentionOptions(window, causal, slopes, qk_norm_eps=qk_norm_eps)
 
     def call(attend, qkv, packing):
         ours = qkv.x.dtype != torch.float64 and positions != "their rope"

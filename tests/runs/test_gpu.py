@@ -134,7 +134,10 @@ def test_a_gpu_computes_the_losses_of_a_cpu(project, request, gpu, precision, at
 @pytest.mark.parametrize(
     ("settings", "attention"),
     [
-        (["device_train_microbatch_size=auto", f"{MODEL}residual_dtype=bf16"], "triton|torch|flash"),
+        (
+            ["device_train_microbatch_size=auto", f"{MODEL}residual_dtype=bf16", f"{MODEL}qk_norm=true"],
+            "triton|torch|flash",
+        ),
         ([f"{MODEL}attention_backend=triton", "precision=amp_fp16", "model.gradient_checkpointing=true"], "triton"),
         ([f"{MODEL}attention_backend=torch", f"{MODEL}attention_probs_dropout_prob=0.1"], "torch$"),
         ([f"{MODEL}cuda_graphs=true", "algorithms.ema={half_life: 3ba}"], "triton"),

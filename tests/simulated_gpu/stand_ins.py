@@ -57,11 +57,20 @@ def attention_forward(qkv, qkv_tiled, spans, slopes, out, log_sums, tokens, befo
         out[rows] = attention.forward().transpose(0, 1).flatten(1)
 
 
-def attention_dq(qkv, qkv_tiled, out, grad, spans, slopes, log_sums, deltas, table, positions, qkv_grad, *sizes):
-    before, after, heads, size = sizes[1:5]
+def qk_norm_pass(qkv, scales, tokens, eps, heads, size, rows):
+    qk = qkv.unflatten(1, (-1, size))[:, : 2 * heads]
+    scales.copy_((qk.float().square().mean(2) + eps).rsqrt())
+    qk.copy_(qk * scales[..., None])
+
+
+def attention_dq(qkv, qkv_tiled, out, grad, spans, slopes, log_sums, deltas, qk_scales, table, positions, *rest):
+    qkv_grad, _, before, after, heads, size = rest[:6]
     for rows, attention in _attention_pieces(qkv, spans, slopes, before, after, heads):
-        grads = attention.backward(grad[rows].unflatten(1, (heads, size)).transpose(0, 1))
-        dq, dk, dv = (x.transpose(0, 1).flatten(1) for x in grads)
+        dq, dk, dv = attention.backward(grad[rows].unflatten(1, (heads, size)).transpose(0, 1))
+        if qk_scales is not None:
+            pairs = zip((dq, dk), (attention.q, attention.k), qk_scales[rows].T[..., None].chunk(2), strict=True)
+            dq, dk = (scale * (g - y * (g * y).mean(2, keepdim=True)) for g, y, scale in pairs)
+        dq, dk, dv = (x.transpose(0, 1).flatten(1) for x in (dq, dk, dv))
         if table is not None:
             dq, dk = (_rotate(x, table, positions[rows], size, -1) for x in (dq, dk))
         qkv_grad[rows] = torch.cat([dq, dk, dv], 1)

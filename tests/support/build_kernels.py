@@ -36,6 +36,7 @@ BIASES = {"attn_qkv_bias": True, "mlp_in_bias": True, "norm_kwargs": {}, "loss_k
 CASES = {
     "base": [(SHAPES["base"], torch.bfloat16)],
     "large": [(SHAPES["large"] | {"residual_dtype": "bf16"}, torch.bfloat16)],
+    "qk_norm": [(SHAPES["base"] | {"qk_norm": True}, torch.bfloat16)],
     "others": [
         (SHAPES["base"] | BIASES | {"num_attention_heads": 24, "hidden_act": "silu"}, torch.float16),
         (

@@ -2,7 +2,7 @@
 
 Documents, windows and causal masks are all just the bounds of that range, so the grid depends on the number of tokens
 alone, and a CUDA graph can hold it. Each gradient is written once, by one program: there are no atomics, and every
-run gives the same bits. The backward pass also undoes RoPE, while the gradients of Q and K are in registers.
+run gives the same bits. The backward pass also undoes QK-norm and RoPE, while the gradients are in registers.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ from flexbert.kernels.triton.launch import Tile, Value, cdiv, launch, load_tile,
 from flexbert.kernels.triton.rope import rotate_tile
 
 UNLIMITED = 1 << 30
+QK_NORM_ELEMENTS = 4096  # that one program normalizes
 NARROW_WINDOW = 256  # under this, nearly every tile touches the mask, so testing whether it does is not worth a branch
 
 # For the forward pass, the gradient of Q, and that of K and V: a program's own rows, by those of a step of its loop.
@@ -78,7 +79,7 @@ class Attention:
         before = UNLIMITED if options.window is None else options.window
         return _SelfAttention.apply(
             *(*operands, table, qkv.position_ids, packing.with_spans().spans, options.slopes),
-            *(qkv.heads, before, 0 if options.causal else before, qkv.interleaved),
+            *(qkv.heads, before, 0 if options.causal else before, qkv.interleaved, options.qk_norm_eps),
             [rope_tile, list(self.forward), list(self.dq), list(self.dkdv)],
         )
 
@@ -98,13 +99,18 @@ class _SelfAttention(torch.autograd.Function):
         before: int,
         after: int,
         interleaved: bool,
+        qk_norm_eps: float | None,
         tiles: list[list[int]],
     ) -> Tensor:
         weight = cast_like(x, weight)
-        qkv = our_rope.project(x, weight, cast_like(x, bias), table, position_ids, heads, interleaved, tiles[0])
+        projection = x, weight, cast_like(x, bias), table, position_ids, heads, interleaved, tiles[0]
+        if qk_norm_eps is None:
+            qkv, qk_scales = our_rope.project(*projection), None
+        else:
+            qkv, qk_scales = _project_and_normalize(*projection, qk_norm_eps)
         out, log_sums = _forward(qkv, spans, slopes, heads, before, after, tiles[1])
         ctx.save_for_backward(
-            None if weight is None else x, weight, qkv, out, log_sums, spans, slopes, table, position_ids
+            None if weight is None else x, weight, qkv, out, log_sums, spans, slopes, qk_scales, table, position_ids
         )
         ctx.options = before, after, interleaved, tiles[2], tiles[3]
         return out
@@ -113,7 +119,44 @@ class _SelfAttention(torch.autograd.Function):
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *saved = ctx.saved_tensors
         grad = _backward(out_grad, *saved, *ctx.options)
-        return *linear_backward(grad, x, weight, ctx.needs_input_grad), *[None] * 9
+        return *linear_backward(grad, x, weight, ctx.needs_input_grad), *[None] * 10
+
+
+def _normalized_outputs(x: Tensor, weight: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
+    _, _, _, heads, *_ = others
+    return our_rope.empty_projection(x, weight), x.new_empty(x.shape[0], 2 * heads, dtype=torch.float32)
+
+
+@custom_op("project_and_normalize_qk", _normalized_outputs)
+def _project_and_normalize(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    table: Tensor | None,
+    position_ids: Tensor,
+    heads: int,
+    interleaved: bool,
+    tile: Sequence[int],
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """Return Q, K and V with each head of Q and K normalized, and the factors that did so, as [tokens, 2 x heads]."""
+    qkv = our_rope.project(x, weight, bias, table, position_ids, heads, interleaved, tile)
+    tokens, size = qkv.shape[0], qkv.shape[1] // (3 * heads)
+    scales, rows = qkv.new_empty(tokens, 2 * heads, dtype=torch.float32), QK_NORM_ELEMENTS // size
+    launch(
+        qk_norm_pass,
+        (cdiv(scales.numel(), rows),),
+        qkv.device,
+        qkv,
+        scales,
+        tokens,
+        eps,
+        heads,
+        size,
+        rows,
+        num_warps=4,
+    )
+    return qkv, scales
 
 
 def _forward_outputs(qkv: Tensor, spans: Tensor, slopes: Any, heads: int, *unused: Any) -> tuple[Tensor, Tensor]:
@@ -138,6 +181,7 @@ def _backward(
     log_sums: Tensor,
     spans: Tensor,
     slopes: Tensor | None,
+    qk_scales: Tensor | None,
     table: Tensor | None,
     position_ids: Tensor,
     before: int,
@@ -149,7 +193,7 @@ def _backward(
     heads, out_grad, grad = log_sums.shape[0], out_grad.contiguous(), qkv.new_empty(qkv.shape)
     inside = table is not None and our_rope.rotates_in_tiles(2 * table.shape[2], out.shape[1] // heads, interleaved)
     deltas = log_sums.new_zeros(log_sums.shape)
-    shared = (spans, slopes, log_sums, deltas, table if inside else None, position_ids.contiguous(), grad)
+    shared = (spans, slopes, log_sums, deltas, qk_scales, table if inside else None, position_ids.contiguous(), grad)
     _launch(attention_dq, dq_tile, [qkv], (out, out_grad, *shared), heads, before, after)
     _launch(attention_dkdv, dkdv_tile, [qkv, out_grad], shared, heads, after, before)  # a key looks the other way
     if table is not None and not inside:
@@ -171,6 +215,30 @@ def _launch(
         num_warps=warps,
         num_stages=stages,
     )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def qk_norm_pass(
+    qkv: Value, scales: Value, tokens: Value, eps: Value, HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    """Normalize Q and K in place. Each row is one of their heads, of one token."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = (rows // (2 * HEADS)).to(tl.int64), rows % (2 * HEADS)
+    at = qkv + (token * 3 * HEADS + head) * SIZE + tl.arange(0, SIZE)[None, :]
+    x = tl.load(at, token < tokens, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
+    tl.store(at, x * scale, token < tokens)
+    tl.store(scales + rows, scale, token < tokens)
+
+
+@triton.jit
+def _qk_norm_backward(
+    grad: Value, normed: Value, scales: Value, first: Value, tokens: Value, STRIDE: tl.constexpr
+) -> Value:
+    """Return the gradient of a tile of Q or K before its norm. `scales` points to this head's first factor."""
+    scale = tl.load(scales + tl.minimum(first + tl.arange(0, grad.shape[0]), tokens - 1) * STRIDE)
+    normed = normed.to(tl.float32)
+    return scale[:, None] * (grad - normed * (tl.sum(grad * normed, 1, keep_dims=True) / grad.shape[1]))
 
 
 @triton.jit
@@ -253,7 +321,7 @@ def attention_forward(
 @triton.jit(do_not_specialize=["tokens", "before", "after"])
 def attention_dq(
     qkv: Value, qkv_tiled: Value, out: Value, out_grad: Value, spans: Value, slopes: Value,
-    log_sums: Value, deltas: Value, table: Value, position_ids: Value, qkv_grad: Value,
+    log_sums: Value, deltas: Value, qk_scales: Value, table: Value, position_ids: Value, qkv_grad: Value,
     tokens: Value, before: Value, after: Value,
     HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     SKIP: tl.constexpr, TMA: tl.constexpr,
@@ -278,6 +346,8 @@ def attention_dq(
         weights = tl.exp2(scores * SCALE - log_sum[:, None])
         dq = _dot(weights * (weights_grad - delta[:, None]), k, dq)
     dq *= SIZE**-0.5
+    if qk_scales is not None:
+        dq = _qk_norm_backward(dq, q, qk_scales + head, first, tokens, 2 * HEADS)
     if table is not None:
         dq = rotate_tile(dq, table, position_ids, first, tokens, SIZE, -1)
     store_tile(qkv_grad, dq, first, column, tokens, 3 * WIDTH, 3 * WIDTH, False)
@@ -286,7 +356,7 @@ def attention_dq(
 @triton.jit(do_not_specialize=["tokens", "before", "after"])
 def attention_dkdv(
     qkv: Value, qkv_tiled: Value, grad_tiled: Value, spans: Value, slopes: Value,
-    log_sums: Value, deltas: Value, table: Value, position_ids: Value, qkv_grad: Value,
+    log_sums: Value, deltas: Value, qk_scales: Value, table: Value, position_ids: Value, qkv_grad: Value,
     tokens: Value, before: Value, after: Value,
     HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     SKIP: tl.constexpr, TMA: tl.constexpr,
@@ -311,6 +381,8 @@ def attention_dkdv(
         dk = _dot(weights * (weights_grad - delta[None, :]), q, dk)
     store_tile(qkv_grad, dv, first, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, False)
     dk *= SIZE**-0.5
+    if qk_scales is not None:
+        dk = _qk_norm_backward(dk, k, qk_scales + HEADS + head, first, tokens, 2 * HEADS)
     if table is not None:
         dk = rotate_tile(dk, table, position_ids, first, tokens, SIZE, -1)
     store_tile(qkv_grad, dk, first, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, False)

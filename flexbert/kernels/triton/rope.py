@@ -98,11 +98,11 @@ class _Rope(torch.autograd.Function):
         return *linear_backward(grad, x, weight, ctx.needs_input_grad), None, None, None, None, None
 
 
-def _projected(x: Tensor, weight: Tensor | None, *unused: Any) -> Tensor:
+def empty_projection(x: Tensor, weight: Tensor | None, *unused: Any) -> Tensor:
     return x.new_empty(x.shape[0], x.shape[1] if weight is None else weight.shape[0])
 
 
-@custom_op("project_qkv", _projected)
+@custom_op("project_qkv", empty_projection)
 def project(
     x: Tensor,
     weight: Tensor | None,
@@ -117,13 +117,13 @@ def project(
     if weight is None:
         if table is None:
             return x.clone(memory_format=torch.contiguous_format)
-        packed = _projected(x, None)
+        packed = empty_projection(x, None)
         _rotate(with_dense_rows(x).chunk(3, 1), packed.chunk(3, 1), table, position_ids, heads, interleaved, 1)
         return packed
 
     tokens, width = x.shape
     if tile and table is not None and rotates_in_tiles(2 * table.shape[2], width // heads, interleaved):
-        (rows, columns, warps, stages, tma), packed = tile, _projected(x, weight)
+        (rows, columns, warps, stages, tma), packed = tile, empty_projection(x, weight)
         launch(
             rope_matmul,
             (cdiv(tokens, rows) * cdiv(3 * width, columns),),
