@@ -229,6 +229,11 @@ print(kernels.names["attention"], kernels.failures)
     )
 
 
+def test_cuda_graphs_refuse_gradient_checkpointing(project):
+    job = project.start(*ON_A_GPU, f"{MODEL}cuda_graphs=true", "model.gradient_checkpointing=true")
+    job.failed(2, "cuda_graphs cannot be combined")
+
+
 @pytest.mark.parametrize("fault", ["no compiler", "a wrong CC", "a compiler that fails"])
 def test_without_a_c_compiler_one_message_says_so(project, simulate, tmp_path, fault):
     changes = {

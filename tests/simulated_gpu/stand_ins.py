@@ -154,13 +154,13 @@ def _tensor_at(address, size):
     return torch.frombuffer((ctypes.c_float * size).from_address(address), dtype=torch.float32)
 
 
-def _table_rows(table):
+def table_rows(table):
     return [[_tensor_at(address, size) for address in addresses] for *addresses, size in table.tolist()]
 
 
 def _moments(table, owners, firsts, weights, sums, floor, block):
     sums.zero_()
-    for first, (_, gradient, mean, square) in zip(firsts[:-1], _table_rows(table), strict=True):
+    for first, (_, gradient, mean, square) in zip(firsts[:-1], table_rows(table), strict=True):
         gradient = gradient.where(weights[1] > 0, 0)
         mean.lerp_(gradient, weights[0])
         square.lerp_(gradient.square(), weights[1])
@@ -168,5 +168,5 @@ def _moments(table, owners, firsts, weights, sums, floor, block):
 
 
 def _update(table, owners, firsts, rates, decay, eps, block):
-    for rate, (parameter, _, mean, square) in zip(rates, _table_rows(table), strict=True):
+    for rate, (parameter, _, mean, square) in zip(rates, table_rows(table), strict=True):
         parameter.mul_(1 - rate * decay).sub_(rate * mean / (square.sqrt() + eps))

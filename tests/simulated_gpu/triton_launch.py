@@ -1,6 +1,7 @@
 """Run each Triton launch in the interpreter or by its stand-in, as SIMULATED_GPU_KERNELS says at that moment.
 
-Triton's interpreter computes bf16 wrongly, and runs programs in order. Here it rounds correctly, and shuffles them.
+Triton's interpreter computes bf16 wrongly, and runs programs in order. Here it rounds correctly, shuffles them, and
+refuses a load or store that does not lie within one of the kernel's tensors.
 """
 
 import os
@@ -17,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tests.simulated_gpu import aten, calls, is_shapes_only, stand_ins
 
 _compile_and_launch = JITFunction.run
-_builder = interpreter.interpreter_builder
+_Builder, _builder = interpreter.InterpreterBuilder, interpreter.interpreter_builder
 _random = np.random.default_rng(0)
 
 
@@ -34,10 +35,14 @@ def _run(kernel, *args, grid, warmup, **options):
         aten.enqueue(partial(_interpret, kernel, grid, args))
         return None
     args = [x.base if isinstance(x, TensorDescriptor) else x for x in args]
-    # The optimizer's kernels take a small table of addresses, of tensors that may be large.
-    if not (aten.is_skipped(filter(torch.is_tensor, args)) or (is_shapes_only() and "stable_adamw" in kernel.module)):
+    if not (aten.is_skipped(filter(torch.is_tensor, args)) or (is_shapes_only() and _takes_addresses(kernel))):
         aten.enqueue(partial(getattr(stand_ins, name), *args))
     return compiled
+
+
+def _takes_addresses(kernel):
+    """The optimizer's kernels find their tensors, which may be large, in a small table."""
+    return "stable_adamw" in kernel.module
 
 
 def _on_host(x):
@@ -52,11 +57,22 @@ def _interpret(kernel, grid, args):
     orders = [_random.permutation(size).tolist() for size in (*grid, 1, 1)[:3]]
 
     def set_shuffled_index(*index):
-        interpreter.InterpreterBuilder.set_grid_idx(
-            _builder, *(order[n] for order, n in zip(orders, index, strict=True))
-        )
+        _Builder.set_grid_idx(_builder, *(order[n] for order, n in zip(orders, index, strict=True)))
 
-    _builder.set_grid_idx = set_shuffled_index
+    tensors = [x.base if isinstance(x, TensorDescriptor) else x for x in args]
+    if _takes_addresses(kernel):
+        tensors += [x for row in stand_ins.table_rows(args[0]) for x in row]
+    extents = [_extent(x) for x in tensors if torch.is_tensor(x) and x.numel()]
+
+    def load(pointers, mask, *rest, **options):
+        _check_bounds(pointers, mask, extents)
+        return _Builder.create_masked_load(_builder, pointers, mask, *rest, **options)
+
+    def store(pointers, values, mask, *rest, **options):
+        _check_bounds(pointers, mask, extents)
+        return _Builder.create_masked_store(_builder, pointers, values, mask, *rest, **options)
+
+    _builder.set_grid_idx, _builder.create_masked_load, _builder.create_masked_store = set_shuffled_index, load, store
     library_patches = interpreter._patch_lang(tl.max.fn)  # for Triton's own helpers, which use `tl.core`
     try:
         with triton.knobs.runtime.scope():
@@ -64,6 +80,19 @@ def _interpret(kernel, grid, args):
             interpreter.GridExecutor(_as_python(kernel.fn), kernel.arg_names, grid)(*args)
     finally:
         library_patches.restore()
+
+
+def _extent(x):
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + last * x.element_size()
+
+
+def _check_bounds(pointers, mask, extents):
+    addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+    if addresses.size:
+        low, high = int(addresses.min()), int(addresses.max())
+        if not any(first <= low and high <= last for first, last in extents):
+            raise IndexError("a load or store is out of bounds")
 
 
 @cache
