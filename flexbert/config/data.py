@@ -128,6 +128,8 @@ class DatasetConfig(Masking, ReadingOrder, Location):
     """Changes to the masking rate and the mixture, as the run goes on."""
     order_version: Literal[1, 2] | None = None
     """How streams are mixed. 2 keeps each step within a document of its budget, and is the default for over 8."""
+    one_source_a_step: bool = False
+    """Take each step whole from one stream, in turns by their weights, so that a query's negatives are of its kind."""
     epoch_size: PositiveInt | None = None
     """The documents that `1ep` stands for; those of one pass by default."""
     streaming: bool = True

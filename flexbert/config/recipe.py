@@ -3,7 +3,7 @@
 import codecs
 from typing import Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from flexbert.config.section import Section
 from flexbert.config.task import Names
@@ -49,6 +49,12 @@ class Recipe(TextInputs):
     """The share of texts held out, chosen by a hash of their content."""
     shard_mb: float = Field(64, gt=0, le=2048)
     """The size of a shard."""
+    pairs: bool = False
+    """The rows are queries with their documents, for a retriever. Each text is cut at `max_seq_len`, or at 512."""
+    query_prompt: str = ""
+    """Put before each query of `pairs`."""
+    document_prompt: str = ""
+    """Put before each document of `pairs`."""
     keep: Names = Field(default_factory=list)
     """Conditions that a row must all meet, such as `language=en,de` and `score>=3`."""
     drop: Names = Field(default_factory=list)
@@ -59,3 +65,11 @@ class Recipe(TextInputs):
     """Drop texts with fewer tokens, not counting the special ones."""
     allow: list[Literal["unknown_tokens", "numbers"]] = Field(default_factory=list)
     """Checks to turn off. `unknown_tokens` accepts text that the tokenizer lacks; `numbers`, texts of digits."""
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> "Recipe":
+        if not self.pairs and (self.query_prompt or self.document_prompt):
+            raise ValueError("Prompts are for queries and their documents. Pass --pairs too.")
+        if self.pairs and "long_documents" in self.model_fields_set and self.long_documents == "split":
+            raise ValueError("The texts of a pair are cut, and cannot be split. Remove --long-documents.")
+        return self

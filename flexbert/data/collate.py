@@ -11,6 +11,7 @@ from flexbert.data.batch import Arrays
 from flexbert.data.hashing import draw, key_of
 from flexbert.data.order.line import names_of
 from flexbert.data.order.plan import Plan
+from flexbert.data.pairs import is_packed
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.errors import UserError
 
@@ -114,6 +115,8 @@ class DocumentCollator:
     def _unknown_token(self, samples: np.ndarray, tokens: np.ndarray, cu_seqlens: np.ndarray) -> UserError:
         at = np.flatnonzero((tokens < 0) | (tokens >= self.vocabulary_size))[0]
         sample = samples[np.searchsorted(cu_seqlens, at, side="right") - 1]
+        if is_packed(self.files[sample["source"]].read(np.array([sample["index"]]))[0]):
+            return UserError(f"{self._locate(sample)} is a pair. Name an objective that learns from pairs.")
         return UserError(
             f"{self._locate(sample)} holds the token id {tokens[at]}, but the tokenizer's vocabulary has "
             f"{self.vocabulary_size} tokens. Set tokenizer_name to the tokenizer that made this data."

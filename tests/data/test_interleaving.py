@@ -114,5 +114,5 @@ def test_the_order_of_version_2_never_changes():
     stored = json.loads(V2.read_text())
     plan = Plan(sources_of(stored["documents"]), DataPhase.from_dict(stored["phase"]))
     assert {step: plan.digest(plan.samples(int(step))) for step in stored["digests"]} == stored["digests"]
-    with pytest.raises(UserError, match="data order has format version 3"):
-        DataPhase.from_dict(replace(plan.phase, version=3).to_dict())
+    with pytest.raises(UserError, match="data order has format version 4"):
+        DataPhase.from_dict(replace(plan.phase, version=4).to_dict())

@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict, replace
 
 from flexbert.config.data import DEFAULT_SOURCE
-from flexbert.data.order.phase import DataPhase
+from flexbert.data.order.phase import ONE_SOURCE_A_STEP, DataPhase
 from flexbert.data.order.plan import FEW_SOURCES, line_of
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
@@ -34,6 +34,8 @@ def carry_on(
     A run keeps its version of the order, unless `version` asks for another or it has just outgrown version 1.
     """
     has_outgrown = len(last.shares[0][1]) <= FEW_SOURCES < len(sources)
+    if ONE_SOURCE_A_STEP in (last.version, wanted.version):
+        version = wanted.version
     version = version or (2 if has_outgrown else last.version)
     new_windows = {name: blocks for name, blocks in wanted.windows.items() if version == 2 and name not in last.cursors}
     wanted = replace(wanted, rest=last.rest, version=version, windows=last.windows | new_windows)

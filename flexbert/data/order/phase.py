@@ -10,10 +10,13 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from flexbert.data.order.line import Order
 from flexbert.errors import check_format
 
-NEWEST_VERSION = 2
+ONE_SOURCE_A_STEP = 3  # a version of the order
+NEWEST_VERSION = 3
 
 Warmup = tuple[tuple[int, int], ...]
 """Pairs of (run position, batch size): that size holds until that position."""
@@ -34,7 +37,7 @@ class DataPhase:
     steps_before: int = 0
     position: int = 0  # the run position at the phase's start: the sum of batch size x max_seq_len
     rest: dict[str, Any] | None = None  # after a rescue: the `name` of its file, and its `epoch`
-    version: int = 1  # of the mixture's order: 2 is an `Interleaving`
+    version: int = 1  # of the mixture's order: 2 is an `Interleaving`, and in 3 the sources take turns
     windows: dict[str, int] = field(default_factory=dict)  # blocks in a source's window, if fewer than usual
 
     def position_after(self, step: int) -> int:
@@ -51,7 +54,9 @@ class DataPhase:
         return (self.position_after(step) - self.position_after(step - 1)) // self.order.max_seq_len
 
     def cursors_after(self, step: int) -> dict[str, int]:
-        """Return each source's offset after `step`, in version 1 of the order, where sources are independent."""
+        """Return each source's offset after `step`, in the versions of the order that need no seek: 1 and 3."""
+        if self.version == ONE_SOURCE_A_STEP:
+            return self._cursors_by_turns(step)
         position = self.position_after(step)
         unit = 1 if self.order.sequence_packing else self.order.max_seq_len
         moved = dict.fromkeys(self.cursors, Fraction(0))
@@ -63,11 +68,25 @@ class DataPhase:
                 moved[source] += stretch * Fraction(weight) / total
         return {source: cursor + math.floor(moved[source]) for source, cursor in self.cursors.items()}
 
+    def _cursors_by_turns(self, step: int) -> dict[str, int]:
+        """Give whole steps to the sources, anew in each stretch of one batch size and one set of weights."""
+        cursors, done = dict(self.cursors), self.steps_before
+        unit = self.order.max_seq_len if self.order.sequence_packing else 1
+        while done < step:
+            position, size = self.position_after(done), self.batch_size_at(done + 1)
+            weights = [weights for start, weights in self.shares if start <= position][-1]
+            ends = [end for end, _ in (*self.shares, *self.warmup) if end > position]
+            steps = min([step - done, *(-((position - end) // (size * self.order.max_seq_len)) for end in ends)])
+            for source, turns in _turns(weights, steps).items():
+                cursors[source] += turns * size * unit
+            done += steps
+        return cursors
+
     def moved_to(self, step: int, cursors: dict[str, int] | None = None) -> "DataPhase":
         """Return the same settings, starting after `step`. Version 2 needs the `cursors` stored at that step."""
         if step == self.steps_before:
             return self
-        cursors = self.cursors_after(step) if self.version == 1 else cursors
+        cursors = self.cursors_after(step) if self.version != 2 else cursors
         assert cursors is not None
         return replace(self, steps_before=step, position=self.position_after(step), cursors=cursors)
 
@@ -81,6 +100,16 @@ class DataPhase:
     def from_dict(cls, stored: dict[str, Any]) -> "DataPhase":
         check_format("The run's data order", stored.get("version", 1), NEWEST_VERSION)
         return cls(**{**stored, "order": Order(**stored["order"])})
+
+
+def _turns(weights: dict[str, float], steps: int) -> dict[str, int]:
+    """Return how many of the first `steps` steps each source gets. Its turn k is due at (k + 1/2) / its share."""
+    names = sorted(name for name in weights if weights[name])
+    shares = np.array([weights[name] for name in names]) / math.fsum(weights.values())
+    turns = np.floor(max(0, steps - len(names)) * shares + 0.5).astype(np.int64)  # no more than `steps` in all
+    for _ in range(steps - turns.sum()):
+        turns[np.argmin((turns + 0.5) / shares)] += 1
+    return dict(zip(names, turns.tolist(), strict=True))
 
 
 def batch_size_warmup(device_min: int, device_increment: int, world_size: int, full: int, tokens: int) -> Warmup:

@@ -8,7 +8,7 @@ import numpy as np
 from flexbert.config.data import DEFAULT_SOURCE, LoaderConfig
 from flexbert.data.order.line import Line, Order
 from flexbert.data.order.mixture import Interleaving, shares_of, windows_of
-from flexbert.data.order.phase import DataPhase, Shares, Warmup
+from flexbert.data.order.phase import ONE_SOURCE_A_STEP, DataPhase, Shares, Warmup
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
 from flexbert.data.storage.index import Size
@@ -53,6 +53,7 @@ def first_phase(
     version = 1
     if len(sources) > 1:
         version = loader.dataset.order_version or (1 if len(sources) <= FEW_SOURCES else 2)
+        version = ONE_SOURCE_A_STEP if loader.dataset.one_source_a_step else version
         shares = shares_of(loader.dataset, sizes_of(sources, order), order.sequence_packing)
     return DataPhase(
         order=order,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flexbert.config.recipe import Recipe
+from flexbert.data import pairs
 from flexbert.data.checks import count_text, unknown_id
 from flexbert.data.masking import Words
 from flexbert.data.prepare.texts import Dropped, Text, bytes_of
@@ -21,6 +22,7 @@ SPLITS = ("validation", "train")
 PIECE = 1 << 17  # characters
 _MARGIN = 1 << 12  # at a piece's end, where what follows could change the tokens
 _TRIES = 64
+_PAIR_TEXT_TOKENS = 512
 
 
 class Encoded(NamedTuple):
@@ -50,7 +52,7 @@ class Encoder:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core
         result = Encoded({split: [] for split in SPLITS}, Counter(records=len(texts)))
         result.counts.update(text.reason for text in texts if isinstance(text, Dropped))
-        usable = [text for text in texts if not isinstance(text, Dropped)]
+        usable = [text for text in texts if isinstance(text, str | np.ndarray)]
         short = [text if isinstance(text, str) and len(text) <= PIECE else "" for text in usable]
         for text, encoding in zip(usable, self.backend.encode_batch_fast(short, add_special_tokens=False), strict=True):
             prefix, suffix = self.prefix, self.suffix
@@ -103,6 +105,36 @@ class Encoder:
         """Choose by content, so that a text and all its copies stay on one side when the corpus grows."""
         draw = int.from_bytes(hashlib.blake2b(bytes_of(text), digest_size=8).digest(), "little")
         return "validation" if draw < self.recipe.validation * 2**64 else "train"
+
+
+class PairEncoder(Encoder):
+    """Tokenizes queries with their documents, each row into one sample. A query's rows all go to one split."""
+
+    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+        super().__init__(tokenizer, recipe)
+        self.dtype = pairs.packed_dtype(len(tokenizer))
+        longest = min(recipe.max_seq_len or _PAIR_TEXT_TOKENS, pairs.LARGEST_COUNT)
+        self.room = longest - len(self.prefix) - len(self.suffix)
+
+    def __call__(self, texts: list[Text]) -> Encoded:
+        result = super().__call__(texts)  # which counts the records, and those that are dropped
+        recipe, counts = self.recipe, result.counts
+        prompts = pairs.prompts_checksum(recipe.query_prompt, recipe.document_prompt)
+        for pair in (text for text in texts if isinstance(text, pairs.Pair)):
+            prompted = [recipe.query_prompt + pair.query, *(recipe.document_prompt + each for each in pair.documents)]
+            encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=False)
+            bodies = [np.array(encoding.ids, self.dtype) for encoding in encodings]
+            if min(map(len, bodies)) < (recipe.min_tokens or 1):
+                counts["short" if recipe.min_tokens else "empty"] += 1
+                continue
+            framed = [np.concatenate([self.prefix, ids[: self.room], self.suffix]) for ids in bodies]
+            split = self._split_of(pair.query)
+            result.samples[split].append(encode_sample(pairs.pack(pair.with_texts(framed), prompts, self.dtype)))
+            counts[f"{split}_documents"] += 1
+            counts[f"{split}_tokens"] += sum(map(len, framed))
+            counts["kept_tokens"] += sum(min(len(ids), self.room) for ids in bodies)
+            count_text(counts, pair.documents[0], np.concatenate(bodies), self.unknown_id)
+        return result
 
 
 def encode_in_pieces(backend: Any, text: str, dtype: np.dtype) -> np.ndarray:

@@ -20,8 +20,9 @@ from flexbert.data import identity
 from flexbert.data.checks import check_texts
 from flexbert.data.hashing import digest_of
 from flexbert.data.identity import Identity, backend_of, encode_alike
+from flexbert.data.pairs import token_ids_in
 from flexbert.data.prepare.duplicates import Duplicates
-from flexbert.data.prepare.encoder import SPLITS, Encoder
+from flexbert.data.prepare.encoder import SPLITS, Encoder, PairEncoder
 from flexbert.data.prepare.texts import Condition, Filter, Text, in_batches, read_texts
 from flexbert.data.records import InputFile, find_inputs
 from flexbert.data.records.inputs import content_digest, file_version, group_by_size
@@ -44,7 +45,8 @@ SUMMARY_NAME = "prepared.json"
 PROGRESS_NAME = ".progress"
 _BATCH_CHARACTERS = 1 << 18
 _FEWEST_TEXTS_CHECKED = 100  # in a part that is not the only one
-_LATER_KEYS = ("keep", "drop", "drop_duplicates", "min_tokens", "quoting")  # stored only if they are set
+# These are stored only if they are set.
+_LATER_KEYS = ("keep", "drop", "drop_duplicates", "min_tokens", "quoting", "pairs", "query_prompt", "document_prompt")
 
 
 class Job:
@@ -54,7 +56,7 @@ class Job:
         self.recipe = recipe
         self.out = Path(recipe.out).expanduser()
         self.progress = self.out / PROGRESS_NAME
-        self.encoder = Encoder(tokenizer, recipe)
+        self.encoder = (PairEncoder if recipe.pairs else Encoder)(tokenizer, recipe)
         self.tokenizer_files = portable_files(tokenizer)
         self.shard_bytes = int(recipe.shard_mb * 2**20)
         files = files or find_inputs(recipe.inputs, recipe.format)
@@ -190,7 +192,7 @@ class Job:
         duplicates.compare()
 
     def _texts(self, part: int) -> Iterator[Text]:
-        return read_texts(self._local_files(part), self.recipe, self.filters, takes_ids=True)
+        return read_texts(self._local_files(part), self.recipe, self.filters, takes_ids=True, pairs=self.recipe.pairs)
 
     def _local_files(self, part: int) -> list[InputFile]:
         """Return a part's files. A remote one is downloaded once, and kept until the part is done."""
@@ -275,7 +277,7 @@ class Job:
                 write_index(self.out / split, entries)
                 dataset = NoStreamingDataset(self.out / split, workers)
                 write_checksums(dataset.files, dataset.index, workers)
-        first = dataset[0][:40].tolist()
+        first = token_ids_in(dataset[0])[:40].tolist()
         log.info(f"The first document reads: {self.encoder.backend.decode(first, skip_special_tokens=False)!r}")
         contents = [state.get("contents") for state in states]
         write_json(self.out / SUMMARY_NAME, {"settings": self.settings, "counts": counts, "contents": contents})

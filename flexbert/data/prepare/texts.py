@@ -1,5 +1,6 @@
 """Read the texts of a set of inputs, and filter them by conditions such as `language=en,de` or `metadata.score>=3`."""
 
+import json
 import logging
 import operator
 import re
@@ -12,6 +13,7 @@ import numpy as np
 
 from flexbert.config.recipe import TextInputs
 from flexbert.data.cells import as_list
+from flexbert.data.pairs import Pair, pair_in
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, read_records
 from flexbert.data.records.lines import is_unicode
 from flexbert.data.records.record import MAX_RECORD_CHARACTERS, TOO_LONG
@@ -99,12 +101,16 @@ class Filter(NamedTuple):
         return f"{self.action} {self.condition.text}"
 
 
-Text = str | np.ndarray | Dropped  # an array holds token ids
+Text = str | np.ndarray | Pair | Dropped  # an array holds token ids
 BAD = Dropped("bad")
 
 
 def read_texts(
-    files: Iterable[InputFile], settings: TextInputs, filters: Sequence[Filter] = (), takes_ids: bool = False
+    files: Iterable[InputFile],
+    settings: TextInputs,
+    filters: Sequence[Filter] = (),
+    takes_ids: bool = False,
+    pairs: bool = False,
 ) -> Iterator[Text]:
     """Yield one item for each record: its text, or why it is left out.
 
@@ -113,22 +119,24 @@ def read_texts(
         settings: How to read it.
         filters: The conditions that decide which records are left out.
         takes_ids: Whether a record may hold token ids in place of text.
+        pairs: Whether the records are queries with their documents.
     """
     options = ReadOptions(
-        wanted=(settings.text,),
+        wanted=() if pairs else (settings.text,),
+        keeps_others=pairs,
         optional=(*(name for each in filters for name in each.condition.columns), *["attention_mask"] * takes_ids),
         header=settings.columns,
         encoding=settings.encoding,
         format=settings.format,
         text_unit=settings.text_unit,
         quoting=settings.quoting,
-        text_fallback="input_ids" if takes_ids else None,
+        text_fallback="input_ids" if takes_ids and not pairs else None,
     )
     skipped = 0
     for file in files:
         for record in read_records(file, options):
             try:
-                yield _text_of(record, settings.text, filters, takes_ids)
+                yield _text_of(record, settings.text, filters, takes_ids, pairs)
             except BadRecord as problem:
                 if not settings.skip_bad:
                     raise UserError(f"{problem} To skip and count such records, pass --skip-bad.") from None
@@ -138,12 +146,17 @@ def read_texts(
                 yield BAD
 
 
-def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter], takes_ids: bool) -> Text:
+def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter], takes_ids: bool, pairs: bool) -> Text:
     if isinstance(record, BadRecord):
         raise record
     for each in filters:
         if each.condition.holds(record) == (each.action == "drop"):
             return Dropped(str(each))
+    if pairs:
+        pair = pair_in(record, {"query": None if column == "text" else column})
+        if sum(map(len, pair.texts)) > MAX_RECORD_CHARACTERS:
+            raise BadRecord(record.place, TOO_LONG)
+        return pair
     text = record.values[column]
     if takes_ids and isinstance(text, list) and set(map(type, text)) <= {int}:
         mask = record.values.get("attention_mask") or [1] * len(text)
@@ -157,7 +170,9 @@ def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter],
     return text if text and not text.isspace() else Dropped("empty")
 
 
-def bytes_of(text: str | np.ndarray) -> bytes:
+def bytes_of(text: str | np.ndarray | Pair) -> bytes:
+    if isinstance(text, Pair):
+        return json.dumps(text).encode()
     return text.encode() if isinstance(text, str) else text.tobytes()
 
 
@@ -166,7 +181,8 @@ def in_batches(texts: Iterable[Text], characters: int) -> Iterator[list[Text]]:
     batch, size = [], 0
     for text in texts:
         batch.append(text)
-        size += 16 + (0 if isinstance(text, Dropped) else len(text))
+        parts = text.texts if isinstance(text, Pair) else [] if isinstance(text, Dropped) else [text]
+        size += 16 + sum(map(len, parts))
         if size >= characters:
             yield batch
             batch, size = [], 0

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flexbert.data.order.line import WINDOW_BLOCKS
+from flexbert.data.pairs import token_ids_in
 from flexbert.data.storage import mds
 from flexbert.data.storage.checksums import BackgroundChecks, PageChecksums, arrange_checks, checksums_name
 from flexbert.data.storage.index import BLOCK, Cut, LengthIndex, Meta, Size
@@ -136,7 +137,7 @@ def describe_dataset(
     meta = dataset.index.meta
     first, last = np.flatnonzero(counts)[[0, -1]]
     numbers = np.linspace(0, len(dataset) - 1, samples, dtype=int).tolist()
-    shown = {number: dataset[number][:64].tolist() for number in numbers}
+    shown = {number: token_ids_in(dataset[number])[:64].tolist() for number in numbers}
     return {
         "dataset": dataset.files.origin,
         "documents": meta.documents,
@@ -166,7 +167,7 @@ def verify_dataset(dataset: NoStreamingDataset, vocabulary: int | None) -> int:
             indexed = dataset.index.read_blocks(np.arange(start // BLOCK, (end - 1) // BLOCK + 1))[start % BLOCK :]
             if list(map(len, documents)) != indexed[: end - start].tolist():
                 raise ValueError("its documents' lengths are not those in the index")
-            tokens = np.concatenate(documents)
+            tokens = np.concatenate(list(map(token_ids_in, documents)))
             if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= (vocabulary or np.inf):
                 raise ValueError(f"its token ids, from {tokens.min()} to {tokens.max()}, do not fit the tokenizer")
         return int(tokens.max(initial=0))
