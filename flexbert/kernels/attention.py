@@ -56,6 +56,20 @@ class AfterRope:
         return self.attend(q, k, v, packing, options).flatten(1)
 
 
+def attend_to_first_tokens(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+    """Attend as `packing.key_counts` says, with an explicit mask. It is for short texts, on any device."""
+    assert packing.key_counts is not None
+    positions = torch.arange(packing.max_seqlen, device=q.device)
+    back = positions[:, None] - positions
+    is_hidden = (positions >= packing.key_counts[:, None, None, None]) | ((back < 0) & options.causal)
+    if options.window is not None:
+        is_hidden |= back.abs() > options.window
+    bias = q.new_zeros(()) if options.slopes is None else -options.slopes[:, None, None] * back.abs()
+    q, k, v = (x.unflatten(0, (-1, packing.max_seqlen)).transpose(1, 2) for x in (q, k, v))
+    mask = torch.where(is_hidden, -torch.inf, bias).to(q.dtype)
+    return F.scaled_dot_product_attention(q, k, v, mask, options.dropout).transpose(1, 2).flatten(0, 1)
+
+
 def alibi_slopes(heads: int) -> Tensor:
     """Return ALiBi's slope for each head (Press et al., 2022).
 

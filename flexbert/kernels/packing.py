@@ -15,6 +15,7 @@ class Packing:
     max_seqlen: int
     host_cu_seqlens: Tensor  # a copy that stays on the CPU, where reading it does not wait for the device
     spans: Tensor | None = None  # [tokens, 2] int32: where each token's document starts and ends
+    key_counts: Tensor | None = None  # [documents], all of one length: only so many of their tokens are attended to
 
     @classmethod
     def on_host(cls, cu_seqlens: Tensor, position_ids: Tensor) -> "Packing":

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig, LayerSpec
-from flexbert.kernels.attention import AttentionOptions, alibi_slopes
+from flexbert.kernels.attention import AfterRope, AttentionOptions, alibi_slopes, attend_to_first_tokens
 from flexbert.kernels.layers import Linear
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.reference import GLU_ACTIVATIONS, QKV
@@ -104,6 +104,8 @@ class Attention(nn.Module):
         dropout = self.weights_dropout if self.training else 0.0
         options = AttentionOptions(self.window, self.causal, slopes, dropout, self.qk_norm_eps)
         attend = kernels.attention if self.window is None else kernels.local_attention
+        if packing.key_counts is not None:
+            attend = AfterRope(attend_to_first_tokens)
         return self.Wo(context.keep(attend(qkv, kernels.rope, packing, options)))
 
 
