@@ -14,8 +14,9 @@ from tests.simulated_gpu.full_size import RECIPES, full_batches, growing_batches
 def cases(steps):
     """Yield a label, the GPU, the recipe, its overrides, and the number of ranks."""
     for gpu, about in GPUS.items():
-        for size, rows_per_gib in (("base", 4), ("large", 1.5)):
-            rows = min(160, round(rows_per_gib * about.memory_mib / 1024))  # two or three microbatches
+        gib = about.memory_mib / 1024
+        for size, rows in (("base", 4 * (gib - 3)), ("large", 1.9 * (gib - 7))):
+            rows = min(136, round(rows))  # just over two full microbatches
             yield size, gpu, size, [*growing_batches(rows, steps), "device_train_microbatch_size=auto"], 1
     for microbatch in (2, "auto"):
         overrides = [*full_batches(256, steps), "max_seq_len=8192", f"device_train_microbatch_size={microbatch}"]

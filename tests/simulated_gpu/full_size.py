@@ -40,11 +40,11 @@ def write_inputs(folder):
 
 
 def growing_batches(rows, steps):
-    """Return the settings for a batch that grows to `rows` in the first half of the steps, so microbatches vary."""
+    """Return the settings for a batch that grows to `rows` over most of the steps, so microbatches vary."""
     return [
         f"global_train_batch_size={rows}",
         "train_loader.batch_size_warmup_global_min_size=2",
-        f"train_loader.batch_size_warmup_tokens={rows * 1024 * steps // 4}tok",
+        f"train_loader.batch_size_warmup_tokens={rows * 1024 * steps * 2 // 5}tok",
         f"max_duration={steps}ba",
     ]
 
