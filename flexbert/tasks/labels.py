@@ -69,7 +69,7 @@ class LabelNumbers:
             return int(name)
         raise BadRecord(
             row.place,
-            f"The label {name!r} is not one of the model's, {quoted_list(list(self.numbers))}. "
+            f"The label {name!r} is not one of the training data's, {quoted_list(list(self.numbers))}. "
             "Correct it, or list all labels in the model's order with task.label_names or --label-names.",
         )
 

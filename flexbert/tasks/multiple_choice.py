@@ -98,6 +98,9 @@ class MultipleChoice(SupervisedTask):
                 problem = f"The label {name!r} is neither a choice nor a place from {names[0]} to {names[-1]}."
                 raise BadRecord(row.place, problem)
 
+    def check_examples(self, examples: Examples, is_training: bool) -> None:
+        """Accept a constant label: each choice is scored alone, so the right one may always come first."""
+
     def tokenize(self, rows: Rows) -> Examples:
         examples = super().tokenize(rows)
         self.most_choices = max(self.most_choices, int(examples.sequence_counts.max()))

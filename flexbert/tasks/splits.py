@@ -13,7 +13,7 @@ from flexbert.data.records import Record
 from flexbert.data.tokenizer import fast_backend
 from flexbert.errors import UserError
 from flexbert.tasks.examples import Examples
-from flexbert.tasks.rows import Rows, text_in
+from flexbert.tasks.rows import Rows, columns_in, text_in
 from flexbert.tasks.supervised import SupervisedTask
 
 log = logging.getLogger(__name__)
@@ -59,11 +59,11 @@ def hold_out(task: SupervisedTask, rows: Rows) -> tuple[Rows, Rows]:
 
 
 def check_overlap(task: SupervisedTask, train: Rows, evaluation: Rows) -> None:
-    """Refuse an evaluation set of which the model is trained on a large part, unless the user named one set twice."""
-    if evaluation.origin == train.origin:
+    """Refuse an evaluation set of which the model is trained on a large part, unless the user gave one set twice."""
+    trained, scored = (_hashes(repr(task.texts(row)) for row in rows) for rows in (train, evaluation))
+    if np.array_equal(trained, scored):
         log.warning(f"{train.origin} is scored on the rows that it trains on. Leave out --eval to hold some out.")
         return
-    trained, scored = (_hashes(repr(task.texts(row)) for row in rows) for rows in (train, evaluation))
     shared = int(np.isin(scored, trained).sum())
     problem = f"{shared:,} of the {len(scored):,} rows in {evaluation.origin} are also in {train.origin}."
     # Texts that recur within the training set, as short commands do, recur as often in any other set.
@@ -79,9 +79,11 @@ def check_inputs(task: SupervisedTask, rows: Rows) -> None:
     backend, counts = fast_backend(task.tokenizer), Counter[str]()
     unknown = unknown_id(backend)
     for row in islice(rows, 0, None, 1 + len(rows) // _ROWS_SAMPLED):
-        for sequence in task.texts(row)[:1]:
-            text = sequence if isinstance(sequence, str) else " ".join(sequence)
-            count_text(counts, text, np.array(backend.encode(text, add_special_tokens=False).ids), unknown)
+        sequence = task.texts(row)[0]
+        text = sequence if isinstance(sequence, str) else " ".join(sequence)
+        if any("{" in column for column in task.input_columns):  # a template's own words would hide its columns'
+            text = " ".join(str(row.values[name]) for column in task.input_columns for name in columns_in(column))
+        count_text(counts, text, np.array(backend.encode(text, add_special_tokens=False).ids), unknown)
     check_texts(counts, rows.origin, task.options.allow)
 
 

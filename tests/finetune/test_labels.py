@@ -261,7 +261,7 @@ def test_labels_meet_by_name_or_not_at_all(read):
     write("a.parquet", ["NO", "YES"])
     assert read("a.parquet", write("b.parquet", ["yes", "no"]))[3] == [[1], [0]]
     assert read("a.parquet", label_names=["bad", "good"])[3] == [[0], [1]]
-    with pytest.raises(UserError, match="The label 'pos' is not one of the model's"):
+    with pytest.raises(UserError, match="The label 'pos' is not one of the training data's"):
         read("a.parquet", write("b.parquet", ["pos", "neg"]))
 
 
