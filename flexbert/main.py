@@ -75,9 +75,9 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
     from flexbert.checkpoint.remote_folder import run_folder_of
     from flexbert.checkpoint.start import choose_start
     from flexbert.system.ranks import on_rank_zero, world_size
+    from flexbert.training.checks import check_run
     from flexbert.training.devices import connect
     from flexbert.training.modeling import build_learner
-    from flexbert.training.rerun import check_start
     from flexbert.training.resolve import open_inputs, resolve_run
     from flexbert.training.run import Run
     from flexbert.training.trackers import check_trackers_are_installed
@@ -95,8 +95,8 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
                 cleanup.callback(folder.unlock)
                 on_rank_zero(folder.lock)
             start = on_rank_zero(lambda: choose_start(config))
-            on_rank_zero(lambda: check_start(inputs, start))
             resolved = resolve_run(inputs, start, world_size())
+            on_rank_zero(lambda: check_run(resolved))
             if folder:
                 on_rank_zero(lambda: folder.set_aside_later_checkpoints(start.step, start.path, config.save_overwrite))
 
@@ -109,7 +109,8 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
             model = build_learner(resolved, device).model
             model.load_state_dict(last.weights)
             metrics = next(read_backwards(folder.path), {})
-            return Run(config, model.to(device).eval(), folder.path, last.step, last.timestamp["token"], metrics)
+            tokens = last.timestamp["token"]
+            return Run(resolved.config, model.to(device).eval(), folder.path, last.step, tokens, metrics)
         if folder:
             watchdog.own_the_run()
 

@@ -50,6 +50,7 @@ class RunDescription:
     tokenizer: dict[str, str]  # the text of each file
     phases: list[DataPhase]  # the data settings of each stretch of steps
     input_digests: dict[str, Any]  # of its first `weights`, its `evaluation` sets, and `others` that it reads
+    pinned: dict[str, str] = field(default_factory=dict)  # the fraction asked for, where `config` has a fixed time
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class SavedState:
             "tokenizer": run.tokenizer,
             "eras": [phase.to_dict() for phase in run.phases],
             "inputs": run.input_digests,
+            "pinned": run.pinned,
             **{each.name: getattr(self, each.name) for each in fields(self)[1:]},
         }
 
@@ -82,7 +84,8 @@ class SavedState:
     def from_dict(cls, stored: dict[str, Any]) -> "SavedState":
         """Read what any release stored. Every migration belongs here."""
         phases = [DataPhase.from_dict(phase) for phase in stored["eras"]]
-        run = RunDescription(stored["config"], stored["model"], stored["tokenizer"], phases, stored.get("inputs", {}))
+        digests, pinned = stored.get("inputs", {}), stored.get("pinned", {})
+        run = RunDescription(stored["config"], stored["model"], stored["tokenizer"], phases, digests, pinned)
         return cls(run, **{each.name: stored[each.name] for each in fields(cls)[1:] if each.name in stored})
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from flexbert.checkpoint.format import Checkpoint
 from flexbert.checkpoint.rescue import find_unseen, rescue, upstream_layout
 from flexbert.checkpoint.start import Start
+from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
 from flexbert.data.order.changes import carry_on, differences
 from flexbert.data.order.phase import DataPhase, Warmup, batch_size_warmup
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # These cut the same order of documents another way, so the run can go on from the next one.
 _CUTTING_KEYS = {"max_seq_len", "sequence_packing", "long_documents"}
+_WARMUP_KEYS = ("batch_size_warmup_min_size", "batch_size_warmup_global_min_size", "batch_size_warmup_tokens")
 
 
 class History(NamedTuple):
@@ -27,46 +29,71 @@ class History(NamedTuple):
 
 
 def data_history(config: RunConfig, sources: Sources, start: Start, world_size: int) -> History:
+    """Return the data settings of the run so far, ending with those of the steps to come.
+
+    Args:
+        config: The run's config.
+        sources: Its training data.
+        start: The checkpoint that it starts from, and the options for that.
+        world_size: The number of ranks, which decides the batch-size warmup of a new run.
+    """
     warmup = _warmup(config, world_size, config.device_train_microbatch_size)
     batch_size, subset = config.global_train_batch_size, config.train_subset_num_batches
     wanted = first_phase(config.train_loader, sources, batch_size, warmup, subset)
     checkpoint = start.checkpoint
-    if checkpoint is None or start.weights_only:
+    if checkpoint is None or (start.weights_only and start.reset_data is not False):
         return History([wanted])
     if not checkpoint.saved:
         return _after_upstream(config, sources, start, checkpoint, wanted)
 
-    phases = list(checkpoint.saved.run.phases)
-    cursors, unseen = checkpoint.saved.cursors, None
-    had_warmup = checkpoint.config["train_loader"]["batch_size_warmup_tokens"]
-    if config.train_loader.batch_size_warmup_tokens and had_warmup and not start.renews_warmup:
-        wanted = replace(wanted, warmup=phases[-1].warmup)  # it was worked out for the first start's devices
-    if start.restarts_data:
-        _warn_of_repeats(phases[-1], wanted)
-        phases.append(
-            replace(wanted, steps_before=checkpoint.step, position=phases[-1].position_after(checkpoint.step))
-        )
+    phases, cursors = list(checkpoint.saved.run.phases), checkpoint.saved.cursors
+    last = phases[-1].moved_to(checkpoint.step, cursors)
+    has_same_warmup = all(
+        checkpoint.config["train_loader"].get(key) == getattr(config.train_loader, key) for key in _WARMUP_KEYS
+    )
+    if has_same_warmup and start.continued and not start.restart_override:
+        wanted = replace(wanted, warmup=last.warmup)  # it was worked out for the first start's devices
+
+    if start.reset_time and start.reset_data is None:
+        last = _without_other_data(last, wanted)
+    unseen = None
+    if start.reset_data or not last.cursors:
+        log.info("The data starts from its beginning.")
+        phases.append(replace(wanted, steps_before=last.steps_before, position=last.position))
     else:
-        _check_same_data(phases[-1], wanted, start, config)
-        unseen = find_unseen(config, checkpoint, phases[-1])
-        last = phases[-1].moved_to(checkpoint.step, cursors)
+        _check_same_data(last, wanted, start, config)
+        unseen = find_unseen(config, checkpoint, last)
         corpus = config.train_loader.corpus
         upcoming = carry_on(last, wanted, sources, unseen, corpus.order_version if corpus else None)
-        if upcoming != last:  # an unchanged phase goes on as it is, so that restarts leave no trace in its rounding
+        if upcoming != last or not start.continued:  # else restarts would leave a trace in the phase's rounding
             phases.append(upcoming)
-    if start.reset_time:
-        phases = [replace(phases[-1].moved_to(checkpoint.step, cursors), steps_before=0, position=0)]
+    if not start.continued:
+        phases = [replace(phases[-1], steps_before=0, position=0)]
     return History(phases, unseen)
+
+
+def _without_other_data(last: DataPhase, wanted: DataPhase) -> DataPhase:
+    """Return `last` without the cursors that mean nothing to a new stage: of other content, or of another shuffle."""
+    is_same_order = differences(last, wanted).keys() - _CUTTING_KEYS <= {f"data {name}" for name in last.cursors}
+    fingerprints = {
+        name: each for name, each in last.fingerprints.items() if wanted.fingerprints.get(name, each) == each
+    }
+    kept = fingerprints.keys() if is_same_order and fingerprints.keys() & wanted.fingerprints.keys() else ()
+    cursors = {name: cursor for name, cursor in last.cursors.items() if name in kept}
+    windows = {name: blocks for name, blocks in last.windows.items() if name in kept}
+    rest = last.rest if DEFAULT_SOURCE in kept else None
+    return replace(last, fingerprints=fingerprints, cursors=cursors, windows=windows, rest=rest)
 
 
 def _after_upstream(
     config: RunConfig, sources: Sources, start: Start, checkpoint: Checkpoint, wanted: DataPhase
 ) -> History:
-    if not start.reset_time:
+    """Return the history of a run that starts from upstream's checkpoint, which records no data position."""
+    if start.continued:
         wanted = replace(wanted, steps_before=checkpoint.step, position=checkpoint.timestamp["token"])
     if not start.renews_warmup and config.train_loader.batch_size_warmup_tokens:
         wanted = replace(wanted, warmup=_warmup(config, *upstream_layout(checkpoint)))
-    if start.restarts_data:
+    if start.reset_data or (start.reset_time and start.reset_data is None):
         return History([wanted])
     phase, unseen = rescue(config, sources, checkpoint, wanted)
     return History([phase], unseen)
@@ -91,22 +118,13 @@ def _warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> W
 def _check_same_data(stored: DataPhase, wanted: DataPhase, start: Start, config: RunConfig) -> None:
     found = differences(stored, wanted)
     can_go_on = set(found) <= _CUTTING_KEYS
-    if not found or (can_go_on and start.reset_data is False):
+    if not found or (can_go_on and (start.reset_data is False or start.reset_time)):
         return
     fix = "set reset_data: true to start the data over"
     if start.resumes_itself and config.reset_data:
         fix = f"start a new save_folder with load_path={start.path}, since reset_data has already applied in this one"
-    if can_go_on:
+    if start.resumes_itself and config.task:
+        fix = "choose another save_folder (--out)"
+    elif can_go_on:
         fix = f"set reset_data: false to go on from the next document, or {fix}"
     raise UserError(f"Cannot go on from {start.path}: {'; '.join(found.values())}. Change that back, or {fix}.")
-
-
-def _warn_of_repeats(stored: DataPhase, wanted: DataPhase) -> None:
-    same_data = set(stored.fingerprints.items()) & set(wanted.fingerprints.items())
-    if same_data and not {"shuffle", "shuffle_seed"} & set(differences(stored, wanted)):
-        log.warning(
-            "The data restarts in the same order, so this run repeats what the checkpoint has seen. "
-            "Set reset_data: false to go on from the next document, or choose another shuffle_seed."
-        )
-    else:
-        log.info("The data starts from its beginning.")

@@ -16,13 +16,12 @@ from flexbert.checkpoint.format import (
     whole_checkpoints,
 )
 from flexbert.config.run import RunConfig
-from flexbert.config.section import parse
 from flexbert.errors import UserError
 from flexbert.system.remote import Remote, is_url
 
 log = logging.getLogger(__name__)
 
-_FIRST_START_KEYS = ("load_path", "load_weights_only", "reset_time")
+FIRST_START_OPTIONS = ("load_path", "load_weights_only", "reset_time")
 
 
 @dataclass
@@ -35,7 +34,7 @@ class Start:
     reset_time: bool = False
     restart_override: bool = False
     reset_data: bool | None = None
-    url: str | None = None  # where `path` is a copy of
+    url: str | None = None  # of the remote file that `path` is a copy of
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -49,10 +48,6 @@ class Start:
         return None if self.weights_only or self.reset_time else self.checkpoint
 
     @property
-    def restarts_data(self) -> bool:
-        return self.reset_time if self.reset_data is None else self.reset_data
-
-    @property
     def renews_warmup(self) -> bool:
         return self.reset_time or self.restart_override
 
@@ -64,11 +59,34 @@ class Start:
         return self.continued.step if self.continued else 0
 
 
+def is_asked_to_resume(config: RunConfig) -> bool:
+    return config.autoresume or int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+
+
 def should_resume(config: RunConfig) -> bool:
-    return config.autoresume or int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0 or _has_finished(config)
+    """Return whether to start from the run's own newest checkpoint. A finished run does, to be compared with it."""
+    if is_asked_to_resume(config):
+        return True
+    if not config.run_folder or config.save_overwrite:
+        return False
+    newest = next(whole_checkpoints(config.run_folder, verify=False), None)
+    return bool(newest and newest.saved and newest.saved.finished and not names_checkpoint(config, newest))
+
+
+def names_checkpoint(config: RunConfig, checkpoint: Checkpoint) -> bool:
+    """Return whether `load_path` is this checkpoint, or its folder."""
+    path = checkpoint.path.resolve()
+    return bool(config.load_path and Path(config.load_path).expanduser().resolve() in (path, path.parent))
 
 
 def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True) -> Start:
+    """Return the checkpoint to start from, if any, and what to take from it.
+
+    Args:
+        config: The run's config.
+        resume: Prefer the run's own newest checkpoint even without `autoresume`.
+        verify: Check the checksums of the tensors, and fall back to an older checkpoint if they fail.
+    """
     remote = Remote(config.save_folder) if config.save_folder and is_url(config.save_folder) else None
     if remote:
         fetch_newest(remote, config.run_folder)
@@ -89,19 +107,6 @@ def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True
     return Start()
 
 
-def _has_finished(config: RunConfig) -> bool:
-    """Whether this very config has already run to its end."""
-    if not config.run_folder or config.save_overwrite:
-        return False
-    newest = next(whole_checkpoints(config.run_folder, verify=False), None)
-    if not (newest and newest.saved and newest.saved.finished):
-        return False
-    try:  # an earlier release had fewer keys
-        return parse(RunConfig, newest.config, newest.path).to_dict() == config.to_dict()
-    except UserError:
-        return False
-
-
 def _newest_own(folder: Path, verify: bool) -> Checkpoint | None:
     if newest := next(whole_checkpoints(folder, verify=verify), None):
         return newest if step_of(newest.path.name) else None  # that of step 0 is only for a rollback
@@ -115,14 +120,14 @@ def _newest_own(folder: Path, verify: bool) -> Checkpoint | None:
 
 
 def _is_first_start_from(newest: Checkpoint, config: RunConfig) -> bool:
-    """Whether `load_path` names this very file, and no run has yet gone on from it with these options."""
+    """Return whether `load_path` names this very file, and no run has yet gone on from it with these options."""
     if not config.load_path or Path(config.load_path).expanduser().resolve() != newest.path.resolve():
         return False
-    return any(newest.config.get(key) != getattr(config, key) for key in _FIRST_START_KEYS)
+    return any(newest.config.get(key) != getattr(config, key) for key in FIRST_START_OPTIONS)
 
 
 def resume_from(newest: Checkpoint, config: RunConfig, url: str | None) -> Start:
-    """An option that the checkpoint's run already had has done its work. One set since then applies, once."""
+    """Return the start of a run from its own checkpoint. `reset_data` applies once, when it has newly been set."""
     earlier = newest.config
     return Start(
         newest.path,

@@ -40,10 +40,12 @@ def plan(
     with quick_imports():
         from flexbert.checkpoint.start import choose_start
         from flexbert.experiments.plan import Forecast
+        from flexbert.training.checks import check_run
         from flexbert.training.resolve import open_inputs, resolve_run
 
     inputs = open_inputs(settings)
     run = resolve_run(inputs, choose_start(inputs.config, verify=False), devices)
+    check_run(run)
     found = Forecast(run, devices, tokens_per_second).to_dict()
     if as_json:
         print(json.dumps(found))

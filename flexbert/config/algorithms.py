@@ -1,11 +1,12 @@
-"""The `algorithms` section, with the keys of Composer's algorithms."""
+"""The sections that change how a step works: `algorithms`, with the keys of Composer's, and `spike_guard`."""
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from flexbert.config.duration import Duration, Tokens, TrainingTime
 from flexbert.config.section import Probability, Section, Switches
+from flexbert.errors import UserError
 
 
 class GradientClippingOptions(Section):
@@ -24,6 +25,16 @@ class EMAOptions(Section):
     """When averaging begins."""
     update_interval: TrainingTime | None = None
     """How often the average is updated; every step by default."""
+
+    def interval_and_smoothing(self) -> tuple[Duration, float]:
+        """Return how often the average is updated, and the old average's share in each update."""
+        half_life = self.half_life if self.smoothing is None else None
+        interval = self.update_interval or Duration(1, "ep" if half_life and half_life.unit == "ep" else "ba")
+        if self.smoothing is not None:
+            return interval, self.smoothing
+        if not (half_life and half_life.value and half_life.unit == interval.unit):
+            raise UserError("algorithms.ema needs smoothing, or a half_life in the unit of its update_interval.")
+        return interval, 2 ** (-interval.value / half_life.value)
 
 
 class RopeScheduleOptions(Section):
@@ -66,3 +77,19 @@ class AlgorithmsConfig(Switches):
     """For `hf_bert`: replace position embeddings by ALiBi, as Composer does."""
     gated_linear_units: GatedLinearUnitsOptions | None = None
     """For `hf_bert`: replace each MLP by a GLU, as Composer does."""
+
+
+class SpikeGuardConfig(Section):
+    action: Literal["auto", "warn", "skip", "rollback"] = "auto"
+    """`warn` logs a spike. `skip` also cancels its update. `rollback` also returns to a checkpoint if the loss stays
+    high or is NaN. `auto` rolls back but accepts a rise that comes from the data; in fine-tuning it is `warn`."""
+    deviations: PositiveFloat = 6.0
+    """A step is a spike if its loss, or log gradient norm, is this many standard deviations above the recent median."""
+    window: int = Field(128, ge=16)
+    """The number of recent steps over which the standard deviations are measured."""
+    patience: PositiveInt = 20
+    """After this many spikes in a row the run rolls back, or else accepts them as the new normal level."""
+    look_back: NonNegativeInt = 8
+    """A rollback also passes over this many steps before the spike, whose updates may have caused it."""
+    max_rollbacks: NonNegativeInt = 3
+    """The run stops after this many rollbacks in a row, each within `window` steps of the one before."""

@@ -1,12 +1,18 @@
-"""How two configs differ, in what decides a run's result."""
+"""Compare a run with an earlier one, in all that decides its result. This is the one test of "already done"."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from flexbert.config.duration import Duration
+from flexbert.config.run import RunConfig
+from flexbert.config.section import parse
+from flexbert.errors import UserError
 
 # Where and how fast a run works, what it shows, and the places of inputs, which are compared by their content.
 _HARMLESS = re.compile(
-    r"(run_name|imports|device|device_\w+_size|global_eval_batch_size|compile_config|fsdp_config|\w+_timeout|save_\w+"
+    r"(run_name|allow|imports|device|device_\w+_size|global_eval_batch_size|compile_config|fsdp_config|\w+_timeout|save_\w+"
     r"|autoresume|load_path|load_ignore_options|progress_bar|log_to_console|console_log_interval|python_log_level|callbacks|loggers"
     r"|model\.(tokenizer_name|gradient_checkpointing|disable_train_metrics)"
     r"|(task|probes\.[^.]+)\.(train|eval|queries|passages|qrels|format|columns|encoding)"
@@ -15,10 +21,74 @@ _HARMLESS = re.compile(
     r"|\w+_loader\.dataset\.(streams\..+\.)?(local|remote|split|cache_limit|check_tokenizer|download_\w+|validate_hash))(\..*)?"
 )
 _NEW_DEFAULT = ("spike_guard.action", "warn", "auto")  # a run of 0.2.0 stored the default of its time
+FIRST_START_KEY = re.compile(
+    r"load_weights_only|reset_time|init_from_checkpoint\.mode|objective\.teacher\.copy_layers"
+    r"|model\.(use_pretrained|model_config\.(init_\w+|initializer_range))"
+)
+_MILESTONE_KEY = re.compile(
+    r"scheduler\.(t_warmup|drops\.\d+\.at)|optimizer\.freeze\.\d+\.until|algorithms\.ema\.ema_start|objective\.\w+_until"
+)
+
+
+class Provenance(NamedTuple):
+    """What a run is made from."""
+
+    settings: dict[str, Any]
+    digests: dict[str, str | None]  # of each input, by a name for messages; None where it is unknown
+
+    def changes_since(self, earlier: "Provenance") -> dict[str, str]:
+        """Return each difference in words, by its dotted key or by the input's name."""
+        changes = changes_between(earlier.settings, self.settings)
+        for name, digest in self.digests.items():
+            if digest and earlier.digests.get(name) not in (None, digest):
+                changes[name] = f"{name} has changed"
+        return changes
+
+    def require_same(self, earlier: "Provenance", state: str, fix: str) -> None:
+        """Raise unless the earlier run's results stand for this one.
+
+        Args:
+            earlier: What those results were made from.
+            state: The start of the message, which says what they are.
+            fix: The end of the message.
+        """
+        changes = list(self.changes_since(earlier).values())
+        if changes:
+            raise UserError(f"{state}, and since then {listed_changes(changes)}. Nothing was trained. {fix}")
+
+
+def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return stored settings with the defaults of the keys that their release did not have."""
+    with suppress(UserError):  # they name a plug-in that has not been imported
+        return parse(RunConfig, settings, "A checkpoint").to_dict()
+    return settings
+
+
+def flatten(settings: Any, prefix: str = "", into_lists: bool = False) -> dict[str, Any]:
+    """Return nested settings as one dict with dotted keys. With `into_lists`, list items are keyed by their index."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items() if isinstance(settings, dict) else enumerate(settings):
+        if value and (isinstance(value, dict) or (into_lists and isinstance(value, list))):
+            flat |= flatten(value, f"{prefix}{key}.", into_lists)
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def milestones(settings: dict[str, Any]) -> dict[str, Duration]:
+    """Return the times, by dotted key, at which a run moves from one stage to the next, as when its warmup ends."""
+    times = {}
+    for key, value in flatten(settings, into_lists=True).items():
+        if isinstance(value, str) and _MILESTONE_KEY.fullmatch(key):
+            with suppress(ValueError):  # a plug-in's key may hold anything
+                times[key] = Duration.parse(value)
+    if settings["scheduler"]["name"] == "one_minus_sqrt":  # it has no warmup
+        del times["scheduler.t_warmup"]
+    return times
 
 
 def changes_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """Each change in words, by its dotted key."""
+    """Return each change of a setting that affects the result, in words, by its dotted key."""
     return {
         key: f"{key} was {_shown(old)} and is now {_shown(new)}"
         for key, old, new in _differing(before, now, ())

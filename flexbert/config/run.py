@@ -20,16 +20,16 @@ from pydantic import (
     model_validator,
 )
 
-from flexbert.config.algorithms import AlgorithmsConfig
+from flexbert.config.algorithms import AlgorithmsConfig, SpikeGuardConfig
 from flexbert.config.data import LoaderConfig
 from flexbert.config.duration import Duration, TrainingTime
 from flexbert.config.fsdp import FSDPOptions
+from flexbert.config.limits import check_number
 from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
 from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig, SchedulerConfig
 from flexbert.config.plugins import ObjectiveConfig, Pluggable
 from flexbert.config.section import Section, Switch
-from flexbert.config.spike_guard import SpikeGuardConfig
 from flexbert.config.task import Names, ProbeConfig, TaskConfig
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,12 @@ def _step_range(steps: Any) -> Any:
 
 
 StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
+
+
+Check = Literal[
+    "short_run", "short_documents", "strong_weight_decay", "unused_settings", "new_architecture", "divergence"
+]
+_MAX_BARE_EPOCHS = 100
 
 
 class CompileOptions(Section):
@@ -113,6 +119,8 @@ class RunConfig(Section):
     skip_steps: list[StepRange] = Field(default_factory=list)
     """Steps to pass over, such as `[1200-1250, 4007]`. Later steps keep their numbers and their batches."""
     spike_guard: SpikeGuardConfig = Field(default_factory=SpikeGuardConfig)
+    allow: list[Check] = Field(default_factory=list)
+    """Checks that this run may fail, such as `[short_run]` for a trial. See [checks](checks.md#settings)."""
     count_padding_tokens: bool = True
     """Count a step as `max_seq_len` tokens a row, instead of the tokens that it holds."""
     precision: Literal["amp_bf16", "amp_fp16", "fp32"] = "amp_bf16"
@@ -165,9 +173,9 @@ class RunConfig(Section):
     load_ignore_options: list[str] = Field(default_factory=list)
     """A fork's options in the checkpoint's stored model config that this config has made up for."""
     restart_override: Switch = False
-    """Use this config's optimizer settings and batch-size warmup, instead of the checkpoint's."""
+    """Use this config's optimizer settings. Without it, any that differ from the checkpoint's are an error."""
     reset_time: Switch = False
-    """Start the clock at zero, for a new stage. The data restarts too, unless `reset_data` is `false`."""
+    """Start the clock at zero, for a new stage. A source that the checkpoint read goes on from its next document."""
     reset_time_once: Switch = False
     """mmBERT's name for `reset_time`."""
     reset_data: bool | None = None
@@ -204,6 +212,8 @@ class RunConfig(Section):
     @field_validator("max_duration", "eval_interval", "save_interval", "console_log_interval", mode="before")
     @classmethod
     def _point_out_a_bare_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if type(value) is int and value > _MAX_BARE_EPOCHS:
+            raise ValueError(f"{value} has no unit. Write {value}ba for steps, or {value}ep if you mean epochs.")
         if type(value) is int and value > 0:
             log.warning(f"{info.field_name} has no unit, so it means {value} epochs. For steps, write {value}ba.")
             return f"{value}ep"  # as Composer reads these four, and no other duration
@@ -214,6 +224,8 @@ class RunConfig(Section):
     def _check_max_duration(cls, duration: Duration) -> Duration:
         if duration.unit == "dur" or not duration.value:
             raise ValueError("Give a length above zero in tok, ba, sp or ep.")
+        if duration.unit == "ba":
+            check_number("steps", duration.value, "The number of steps")
         return duration
 
     @model_validator(mode="after")

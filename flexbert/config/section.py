@@ -67,6 +67,10 @@ class Section(BaseModel):
     def replace(self: SectionT, **changes: Any) -> SectionT:
         return self.model_copy(update=changes)
 
+    def replace_at(self: SectionT, key: str, value: Any) -> SectionT:
+        """Return a copy with a new value at a dotted key, such as `optimizer.freeze.0.until`."""
+        return _replaced(self, key.split("."), value)
+
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
 
@@ -87,6 +91,14 @@ class Switches(Section):
     @model_serializer(mode="wrap")
     def _leave_out_what_is_off(self, serialize: Any) -> dict[str, Any]:
         return {name: options for name, options in serialize(self).items() if options is not None}
+
+
+def _replaced(old: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return str(value) if isinstance(old, str) else value  # a registry entry's keys are kept as written
+    if isinstance(old, list):
+        return [_replaced(each, path[1:], value) if str(at) == path[0] else each for at, each in enumerate(old)]
+    return old.replace(**{path[0]: _replaced(getattr(old, path[0]), path[1:], value)})
 
 
 def parse(section: type[SectionT], values: Any, origin: object, within: str = "") -> SectionT:

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, step_of, whole_checkpoints
+from flexbert.config.changes import flatten, with_defaults
 from flexbert.config.data import DEFAULT_SOURCE
-from flexbert.config.run import RunConfig
-from flexbert.config.section import parse
 from flexbert.errors import UserError
 from flexbert.experiments.plots import Curve, Event, is_drawn
 from flexbert.watch.metrics_file import NAME, read_backwards
@@ -199,14 +198,6 @@ def differing_settings(runs: list[RunRecord]) -> dict[str, dict[str, Any]]:
     return {key: row for key, row in table.items() if len({json.dumps(value) for value in row.values()}) > 1}
 
 
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return nested settings as one dict with dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
-    return flat
-
-
 def curves_of(runs: list[RunRecord]) -> list[Curve]:
     """Return the curves to draw. A run that starts from another of the runs is drawn from that point on.
 
@@ -239,11 +230,3 @@ def curves_of(runs: list[RunRecord]) -> list[Curve]:
     for run in runs:
         place(run)
     return list({id(curves[run]): curves[run] for run in runs}.values())
-
-
-def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return stored settings with the defaults of the keys that their release did not have."""
-    try:
-        return parse(RunConfig, settings, "A checkpoint").to_dict()
-    except UserError:  # it names a plug-in, and a report imports none
-        return settings

@@ -24,10 +24,10 @@ from flexbert.system.processes import usable_cores
 from flexbert.system.progress import format_seconds, phase
 from flexbert.system.ranks import gather, local_world_size, rank, sum_over_ranks, world_size
 from flexbert.system.startup import dtype_of, supported_precision
+from flexbert.training.checks import check_run
 from flexbert.training.devices import connect, peer_to_peer_hint
 from flexbert.training.modeling import new_model
 from flexbert.training.parallel import mesh_shape
-from flexbert.training.rerun import check_start
 from flexbert.training.resolve import Inputs, open_inputs, resolve_run
 from flexbert.training.trackers import check_trackers_are_installed
 from flexbert.watch.metrics_file import recent_speed
@@ -127,7 +127,7 @@ class Doctor:
             self.forecast = Forecast(run, world_size(), speed)
             if start.checkpoint:
                 check_weights(self.model, start.checkpoint.weights, start.path)
-                check_start(self.inputs, start)
+            check_run(run)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []
         later = any(step > start.step for step, _ in saved)
         yield finding(

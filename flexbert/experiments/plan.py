@@ -2,7 +2,6 @@
 
 import math
 import shutil
-from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -13,85 +12,14 @@ import torch
 
 from flexbert.checkpoint.format import list_checkpoints
 from flexbert.config.duration import Duration
-from flexbert.config.timeline import Clock
 from flexbert.experiments.footprint import Footprint
-from flexbert.optim.schedules import Schedule
 from flexbert.system.progress import format_bytes
 from flexbert.training.resolve import ResolvedRun
 from flexbert.training.spike_guard import MAX_SPARED_CHECKPOINTS, rolls_back
-from flexbert.watch.spikes import SpikeLog
 
 MANY_EPOCHS = 4
 COSTLY_PROBES = 0.05  # of the run
 _SOURCES_NAMED = 5
-
-
-class Clocks:
-    """Computes the run's clock after any future step, by a seek in the data order and without listing the steps."""
-
-    def __init__(self, run: ResolvedRun) -> None:
-        config = run.config
-        self.plan, self.counts_padding = run.plan, config.count_padding_tokens
-        timeline, last = run.timeline, run.start.continued
-        self.start = Clock.from_timestamp(timeline, last.timestamp) if last else Clock(timeline)
-        decisions = SpikeLog.read(config.run_folder) if config.run_folder and run.start.resumes_itself else None
-        rollbacks = [(each.first, each.last) for each in (decisions or SpikeLog()).rollbacks]
-        self.skipped = sorted([*config.skip_steps, *rollbacks])
-        self._sizes: dict[int, np.ndarray] = {}
-        self.end = self.start if run.is_finished else self.after(self.step_reaching(timeline.end))
-
-    def after(self, step: int) -> Clock:
-        stretches, position = list(self._stretches(step)), self.plan.phase.position_after
-        if not stretches:
-            return self.start
-        tokens, samples = self.trained(step).sum(axis=0).tolist()
-        if self.counts_padding:
-            tokens = sum(position(last) - position(before) for before, last in stretches)
-        last = stretches[-1][1]
-        return self.start.after(last, samples, tokens, int(self.plan.epochs_after(last)))
-
-    def trained(self, step: int) -> np.ndarray:
-        """Return [sources, 2]: each source's tokens and samples from this job's start up to `step`."""
-        parts = (self._size_after(last) - self._size_after(before) for before, last in self._stretches(step))
-        return sum(parts, np.zeros((len(self.plan.lines), 2), np.int64))
-
-    def step_reaching(self, duration: Duration) -> int:
-        """Return the first step after which `duration` has been trained."""
-        wanted, start = self.start.timeline.resolve(duration), self.start
-        origin, left = self.plan.phase.position_after(start.step), wanted.value - start.elapsed(wanted.unit)
-
-        def gain(step: int) -> int:
-            return self.after(step).elapsed(wanted.unit) - start.elapsed(wanted.unit)
-
-        # A clock runs nearly in step with the run position, so a few guesses land beside the answer.
-        guess = start.step + 1
-        for _ in range(3):
-            if gained := gain(guess):
-                guess = self.step_at(origin + (self.plan.phase.position_after(guess) - origin) * left / gained)
-        low, high, reach = guess - 1, guess, 1
-        while gain(high) < left:
-            low, high, reach = high, high + reach, 2 * reach
-        while low > start.step and gain(low) >= left:
-            low, high, reach = max(start.step, low - reach), low, 2 * reach
-        return bisect_left(range(high), left, low + 1, key=gain)
-
-    def step_at(self, position: float) -> int:
-        """Return the first step that ends at or past a run position, in tokens."""
-        return bisect_left(range(1 << 48), position, self.start.step + 1, key=self.plan.phase.position_after)
-
-    def _stretches(self, step: int) -> Iterator[tuple[int, int]]:
-        """Yield each range of steps up to `step` that is not skipped, as (the step before it, its last step)."""
-        before = self.start.step
-        for low, high in [*self.skipped, (step + 1, step + 1)]:
-            if before < (last := min(low - 1, step)):
-                yield before, last
-            before = max(before, high)
-
-    def _size_after(self, step: int) -> np.ndarray:
-        if step not in self._sizes:
-            cursors = self.plan.cursors_after(step)
-            self._sizes[step] = np.array([line.size_before(cursors[line.source]) for line in self.plan.lines])
-        return self._sizes[step]
 
 
 class Forecast:
@@ -100,7 +28,7 @@ class Forecast:
     def __init__(self, run: ResolvedRun, devices: int, tokens_per_second: float | None = None) -> None:
         self.run, self.config, self.inputs, self.plan = run, run.config, run.inputs, run.plan
         self.devices, self.tokens_per_second = devices, tokens_per_second
-        self.clocks = clocks = Clocks(run)
+        self.clocks = clocks = run.clocks
         self.start, self.end = clocks.start, clocks.end
         self.trained = clocks.trained(self.end.step)
         self.tokens_left = int(self.trained[:, 0].sum())
@@ -145,8 +73,8 @@ class Forecast:
         ]
         steps = {clocks.step_at(position) + 1 for position in positions}
         steps |= {round(step) for step in np.linspace(self.start.step, self.end.step, 11)} | {self.start.step + 1}
-        if self._warmup and self.start.elapsed(self._warmup.unit) < self._warmup.value:
-            steps.add(clocks.step_reaching(self._warmup) + 1)
+        if not self.start.has_reached(self.run.warmup):
+            steps.add(clocks.step_reaching(self.run.warmup) + 1)
         shown = {clock.step: clock for clock in (clocks.after(step) for step in sorted(steps) if step <= self.end.step)}
         peak = self.config.optimizer.arguments().get("lr")
         return [
@@ -185,14 +113,6 @@ class Forecast:
             named += f", and {others:,} more over {MANY_EPOCHS} times" if others > 0 else ""
             yield f"The run repeats the source {named}. Add data, or lower its share or max_duration."
 
-        position, corpus = self.plan.phase.position_after(self.end.step - 1), self.config.train_loader.corpus
-        if self._warmup and self.end.elapsed(self._warmup.unit) < self._warmup.value:
-            yield "The run ends before the learning rate has warmed up. Shorten scheduler.t_warmup."
-        if self.tokens_left and self.plan.phase.batch_size_at(self.end.step) < self.config.global_train_batch_size:
-            yield "The run ends before the batch has its full size. Lower train_loader.batch_size_warmup_tokens."
-        if unreached := [each.at for each in (corpus.schedule if corpus else []) if each.at > position]:
-            yield f"The run ends before the schedule's change at {unreached[0]:,} tokens. Move that, or train longer."
-
         if self.disk and self.disk["needed"] > self.disk["free"]:
             needed, free = (format_bytes(self.disk[key]) for key in ("needed", "free"))
             yield f"Checkpoints need {needed}, and {free} are free. Make room, or lower save_num_checkpoints_to_keep."
@@ -207,11 +127,6 @@ class Forecast:
         probed = sum(probe.tokens for probe in self.inputs.probes.values()) * self._times(self.config.eval_interval)
         if (share := probed / 3 / max(1, self.tokens_left)) > COSTLY_PROBES:
             yield f"The probes add about {share:.0%} to the run. Raise eval_interval, or lower their max_examples."
-
-    @property
-    def _warmup(self) -> Duration | None:
-        schedule = self.run.schedule
-        return schedule.warmup if isinstance(schedule, Schedule) and schedule.config.name != "one_minus_sqrt" else None
 
     def _times(self, interval: Duration) -> int:
         """Return how often an action at this interval happens, the end included. Wall time needs a known speed."""

@@ -1,23 +1,34 @@
 """`flexbert evaluate`: a fine-tuning run for each checkpoint, task and seed, on the devices that are free."""
 
 import json
+import logging
 import statistics
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, list_checkpoints
-from flexbert.config.load import read_yaml
+from omegaconf import OmegaConf
+
+from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, Checkpoint, list_checkpoints
+from flexbert.config.changes import Provenance
+from flexbert.config.load import read_yaml, resolve, with_overrides
 from flexbert.convert.read import read_model
 from flexbert.convert.weights import weights_digest
+from flexbert.data.hashing import digest_of
+from flexbert.data.records.inputs import DATASET_PREFIX, content_digest, find_inputs
 from flexbert.data.records.record import free_name
-from flexbert.errors import UserError
+from flexbert.errors import UserError, check_format
 from flexbert.experiments.benchmarks import BENCHMARKS, TaskPlan, TaskRun
-from flexbert.experiments.done import Done
 from flexbert.experiments.jobs import Job, run_jobs
 from flexbert.experiments.run_config import CONFIG_NAME, save_config, with_checked_overrides
 from flexbert.system.files import write_json
+
+log = logging.getLogger(__name__)
+
+DONE_NAME = "done"  # stands for a finished run's checkpoints, which are deleted
+DONE_FORMAT_VERSION = 2  # the first was only a digest of the settings
 
 
 class _Model(NamedTuple):
@@ -68,10 +79,10 @@ def run_suite(
         checkpoint = str(warm_start.folder(out) / BEST_NAME) if warm_start else model.origin
         config = plans[trial.task].config(TaskRun(folder, checkpoint, model.width, trial.seed))
         configs[trial] = with_checked_overrides(folder, config, overrides)
-        done = Done.of(folder, configs[trial], model.digest)
-        if not done.holds(trial in warm_starts.values(), overrides):
+        record = {"config": configs[trial], "weights": model.digest, "data": _data_digests(configs[trial], folder)}
+        if not _is_done(folder, record, overrides, needs_best=trial in warm_starts.values()):
             after = jobs.get(warm_start) if warm_start else None
-            finish = partial(_finish, done, keep_best=trial.task in keeps_best)
+            finish = partial(_finish, folder, record, keep_best=trial.task in keeps_best)
             jobs[trial] = Job(folder, [str(folder.absolute() / CONFIG_NAME)], after, finish)
 
     for trial, job in jobs.items():
@@ -83,10 +94,72 @@ def run_suite(
     return rows, list(errors.values())
 
 
-def _finish(done: Done, keep_best: bool) -> None:
+def _is_done(folder: Path, record: dict[str, Any], overrides: list[str], needs_best: bool) -> bool:
+    """Return whether a run has finished and its results are whole. Raise if it was not made from `record`."""
+    path = folder / DONE_NAME
+    if not path.exists():
+        return False
+    stored = _read_json(path)
+    if not isinstance(stored, dict):
+        stored = record | _read_first_format(path, overrides)
+    check_format(str(path), stored["format_version"], DONE_FORMAT_VERSION)
+    _provenance(record).require_same(_provenance(stored), f"The run in {folder} has finished", "Choose another --out.")
+    with suppress(UserError):
+        if needs_best:
+            Checkpoint.open(folder / BEST_NAME, verify=True)
+        if stored["scores"] == _scores_digest(folder) != digest_of(None):
+            return True
+    log.warning(f"The results in {folder} are not whole, so the run is made again.")
+    return False
+
+
+def _provenance(record: dict[str, Any]) -> Provenance:
+    digests = {f"the {name}": digest or "unreadable" for name, digest in record["data"].items()}
+    return Provenance(record["config"], digests | {"the model that it started from": record["weights"]})
+
+
+def _read_first_format(path: Path, overrides: list[str]) -> dict[str, Any]:
+    """Read the `done` file of 0.1.0, which is a digest of the config file beside it and of the overrides."""
+    folder, config = path.parent, path.with_name(CONFIG_NAME)
+    if not config.exists() or path.read_text(errors="replace") != digest_of((config.read_text(), overrides)):
+        raise UserError(f"{folder} was run with other settings, or is damaged. Choose another --out.")
+    log.warning(f"An earlier release ran {folder}, so its model and data cannot be checked.")
+    return {
+        "format_version": 1,
+        "config": with_overrides(read_yaml(config), overrides),
+        "scores": _scores_digest(folder),
+    }
+
+
+def _data_digests(config: dict[str, Any], folder: Path) -> dict[str, str | None]:
+    """Return a digest of each of a task's sets, without tokenizing them or asking the hub."""
+    task = resolve(OmegaConf.create(config), folder)["task"]
+    sets = task["eval"] if isinstance(task["eval"], dict) else {"eval": task["eval"]}
+    digests: dict[str, str | None] = {}
+    for what, names in ({"training data": task["train"]} | {f"set {name}": sets[name] for name in sets}).items():
+        names = [names] if isinstance(names, str) else names
+        datasets = [name for name in names if name.startswith(DATASET_PREFIX)]
+        files = [name for name in names if name not in datasets]
+        try:
+            digests[what] = digest_of([datasets, content_digest(find_inputs(files))])
+        except UserError:  # the run will say why
+            digests[what] = None
+    return digests
+
+
+def _scores_digest(folder: Path) -> str:
+    return digest_of(_read_json(folder / SCORES_NAME))
+
+
+def _read_json(path: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+
+
+def _finish(folder: Path, record: dict[str, Any], keep_best: bool) -> None:
     """Mark a run as done, and delete its checkpoints."""
-    done.write()
-    for path in done.folder.glob("*.pt"):
+    write_json(folder / DONE_NAME, {"format_version": DONE_FORMAT_VERSION, "scores": _scores_digest(folder), **record})
+    for path in folder.glob("*.pt"):
         if not (keep_best and path.name == BEST_NAME):
             path.unlink()
 

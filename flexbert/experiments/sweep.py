@@ -8,12 +8,11 @@ from itertools import product
 from pathlib import Path
 
 from flexbert.checkpoint.start import choose_start
-from flexbert.config.changes import listed_changes
 from flexbert.config.load import load_config
 from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
 from flexbert.experiments.jobs import Job, check_no_array_is_running
-from flexbert.training.rerun import changes_since, check_rerun
+from flexbert.training.checks import check_run
 from flexbert.training.resolve import open_inputs, resolve_run
 from flexbert.watch.metrics_file import read_backwards
 
@@ -68,20 +67,13 @@ def unfinished(jobs: list[Job], out: Path) -> list[Job]:
         if config.run_folder != job.folder:
             raise UserError(f"A config reads {job.folder} as {config.run_folder}. Choose a plainer, local --out.")
         inputs = open_inputs(config)
-        start = choose_start(config)  # the newest checkpoint that passes its checksums
-        last = start.checkpoint if start.resumes_itself else None
-        # A run alone may go on under new settings, but then it could not be compared with the others.
-        if last and last.saved and (changes := changes_since(last, inputs, thorough=True)):
-            raise UserError(
-                f"Since {job.folder} was trained, {listed_changes(list(changes.values()))}. "
-                "Undo that, or choose another --out."
-            )
-        if not resolve_run(inputs, start, 1).is_finished:
+        run = resolve_run(inputs, choose_start(inputs.config), 1)
+        check_run(run, may_change=False)  # or it could not be compared with the others
+        if not run.is_finished:
             left.append(job)
-        elif next(read_backwards(job.folder), {}).get("step") != start.step:
+        elif next(read_backwards(job.folder), {}).get("step") != run.start.step:
             raise UserError(f"{job.folder} has finished, but has lost its last metrics. Delete it to train it again.")
         else:
-            check_rerun(inputs, start)
             log.info(f"{job.folder} is done.")
     return left
 

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from flexbert.config.algorithms import EMAOptions
-from flexbert.config.duration import Duration
 from flexbert.config.timeline import Clock, Timeline
-from flexbert.errors import UserError
 from flexbert.system.ranks import local, placed_like
 
 
@@ -19,14 +17,7 @@ class EMA:
 
     def __init__(self, options: EMAOptions, parameters: Mapping[str, Tensor], timeline: Timeline) -> None:
         self.start = timeline.resolve(options.ema_start)
-        half_life = options.half_life if options.smoothing is None else None
-        self.interval = options.update_interval or Duration(1, "ep" if half_life and half_life.unit == "ep" else "ba")
-        if options.smoothing is not None:
-            self.smoothing = options.smoothing
-        elif half_life and half_life.value and half_life.unit == self.interval.unit:
-            self.smoothing = 2 ** (-self.interval.value / half_life.value)
-        else:
-            raise UserError("algorithms.ema needs smoothing, or a half_life in the unit of its update_interval.")
+        self.interval, self.smoothing = options.interval_and_smoothing()
         self.parameters = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         self.other: dict[str, Tensor] = {}  # the average, or the trained weights while the model holds the average
 

@@ -1,6 +1,5 @@
 """Learning-rate schedules, as pure functions of what has been trained."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any, get_args
@@ -9,8 +8,6 @@ from flexbert.config.optimization import SchedulerConfig
 from flexbert.config.timeline import Clock, Timeline
 from flexbert.errors import UserError
 from flexbert.registry import register
-
-log = logging.getLogger(__name__)
 
 Shape = Callable[[float], float]  # falls from 1 to 0 as its argument goes from 0 to 1
 SHAPES: dict[str, Shape] = {
@@ -38,8 +35,6 @@ class Schedule:
         config, self.timeline = self.config, timeline
         self.end = timeline.resolve(config.t_max) if config.name == "one_minus_sqrt" else timeline.end
         self.warmup = timeline.resolve(config.t_warmup)
-        if timeline.resolve(config.t_max) != self.end:
-            log.warning(f"scheduler.t_max has no effect: as in upstream, {config.name} ends at max_duration.")
         self._after_warmup: Callable[[float], float] = getattr(self, f"_{config.name}")
         self._after_warmup(0)  # so that a mistake shows now, not after the warmup
 

@@ -32,17 +32,18 @@ Embed = Callable[[list[np.ndarray], list[np.ndarray] | None], Tensor]
 PENALTIES = tuple(10.0 ** np.arange(-1, 5.5, 0.5))
 RANKS_SCORED = 10
 _QUERIES_AT_ONCE = 256
+_JACKKNIFE_FOLDS = 20
 _LINEAR_KINDS = ("classification", "multi_label", "regression", "token_classification", "multiple_choice")
 
 
 class Probe(Protocol):
-    """Called with the model's `Embed`, it returns the value of its metric."""
+    """Called with the model's `Embed`, it returns the value of its metric, and the standard error over its examples."""
 
     metric: str
     tokens: int  # that one call runs through the model
     fingerprint: str
 
-    def __call__(self, embed: Embed) -> float: ...
+    def __call__(self, embed: Embed) -> tuple[float, float]: ...
 
 
 def open_probes(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Probe]:
@@ -84,15 +85,23 @@ class LinearProbe:
         self.fingerprint = self.train.fingerprint + self.eval.fingerprint
         self.metric = self.task.deciding_metric(self.eval)
 
-    def __call__(self, embed: Embed) -> float:
+    def __call__(self, embed: Embed) -> tuple[float, float]:
         train, held_out = self._features(self.train, embed), self._features(self.eval, embed)
         if not (train.isfinite().all() and held_out.isfinite().all()):
-            return math.nan
+            return math.nan, math.nan
         outputs = fit_ridge(train, torch.from_numpy(self._targets()))(held_out).numpy()
         rows = self.eval.sequence_counts if self.task.pools else [len(label) for label in self.eval.labels]
         parts = np.split(outputs, np.cumsum(rows)[:-1])
         parts = [part.T for part in parts] if self.task.name == "multiple_choice" else parts
-        return float(self.task.score(self.eval, dict(enumerate(parts)))[self.metric])
+
+        def score_without(fold: int | None) -> float:
+            folds = np.asarray(self.eval.row_numbers) % fold_count
+            kept = {number: part for number, part in enumerate(parts) if folds[number] != fold}
+            return float(self.task.score(self.eval, kept).get(self.metric, math.nan)) if kept else math.nan
+
+        # The jackknife fits any metric, and not only a mean over the rows.
+        fold_count = min(_JACKKNIFE_FOLDS, len(self.eval.rows))
+        return score_without(None), math.sqrt((fold_count - 1) * np.var([score_without(n) for n in range(fold_count)]))
 
     def _features(self, examples: Examples, embed: Embed) -> Tensor:
         sequences = [sequence[0] for example in examples for sequence in example.sequences]
@@ -158,13 +167,14 @@ class RetrievalProbe:
         self.tokens = sum(map(len, [*self.queries, *self.passages]))
         self.fingerprint = digest_of(([ids.tolist() for ids in (*self.queries, *self.passages)], self.gains))
 
-    def __call__(self, embed: Embed) -> float:
+    def __call__(self, embed: Embed) -> tuple[float, float]:
         queries, passages = (F.normalize(embed(texts, None).double()) for texts in (self.queries, self.passages))
         if not (queries.isfinite().all() and passages.isfinite().all()):
-            return math.nan
+            return math.nan, math.nan
         count = min(RANKS_SCORED, len(passages))
         rankings = torch.cat([(part @ passages.T).topk(count).indices for part in queries.split(_QUERIES_AT_ONCE)])
-        return float(np.mean([ndcg(*pair) for pair in zip(rankings.tolist(), self.gains, strict=True)]))
+        scores = [ndcg(*pair) for pair in zip(rankings.tolist(), self.gains, strict=True)]
+        return float(np.mean(scores)), math.sqrt(np.var(scores) / max(1, len(scores) - 1))
 
     def _judged_queries(self, names: list[str]) -> Iterator[tuple[Record, dict[str, float]]]:
         """Yield each query that has relevant passages, with their gains by id."""

@@ -1,5 +1,6 @@
 """Evaluation: one pass over each set with fixed masks, the probes, and the best scores so far."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -75,12 +76,14 @@ class Evaluator:
         return scores | {"samples": samples}
 
     def score_probes(self) -> Scores:
-        """Return each probe's metric, and the seconds that it took. Call it on all ranks."""
+        """Return each probe's metric, its standard error, and the seconds that it took. Call it on all ranks."""
         scores = {}
         for name, probe in self.inputs.probes.items():
             started = time.perf_counter()
             with phase(f"Probing {name}", stage="evaluation"), self.parallel.evaluating():
-                scores[name] = {probe.metric: probe(self._embed), "seconds": round(time.perf_counter() - started, 3)}
+                value, error = probe(self._embed)
+            scores[name] = {probe.metric: value} | ({"standard_error": error} if math.isfinite(error) else {})
+            scores[name]["seconds"] = round(time.perf_counter() - started, 3)
         return scores
 
     def _embed(self, sequences: list[np.ndarray], positions: list[np.ndarray] | None) -> Tensor:

@@ -6,114 +6,140 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, Checkpoint, open_checkpoint
-from flexbert.checkpoint.start import Start
-from flexbert.config.changes import changes_between, listed_changes
+from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, Checkpoint, RunDescription, open_checkpoint
+from flexbert.checkpoint.start import is_asked_to_resume
+from flexbert.config.changes import FIRST_START_KEY, Provenance, flatten, listed_changes, with_defaults
 from flexbert.config.data import DEFAULT_SOURCE
+from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.run import RunConfig
-from flexbert.config.section import parse
-from flexbert.convert.read import from_checkpoint, read_model
+from flexbert.convert.read import read_model
 from flexbert.convert.weights import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
 from flexbert.system.files import write_json
 from flexbert.system.remote import is_url
-from flexbert.training.resolve import Inputs
+from flexbert.training.resolve import ResolvedRun
 
 log = logging.getLogger(__name__)
 
+_FIRST_WEIGHTS = "the model that it started from"
 
-def check_start(inputs: Inputs, start: Start) -> None:
-    """A checkpoint's weights are taken as they are, so they must mean to this run what they meant to that one."""
-    config = inputs.config
-    if not start.checkpoint:
-        return
-    stored = from_checkpoint(start.checkpoint, config.load_ignore_options)
-    mapping = "to map its embeddings, start a new run from it by model.pretrained_checkpoint"
-    inputs.check_tokenizer_of(stored, f"Set model.tokenizer_name to that one; or, {mapping}.")
+
+def check_rerun(run: ResolvedRun, may_change: bool = True) -> bool:
+    """Compare a run with the checkpoint in its own folder, and raise for a change that cannot take effect.
+
+    Args:
+        run: The run that is about to start.
+        may_change: Whether an unfinished run may go on under other settings.
+
+    Returns:
+        Whether the run only continues what its checkpoint began, with nothing changed.
+    """
+    config, start, last = run.config, run.start, run.start.continued
+    if not (last and config.run_folder and (start.resumes_itself or start.is_in(config.run_folder))):
+        return False
+    if not last.saved:  # upstream records no settings
+        return False
+    may_change &= not run.is_finished and (is_asked_to_resume(config) or not start.resumes_itself)
+    earlier, now = _provenance(last.saved.run), _provenance(run.description)
+    source = _source_in(now.settings)
+    is_new_source = source != _source_in(earlier.settings)
+    if source and earlier.digests[_FIRST_WEIGHTS] and (config.task or is_new_source or not may_change):
+        now.digests[_FIRST_WEIGHTS] = _digest_of_source(config, source, asks_the_hub=is_new_source or not may_change)
+
+    if not may_change:
+        now.require_same(
+            earlier, f"The run in {config.run_folder} has trained to step {last.step}", _how_to_change(run)
+        )
+    changes = now.changes_since(earlier)
     if start.resumes_itself:
-        check_rerun(inputs, start)
-    elif stored.config and not inputs.hf_config and (changes := stored.config.changes_to(config.model.architecture)):
-        log.warning(f"From {stored.origin} to this run, {listed_changes(changes)}.")
-
-
-def check_rerun(inputs: Inputs, start: Start) -> None:
-    """A run in progress is told of changes. A finished one refuses them, since they would have no effect."""
-    config = inputs.config
-    if not (start.resumes_itself and (last := start.checkpoint) and (own := last.saved) and config.run_folder):
-        return
-    is_over = bool(own.finished and (own.ended_early or "max_duration" not in _new_settings(config, last)))
-    changes, digests = changes_since(last, inputs, thorough=is_over), own.run.input_digests
-
-    listed, folder = listed_changes(list(changes.values())), config.run_folder
-    anew = "choose another save_folder" + (" (--out)" if config.task else "")
-    if is_over and changes:
-        raise UserError(
-            f"The run in {folder} ended at step {last.step}, and since then {listed}. Nothing was trained. To train "
-            f"with that, {anew}; to start it from these weights, add load_path={last.path} load_weights_only=true."
+        has_only_moved = (
+            earlier.digests[_FIRST_WEIGHTS] and now.digests[_FIRST_WEIGHTS] and _FIRST_WEIGHTS not in changes
         )
-    if config.task and "evaluation" in changes:
-        raise UserError(
-            f"The evaluation data has changed since the run in {folder} began, so its scores cannot be compared "
-            f"with its best so far. Put that data back, or {anew}."
-        )
+        _check_changes_apply(config, last.step, changes, source if is_new_source and not has_only_moved else None)
     if changes:
-        log.warning(f"Since step {last.step}, {listed}. The run goes on from that step; to start over, {anew}.")
-    if is_over and not digests:
+        listed = listed_changes(list(changes.values()))
+        log.warning(
+            f"Since step {last.step}, {listed}. The run goes on from that step; to start over, {_anew(config)}."
+        )
+    if run.is_finished and not last.saved.run.input_digests:
         log.warning("An earlier release trained this run, so its evaluation data and first weights cannot be checked.")
-    if is_over and (best := last.state["callbacks"].get("Scorer", {}).get("best")) and not start.url:
-        _check_best(folder, best)
+    best = last.state["callbacks"].get("Scorer", {}).get("best")
+    if run.is_finished and best and not start.url:
+        _check_best(config.run_folder, best)
+    return not changes
 
 
-def changes_since(last: Checkpoint, inputs: Inputs, thorough: bool) -> dict[str, str]:
-    """Each in words. Only if `thorough` does it cover the training data, which a resume checks for itself."""
-    assert last.saved
-    config = inputs.config
-    changes, digests = _new_settings(config, last), last.saved.run.input_digests
-    if digests.get("evaluation") not in (None, inputs.evaluation_digests()):
-        changes["evaluation"] = "the evaluation data has changed"
-    for name, digest in inputs.other_digests().items():
-        if digests.get("others", {}).get(name, digest) != digest:
-            changes[name] = f"{name} has changed"
-    if thorough:
-        trained_on = last.saved.run.phases[-1].fingerprints
-        for name, source in inputs.train.items():
-            if trained_on.get(name) != source.index.meta.fingerprint:
-                which = "" if name == DEFAULT_SOURCE else f" of the stream {name}"
-                changes[f"data {name}"] = f"the training data{which} has changed"
-    if (thorough or config.task) and (model := _changed_source(config, digests.get("weights"), asks_the_hub=thorough)):
-        changes["weights"] = f"{model} no longer holds the weights that the run started from"
-    return changes
+def _provenance(run: RunDescription) -> Provenance:
+    stored = run.input_digests
+    digests = {
+        _FIRST_WEIGHTS: stored.get("weights"),
+        "the evaluation data": digest_of(stored["evaluation"]) if "evaluation" in stored else None,
+        **stored.get("others", {}),
+    }
+    for name, fingerprint in run.phases[-1].fingerprints.items():
+        digests["the training data" + ("" if name == DEFAULT_SOURCE else f" of the stream {name}")] = fingerprint
+    return Provenance(with_defaults(run.config), digests)
 
 
-def _new_settings(config: RunConfig, last: Checkpoint) -> dict[str, str]:
-    earlier = last.config
-    with suppress(UserError):  # an earlier release had fewer keys
-        earlier = parse(RunConfig, earlier, last.path).to_dict()
-    return changes_between(earlier, config.to_dict())
+def _check_changes_apply(config: RunConfig, step: int, changes: dict[str, str], new_source: str | None) -> None:
+    """Raise for a change that a run in progress cannot take, such as other weights to start from."""
+    settings = flatten(config.to_dict())
+    too_late = [text for key, text in changes.items() if FIRST_START_KEY.fullmatch(key) and settings.get(key)]
+    if new_source:
+        too_late.append(f"the config now starts it from {new_source}")
+    if too_late:
+        raise UserError(
+            f"The run in {config.run_folder} is at step {step}, and {listed_changes(too_late)}. That applies only "
+            f"when a run first starts. Change it back; or, for a new stage, {_anew(config)}."
+        )
+    if config.task and "the evaluation data" in changes:
+        raise UserError(
+            f"The evaluation data has changed since the run in {config.run_folder} began, so its scores cannot be "
+            f"compared with its best so far. Put that data back, or {_anew(config)}."
+        )
 
 
-def _changed_source(config: RunConfig, digest: str | None, asks_the_hub: bool) -> str | None:
-    """The model that the run started from may be gone by now, which changes nothing."""
-    growth = config.init_from_checkpoint
-    source = config.load_path or (growth.source if growth else config.model.pretrained_source)
-    if not (source and digest) or is_url(source):
-        return None
+def _anew(config: RunConfig) -> str:
+    return "choose another save_folder" + (" (--out)" if config.task else "")
+
+
+def _how_to_change(run: ResolvedRun) -> str:
+    if not run.is_finished and is_asked_to_resume(run.config):
+        return "Undo that, or choose another --out."
+    go_on = "" if run.is_finished else "To go on with the run, set autoresume: true. "
+    return (
+        f"{go_on}To train anew, {_anew(run.config)}; to start that from these weights, "
+        f"add load_path={run.start.path} load_weights_only=true."
+    )
+
+
+def _source_in(settings: dict[str, Any]) -> str | None:
+    """Return where a run with these settings gets its first weights, unless they are new."""
+    model, growth = settings["model"], settings["init_from_checkpoint"]
+    if settings["load_path"] or growth:
+        return settings["load_path"] or GrowthConfig(**growth).source
+    return ModelSection.model_validate(model).pretrained_source
+
+
+def _digest_of_source(config: RunConfig, source: str, asks_the_hub: bool) -> str | None:
+    """Return the digest of the weights that the config starts from, or None if they are no longer to be had."""
     path, folder = Path(source).expanduser().resolve(), config.run_folder
-    if (folder and folder.resolve() in (path, path.parent)) or not (asks_the_hub or path.exists()):
+    if is_url(source) or (folder and folder.resolve() in (path, path.parent)) or not (asks_the_hub or path.exists()):
         return None
     try:
         model = open_checkpoint(path) if config.load_path else read_model(source)
     except UserError as error:
         log.warning(f"The model that this run started from cannot be checked: {error}")
         return None
-    return source if weights_digest(model.weights) != digest else None
+    return weights_digest(model.weights)
 
 
 def _check_best(folder: Path, best: dict[str, Any]) -> None:
-    """The last checkpoint has the best scores too, so their file can be written again."""
+    """Raise if the best checkpoint is lost. Rewrite its scores' file, if need be, from the last checkpoint's `best`."""
     try:
-        if (step := Checkpoint.open(folder / BEST_NAME, verify=True).step) != best["step"]:
+        step = Checkpoint.open(folder / BEST_NAME, verify=True).step
+        if step != best["step"]:
             raise UserError(f"{folder / BEST_NAME} is of step {step}, not of step {best['step']}.")
     except UserError as error:
         raise UserError(

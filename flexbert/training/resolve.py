@@ -7,16 +7,20 @@ trainer, `plan`, `doctor` and `sweep` all read the result, and the checkpoint st
 import copy
 import json
 import logging
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from flexbert import registry
-from flexbert.checkpoint.format import RunDescription, list_checkpoints
+from flexbert.checkpoint.format import Checkpoint, RunDescription, list_checkpoints
 from flexbert.checkpoint.history import data_history
-from flexbert.checkpoint.start import Start, should_resume
+from flexbert.checkpoint.start import FIRST_START_OPTIONS, Start, names_checkpoint, should_resume
+from flexbert.config.changes import milestones
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.duration import Duration
 from flexbert.config.run import RunConfig
@@ -42,6 +46,7 @@ from flexbert.tasks.probes import Probe, open_probes
 from flexbert.tasks.task import Task
 from flexbert.training.hf_bert import load_hf_config
 from flexbert.training.pretrained import find_tokenizer, open_pretrained, own_checkpoint, resolve_architecture
+from flexbert.watch.spikes import SpikeLog
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +121,7 @@ class ResolvedRun:
     plan: Plan
     timeline: Timeline
     schedule: Callable[[Clock], float]
+    pinned: dict[str, str]  # see `_pin_milestones`
 
     @property
     def config(self) -> RunConfig:
@@ -132,6 +138,15 @@ class ResolvedRun:
         return last is not None and (self.ended_early or Clock.from_timestamp(self.timeline, last.timestamp).done >= 1)
 
     @cached_property
+    def clocks(self) -> "Clocks":
+        return Clocks(self)
+
+    @cached_property
+    def warmup(self) -> Duration:
+        """How long the learning rate rises."""
+        return milestones(self.config.to_dict()).get("scheduler.t_warmup", Duration(0, "ba"))
+
+    @cached_property
     def description(self) -> RunDescription:
         """The run as plain values, for its checkpoints."""
         inputs = self.inputs
@@ -141,7 +156,7 @@ class ResolvedRun:
             "others": inputs.other_digests(),
         }
         model = inputs.stored_model().description()
-        return RunDescription(self.config.to_dict(), model, inputs.tokenizer_files, self.phases, digests)
+        return RunDescription(self.config.to_dict(), model, inputs.tokenizer_files, self.phases, digests, self.pinned)
 
     def _digest_of_first_weights(self) -> str | None:
         start, growth = self.start, self.config.init_from_checkpoint
@@ -169,6 +184,74 @@ class ResolvedRun:
         if self.config.count_padding_tokens:
             tokens = data_phase.batch_size_at(batch.step) * data_phase.order.max_seq_len
         return clock.after(batch.step, batch.global_samples, tokens, int(self.plan.epochs_after(batch.step)))
+
+
+class Clocks:
+    """Computes the run's clock after any future step, by a seek in the data order and without listing the steps."""
+
+    def __init__(self, run: ResolvedRun) -> None:
+        config = run.config
+        self.plan, self.counts_padding = run.plan, config.count_padding_tokens
+        timeline, last = run.timeline, run.start.continued
+        self.start = Clock.from_timestamp(timeline, last.timestamp) if last else Clock(timeline)
+        decisions = SpikeLog.read(config.run_folder) if config.run_folder and run.start.resumes_itself else None
+        rollbacks = [(each.first, each.last) for each in (decisions or SpikeLog()).rollbacks]
+        self.skipped = sorted([*config.skip_steps, *rollbacks])
+        self._sizes: dict[int, np.ndarray] = {}
+        self.end = self.start if run.is_finished else self.after(self.step_reaching(timeline.end))
+
+    def after(self, step: int) -> Clock:
+        stretches, position = list(self._stretches(step)), self.plan.phase.position_after
+        if not stretches:
+            return self.start
+        tokens, samples = self.trained(step).sum(axis=0).tolist()
+        if self.counts_padding:
+            tokens = sum(position(last) - position(before) for before, last in stretches)
+        last = stretches[-1][1]
+        return self.start.after(last, samples, tokens, int(self.plan.epochs_after(last)))
+
+    def trained(self, step: int) -> np.ndarray:
+        """Return [sources, 2]: each source's tokens and samples from this job's start up to `step`."""
+        parts = (self._size_after(last) - self._size_after(before) for before, last in self._stretches(step))
+        return sum(parts, np.zeros((len(self.plan.lines), 2), np.int64))
+
+    def step_reaching(self, duration: Duration) -> int:
+        """Return the first step after which `duration` has been trained."""
+        wanted, start = self.start.timeline.resolve(duration), self.start
+        origin, left = self.plan.phase.position_after(start.step), wanted.value - start.elapsed(wanted.unit)
+
+        def gain(step: int) -> int:
+            return self.after(step).elapsed(wanted.unit) - start.elapsed(wanted.unit)
+
+        # A clock runs nearly in step with the run position, so a few guesses land beside the answer.
+        guess = start.step + 1
+        for _ in range(3):
+            if gained := gain(guess):
+                guess = self.step_at(origin + (self.plan.phase.position_after(guess) - origin) * left / gained)
+        low, high, reach = guess - 1, guess, 1
+        while gain(high) < left:
+            low, high, reach = high, high + reach, 2 * reach
+        while low > start.step and gain(low) >= left:
+            low, high, reach = max(start.step, low - reach), low, 2 * reach
+        return bisect_left(range(high), left, low + 1, key=gain)
+
+    def step_at(self, position: float) -> int:
+        """Return the first step that ends at or past a run position, in tokens."""
+        return bisect_left(range(1 << 48), position, self.start.step + 1, key=self.plan.phase.position_after)
+
+    def _stretches(self, step: int) -> Iterator[tuple[int, int]]:
+        """Yield each range of steps up to `step` that is not skipped, as (the step before it, its last step)."""
+        before = self.start.step
+        for low, high in [*self.skipped, (step + 1, step + 1)]:
+            if before < (last := min(low - 1, step)):
+                yield before, last
+            before = max(before, high)
+
+    def _size_after(self, step: int) -> np.ndarray:
+        if step not in self._sizes:
+            cursors = self.plan.cursors_after(step)
+            self._sizes[step] = np.array([line.size_before(cursors[line.source]) for line in self.plan.lines])
+        return self._sizes[step]
 
 
 def open_inputs(config: RunConfig) -> Inputs:
@@ -204,10 +287,8 @@ def resolve_run(inputs: Inputs, start: Start, world_size: int) -> ResolvedRun:
         start: From `choose_start`.
         world_size: The number of ranks, which decides the batch-size warmup of a new run.
     """
-    if inputs.config.task and start.checkpoint:
-        trained = from_checkpoint(start.checkpoint, inputs.config.load_ignore_options)
-        options = trained.config.to_dict() if trained.config else trained.hf_config or {}
-        inputs = inputs.with_model_options(inputs.task.options_to_keep(options))
+    if start.checkpoint:
+        inputs = _fit_to_checkpoint(inputs, start, start.checkpoint)
     config, sources = inputs.config, inputs.train
 
     phases, unseen = data_history(config, sources, start, world_size)
@@ -218,11 +299,13 @@ def resolve_run(inputs: Inputs, start: Start, world_size: int) -> ResolvedRun:
     if any(line.epoch_size == line.order.epoch_limit for line in plan.lines):
         epoch = Duration(config.train_subset_num_batches, "ba")
     timeline = Timeline(config.max_duration, epoch)
+    inputs, pinned = _pin_milestones(inputs, start, plan, timeline)
+    config = inputs.config
     schedule = registry.build("scheduler", config.scheduler.name, config.scheduler.arguments())
     if isinstance(schedule, Schedule):
         schedule(Clock(timeline))  # so that a mistake shows before the model is built
 
-    run = ResolvedRun(inputs, start, phases, plan, timeline, schedule)
+    run = ResolvedRun(inputs, start, phases, plan, timeline, schedule, pinned)
     if run.is_finished and start.path and not start.is_in(config.run_folder):
         raise UserError(
             f"{start.path} is already past max_duration ({config.max_duration}). "
@@ -231,6 +314,60 @@ def resolve_run(inputs: Inputs, start: Start, world_size: int) -> ResolvedRun:
     if corpus:
         _log_sources(plan)
     return run
+
+
+def _fit_to_checkpoint(inputs: Inputs, start: Start, checkpoint: Checkpoint) -> Inputs:
+    """Check that the checkpoint has this run's tokenizer, and take over what the run must keep from it."""
+    config = inputs.config
+    trained = from_checkpoint(checkpoint, config.load_ignore_options)
+    mapping = "to map its embeddings, start a new run from it by model.pretrained_checkpoint"
+    inputs.check_tokenizer_of(trained, f"Set model.tokenizer_name to that one; or, {mapping}.")
+    if start.resumes_itself and checkpoint.saved:  # how the run began stays on record when the config drops it
+        if names_checkpoint(config, checkpoint):
+            config = config.replace(load_path=None)
+        began = {key: getattr(config, key) or checkpoint.config[key] for key in FIRST_START_OPTIONS}
+        inputs = replace(inputs, config=config.replace(**began))
+    if not config.task:
+        return inputs
+    options = trained.config.to_dict() if trained.config else trained.hf_config or {}
+    return inputs.with_model_options(inputs.task.options_to_keep(options))
+
+
+def _pin_milestones(inputs: Inputs, start: Start, plan: Plan, timeline: Timeline) -> tuple[Inputs, dict[str, str]]:
+    """Replace a fraction of the run, such as `causal_until: 0.25dur`, by a fixed time where it would otherwise move.
+
+    A milestone that the run has passed stays where it was when `max_duration` changes. And a run of a single step has
+    no warmup, which would leave it with a learning rate of 0.
+
+    Returns:
+        The inputs with those times, and the fraction that the config gave for each key.
+    """
+    config, last = inputs.config, start.continued
+    asked = {key: time for key, time in milestones(config.to_dict()).items() if time.unit == "dur" and time.value}
+    times = {}
+    if last and last.saved:
+        clock = Clock.from_timestamp(
+            Timeline(Duration.parse(last.config["max_duration"]), timeline.epoch), last.timestamp
+        )
+        for key, stored in milestones(last.config).items():
+            if key not in asked or str(asked[key]) != last.saved.run.pinned.get(key, str(stored)):
+                continue
+            time = clock.timeline.resolve(stored)
+            can_mix_units = key != "scheduler.t_warmup" or not time.value or time.unit == timeline.end.unit
+            if clock.has_reached(time) and time != timeline.resolve(asked[key]) and can_mix_units:
+                times[key] = time
+    elif not last and "scheduler.t_warmup" in asked and timeline.end.unit != "ba":
+        samples, tokens = plan.samples(1), plan.phase.position_after(1)
+        tokens = tokens if config.count_padding_tokens else int(samples["length"].sum())
+        if Clock(timeline, 1, len(samples), tokens).done >= 1:
+            times["scheduler.t_warmup"] = Duration(0, "ba")
+
+    for key, time in times.items():
+        log.info(f"{key} is {asked[key]}, which in this run is {time}.")
+        config = config.replace_at(key, time)
+    is_task_changed = any(key.startswith("objective.") for key in times)
+    task = build_corpus_task(config, inputs.tokenizer)[0] if is_task_changed else inputs.task
+    return replace(inputs, config=config, task=task), {key: str(asked[key]) for key in times}
 
 
 def _open_corpora(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredModel | None) -> Inputs:

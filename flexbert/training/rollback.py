@@ -74,5 +74,5 @@ def _advice(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunF
             f"skip_steps=[{trouble.began}-{trouble.clock.step}], or with {other_way}."
         )
     if guard.diverged_at and not trouble.may_roll_back:
-        lines.append("If the loss is meant to rise, set spike_guard.allow_divergence=true.")
+        lines.append("If the loss is meant to rise, add 'allow=[divergence]'.")
     return "\n".join(lines)

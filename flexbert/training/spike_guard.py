@@ -29,6 +29,7 @@ _EARLY_LOSS_RISE, _EARLY_NORM_RISE = 1.0, math.log(10)  # until the noise is kno
 _MAX_DRIFT = 0.25  # how far the loss may drift above its lowest level
 _FINAL_STEPS = 3  # this many high losses at the end of a run count as lasting
 _FINAL_FINETUNING_STEPS = 8
+_MAX_LAST_GROWTH = 2  # of the weights' norm, in a run's last update
 
 
 @dataclass
@@ -84,6 +85,7 @@ class SpikeGuard:
     def __init__(self, config: RunConfig, overflows_are_normal: bool = False) -> None:
         self._overflows_are_normal = overflows_are_normal
         self.options, self._command = config.spike_guard, config.command
+        self._may_diverge = "divergence" in config.allow
         self._is_finetuning = bool(config.task)
         corpus = config.train_loader.corpus
         self._is_shuffled = not corpus or corpus.shuffle
@@ -149,12 +151,33 @@ class SpikeGuard:
     def check_final_loss(self, clock: Clock) -> None:
         """Set `trouble` if the run, which ends at `clock`, has diverged and not recovered."""
         baseline = self._baseline
-        if baseline and baseline.diverged_at and not (self.trouble or self.options.allow_divergence):
+        if baseline and baseline.diverged_at and not (self.trouble or self._may_diverge):
             cause = (
                 f"the run has diverged: its loss has been high since step {baseline.diverged_at}, and ends at "
                 f"{baseline.recent[-1]:,.4f} where it had reached {baseline.lowest:,.4f}"
             )
             self.trouble = Trouble(cause, baseline.diverged_at, clock, may_roll_back=False)
+
+    def check_end(self, clock: Clock, weight_norm: float, norm_before: float) -> None:
+        """Set `trouble` unless the run may end here. No later loss will show what the last update did.
+
+        Args:
+            clock: Where the run ends.
+            weight_norm: The norm of the final weights.
+            norm_before: Their norm before the last update.
+        """
+        self.check_final_loss(clock)
+        if self.trouble:
+            return
+        if not math.isfinite(weight_norm):
+            cause = f"the weights are not finite after step {clock.step}"
+        elif weight_norm > _MAX_LAST_GROWTH * norm_before and not self._may_diverge:
+            cause = (
+                f"the last update, at step {clock.step}, made the weights {weight_norm / norm_before:,.0f} times larger"
+            )
+        else:
+            return
+        self.trouble = Trouble(cause, clock.step, clock, may_roll_back=self.rolls_back and clock.done >= 1)
 
     @property
     def diverged_at(self) -> int | None:

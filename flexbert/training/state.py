@@ -44,7 +44,6 @@ class TrainState:
         self.source_losses = SourceLosses(run.plan, config.train_loader.is_mixture, device)
         self.callbacks: dict[str, Any] = {}
         self.clock = Clock(run.timeline)
-        self.seed = config.seed
         self.seconds = 0.0  # in steps, over all of the run's jobs
         self.ended_early = False
         self._configured = hyperparameters(self.optimizer, config.optimizer)
@@ -90,7 +89,7 @@ class TrainState:
                 "callbacks": _states_of(self.callbacks),
                 "scaler": {"ClosureGradScaler": self.loss_scale.state_dict()},
                 "timestamp": {"Timestamp": self.clock.to_timestamp(self.seconds)},
-                "rank_zero_seed": self.seed,
+                "rank_zero_seed": self.config.seed,
                 "run_name": self.config.run_name,
                 "schedulers": {},
                 "integrations": {},
@@ -113,7 +112,7 @@ class TrainState:
             _load_module(self.learner.task, task_weights)
         if start.weights_only:
             return
-        self._restore_optimizer(checkpoint, start.restart_override)
+        self._restore_optimizer(checkpoint)
         if self.ema:
             self.ema.load_state_dict(dict(checkpoint.state.get("algorithms", [])).get("EMA", {}))
         if start.reset_time:
@@ -122,9 +121,6 @@ class TrainState:
 
         self.clock = clock = Clock.from_timestamp(self.clock.timeline, checkpoint.timestamp)
         self.seconds = checkpoint.timestamp["total_wct"].total_seconds()
-        self.seed = checkpoint.state["rank_zero_seed"]
-        if self.seed != self.config.seed:
-            log.warning(f"The run keeps its seed, {self.seed}, although the config now says {self.config.seed}.")
         self.guard.load_state_dict(saved.spike_guard)
         self.source_losses.load_state_dict(saved.source_losses)
         self.loss_scale.load_state_dict(next(iter(checkpoint.state.get("scaler", {}).values()), {}))
@@ -142,7 +138,8 @@ class TrainState:
         """Return the task and the scheduler, by the keys that their state is stored under."""
         return {self._task_key: self.learner.task, f"scheduler {self.config.scheduler.name}": self.schedule}
 
-    def _restore_optimizer(self, checkpoint: Checkpoint, override: bool) -> None:
+    def _restore_optimizer(self, checkpoint: Checkpoint) -> None:
+        """Load the optimizer's state. Its settings are the config's, which may differ only by `restart_override`."""
         optimizer, stored = self.optimizer, checkpoint.state.get("optimizers", {})
         kinds = type(optimizer).__qualname__, *getattr(optimizer, "takes_over_from", ())
         kind = next((each for each in kinds if each in stored), None)
@@ -159,16 +156,17 @@ class TrainState:
             for group, peak in zip(optimizer.param_groups, scheduler["base_lrs"], strict=True):
                 group["initial_lr"] = peak
 
-        kept: dict[str, Any] = {}
         found = hyperparameters(optimizer, self.config.optimizer)
         for group, theirs, wanted in zip(optimizer.param_groups, found, self._configured, strict=True):
-            group.update(wanted if override else wanted | theirs)
-            kept |= {key: value for key, value in theirs.items() if not override and value != wanted.get(key, value)}
-        if kept:
-            log.warning(
-                f"The optimizer keeps the checkpoint's settings, {kept}. To use the config's, "
-                "start from it with load_path and restart_override: true."
-            )
+            differing = [key for key in wanted if theirs.get(key, wanted[key]) != wanted[key]]
+            if differing and not self.config.restart_override:
+                key = differing[0]
+                raise UserError(
+                    f"{checkpoint.path} was trained with the optimizer's {key.removeprefix('initial_')} at "
+                    f"{theirs[key]}, and this config gives {wanted[key]}. Set restart_override: true to apply the "
+                    "config's settings, or give it the checkpoint's."
+                )
+            group.update(wanted)
 
 
 def _states_of(parts: dict[str, Any]) -> dict[str, Any]:

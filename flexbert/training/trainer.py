@@ -1,6 +1,7 @@
 """The training step, and the loop around it."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -21,7 +22,7 @@ from flexbert.optim.gradients import scale_and_clip, share_of_norm
 from flexbert.optim.optimizer import update
 from flexbert.system.files import write_json
 from flexbert.system.progress import activity, phase
-from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, world_size
+from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, sum_over_ranks, world_size
 from flexbert.tasks.task import Learner
 from flexbert.training.dry_run import DryRun
 from flexbert.training.evaluation import BestScores, Evaluator
@@ -84,6 +85,7 @@ class Trainer:
         self.flags = StepFlags()  # as the ranks last agreed on them
         self._unread: QueuedStep | None = None
         self._saved_at = time.monotonic()
+        self._norm_before_the_end = math.inf  # of the weights, before the run's last update
 
     def restore(self, start: Start) -> None:
         """Load the state that `start` names, and move the data to it. It works between any two steps."""
@@ -118,6 +120,8 @@ class Trainer:
                 if self.reads_late and not (evaluates or saves or any(self.flags) or state.guard.trouble):
                     continue  # the next step reports this one
                 self.report(evaluates)
+                if state.is_finished or self.flags.ended:
+                    state.guard.check_end(state.clock, self._weight_norm(), self._norm_before_the_end)
                 if state.guard.trouble:
                     self.roll_back(state.guard.trouble)
                 elif saves or any(self.flags) or state.is_finished:
@@ -157,12 +161,14 @@ class Trainer:
         state.guard.enter(self.resolved.stage_at(batch.step, self.task.stage, still_frozen))
         spike = state.guard.is_spike(metrics["loss"] / metrics["targets"], norm)
         cancel = ~(metrics["loss"] + norm).isfinite() | (metrics["targets"] == 0) | (metrics["failed"] > 0)
+        after = self.resolved.clock_after(before, batch)
+        self._norm_before_the_end = self._weight_norm() if after.done >= 1 else math.inf
         update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
         state.loss_scale.update(overflowed=~norm.isfinite())
         measurements = self.reporter.measure(batch.step) | {"grad_norm": norm, "spike": spike}
         state.optimizer.zero_grad()
 
-        state.clock = self.resolved.clock_after(before, batch)
+        state.clock = after
         if state.ema:
             state.ema.update(before, state.clock)
         times = self._since, passes.forward_done, self.loader.waited
@@ -271,13 +277,19 @@ class Trainer:
         if best.update(scores, self.run.step) and (folder := self.run.folder):
             self.save(best=True)
             on_rank_zero(lambda: write_json(folder / SCORES_NAME, best.best))
+        if not self.state.clock.has_reached(self.resolved.warmup):
+            best.misses = 0  # at a low learning rate, no gain is no reason to stop
         if best.has_run_out_of_patience and not self.state.is_finished:
             log.info(f"Stopping early: {best.metric} was best at step {best.best['step']}.")
             self.state.ended_early = True
 
+    def _weight_norm(self) -> float:
+        """Return the L2 norm of all the weights. Call it on all ranks; it waits for the device."""
+        return sum_over_ranks(share_of_norm([parameter.detach() for parameter in self.state.names])).sqrt().item()
+
     def _seed_dropout(self, step: int) -> None:
         """Seed dropout from the step and the rank, so that a resumed run repeats an unbroken one."""
-        seed = int(key_of("dropout", self.state.seed, step, rank()))
+        seed = int(key_of("dropout", self.config.seed, step, rank()))
         torch.default_generator.manual_seed(seed)
         if self.device.type in ("cuda", "mps"):
             torch.get_device_module(self.device).manual_seed(seed)

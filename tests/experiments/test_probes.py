@@ -142,8 +142,8 @@ def test_each_kind_has_its_own_metric(project, metric):
     (probe,) = open_probes(
         project.config(LABELLED, "probes.topic.max_examples=150"), load_tokenizer("tokenizer")
     ).values()
-    assert (probe.metric, probe(one_hot), len(set(probe.eval.rows))) == (metric, pytest.approx(1), 150)
-    assert np.isnan(probe(lambda *arguments: one_hot(*arguments) / 0))
+    assert (probe.metric, probe(one_hot)[0], len(set(probe.eval.rows))) == (metric, pytest.approx(1), 150)
+    assert np.isnan(probe(lambda *arguments: one_hot(*arguments) / 0)).all()
 
 
 def test_beirs_files_have_graded_gains_and_titles(project):
@@ -154,7 +154,7 @@ def test_beirs_files_have_graded_gains_and_titles(project):
     (probe,) = open_probes(
         project.config(RETRIEVAL, "probes.search.qrels=qrels.tsv"), load_tokenizer("tokenizer")
     ).values()
-    assert probe(one_hot) == pytest.approx(ndcg_score([[1, 0, 3]], [[3, 2, 1]]))
+    assert probe(one_hot)[0] == pytest.approx(ndcg_score([[1, 0, 3]], [[3, 2, 1]]))
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_run_that_ends_diverged_fails_each_time_and_keeps_the_checkpoint_from_
     assert max(project.column("loss")) > 1000 and not marked(project, "skipped")
     project.start(*settings).failed(6, "The run has diverged")
     assert project.checkpoints() == [4, 36] and command("status", "run").startswith("failed")
-    assert flexbert.train("config.yaml", *settings, "spike_guard.allow_divergence=true").step == 40
+    assert flexbert.train("config.yaml", *settings, "allow=[divergence]").step == 40
 
 
 class Spoiler(flexbert.Callback):

@@ -74,6 +74,7 @@ eval_interval: 10ba
 save_interval: 4ba
 save_folder: "{run_name}"
 autoresume: true
+allow: [short_run]  # many tests end within the warmups
 spike_guard: {action: warn}  # so that tests of faults meet no rollback, and no save before the first step
 """
 

@@ -15,8 +15,6 @@ model:
     rotary_emb_base: 160000.0
 
 train_loader:
-  dataset:
-    shuffle_seed: 2998
   batch_size_warmup_tokens: null
 
 optimizer:
