@@ -12,6 +12,7 @@ import torch
 from flexbert.checkpoint.format import Checkpoint, SavedState
 from flexbert.checkpoint.saver import Buffers, snapshot
 from flexbert.checkpoint.start import Start
+from flexbert.config.changes import changes_between, with_defaults
 from flexbert.config.timeline import Clock
 from flexbert.errors import UserError
 from flexbert.optim.ema import EMA
@@ -122,6 +123,9 @@ class TrainState:
         self.clock = clock = Clock.from_timestamp(self.clock.timeline, checkpoint.timestamp)
         self.seconds = checkpoint.timestamp["total_wct"].total_seconds()
         self.guard.load_state_dict(saved.spike_guard)
+        changed = changes_between(with_defaults(checkpoint.config), self.config.to_dict()) if checkpoint.saved else {}
+        if any(key.startswith(("model.", "objective", "task.", "train_loader.")) for key in changed):
+            self.guard.enter(None)  # the loss may mean something else now
         self.source_losses.load_state_dict(saved.source_losses)
         self.loss_scale.load_state_dict(next(iter(checkpoint.state.get("scaler", {}).values()), {}))
         stored = checkpoint.state.get("callbacks", {}) | saved.plug_ins

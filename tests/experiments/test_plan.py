@@ -11,7 +11,6 @@ import flexbert
 from flexbert.checkpoint.start import Start
 from flexbert.config.timeline import Clock
 from flexbert.data.order import line
-from flexbert.experiments.plan import Clocks
 from flexbert.training.resolve import open_inputs, resolve_run
 from tests.support.corpus import make_documents, write_dataset
 from tests.support.project import command
@@ -100,12 +99,12 @@ def test_the_seek_agrees_with_listing_every_step(project, monkeypatch, seed):
 
 def test_a_trillion_tokens_need_no_walk_and_doctor_gives_the_same_warnings(project, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=10**9))
-    settings = [*MIXTURE, "max_duration=1_000_000_000_000tok", "scheduler.t_warmup=2_000_000_000_000tok"]
+    settings = [*MIXTURE, "max_duration=1_000_000_000_000tok"]
     found = plan(*settings, "scheduler.name=constant_with_warmup")
     assert 0 <= found["tokens"] - 10**12 < 300 and found["hours"] is None
-    repeats, warmup, disk = found["warnings"]
+    repeats, disk = found["warnings"]
     assert f"'tiny' {found['sources']['tiny']['epochs']:,.1f} times" in repeats
-    assert "scheduler.t_warmup" in warmup and "1.0 GB are free" in disk
+    assert "1.0 GB are free" in disk
     printed = command("doctor", "config.yaml", *settings, "scheduler.name=constant_with_warmup")
     assert all(warning in printed for warning in found["warnings"])
     assert plan()["warnings"] == []

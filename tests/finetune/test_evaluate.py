@@ -165,7 +165,7 @@ def test_two_runs_at_one_step_stay_apart_and_what_is_done_is_checked(project, in
     before = contents_of("scores")
     assert "optimizer.lr was" in command("evaluate", "two", *arguments, "optimizer.lr=1", code=2)
     shutil.copy("one/ep0-ba4-rank0.pt", "two")
-    assert "weights have changed" in command("evaluate", "two", *arguments, code=2)
+    assert "the model that it started from has changed" in command("evaluate", "two", *arguments, code=2)
     pyarrow.parquet.write_table(pa.Table.from_pylist([SCHEMAS["sst2"](0)]), "sets/sst2/validation-more.parquet")
     assert "the set validation has changed" in command("evaluate", "one", *arguments, code=2)
     assert contents_of("scores") == before

@@ -47,7 +47,7 @@ def test_finetune_checks_its_inputs_and_its_outputs(project):
     assert "seed was 17 and is now 3" in command(*FINETUNE, "tuned", "--seed", 3, code=2)
     shutil.copytree("run", "as-it-was")
     flexbert.train("config.yaml", "max_duration=5ba", *QUICK)
-    assert "run no longer holds the weights" in command(*FINETUNE, "tuned", code=2)
+    assert "the model that it started from has changed" in command(*FINETUNE, "tuned", code=2)
     assert contents_of("tuned") == before
 
     shutil.rmtree("run")

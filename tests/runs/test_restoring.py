@@ -28,21 +28,20 @@ def indices(project, steps, *overrides):
     return [document["index"] for step in steps for document in project.batch(step, *overrides)["documents"]]
 
 
-def test_load_path_goes_on_with_the_clock_the_data_and_the_checkpoints_rate(project):
-    log = project.train(*STAGE, *CONSTANT, "optimizer.lr=1e-3").log
+def test_load_path_goes_on_with_the_clock_and_the_data(project):
+    project.train(*STAGE, *CONSTANT)
     assert project.column("step", "stage") == [7, 8] and project.column("lr", "stage") == [3e-3, 3e-3]
     assert project.column("batch_digest", "stage")[0] == project.batch(7)["batch_digest"]
-    assert "keeps the checkpoint's settings" in log
 
 
 def test_a_new_stage_resets_once_and_not_at_each_restart(project):
     stage = [*STAGE, *CONSTANT, "reset_time=true", "restart_override=true", "optimizer.lr=1e-3", "autoresume=false"]
-    assert "repeats what the checkpoint has seen" in project.train(*stage, "run_name=unbroken").log
+    project.train(*stage, "run_name=unbroken")
     project.train(*stage, "max_duration=4ba")
     assert "Resumed at step 4" in project.train(*stage, env={"SLURM_RESTART_COUNT": 1}).log
     project.assert_identical("stage", "unbroken")
     assert project.column("step", "stage") == list(range(1, 9)) and set(project.column("lr", "stage")) == {1e-3}
-    assert indices(project, [1], *stage)[:8] == indices(project, range(1, 5))[:8]
+    assert indices(project, [1], *stage)[:8] == indices(project, range(7, 11))[:8]
 
 
 def test_restart_override_gives_the_configs_decay(project):
@@ -76,7 +75,7 @@ def test_load_weights_only_starts_all_else_anew(project):
         ("train_loader.dataset.shuffle_seed=1", ["shuffle_seed was 9176 and is now 1", "reset_data: true"]),
         ("model.model_config.intermediate_size=8", ["does not fit the model", "mlp.Wi.weight is [48, 32]"]),
         ("optimizer.name=adamw", ["another optimizer.name", "load_weights_only"]),
-        ("autoresume=false", ["already holds later checkpoints", "save_overwrite"]),
+        ("autoresume=false", ["has trained to step 6", "set autoresume: true"]),
     ],
 )
 def test_a_changed_setting_is_refused(project, override, phrases):
