@@ -92,7 +92,7 @@ def test_the_seek_agrees_with_listing_every_step(project, monkeypatch, seed):
             clock = clock.after(
                 step, len(samples), 32 * rows if config.count_padding_tokens else samples["length"].sum(), 0
             )
-    clocks = Clocks(config, run_plan)
+    clocks = run_plan.clocks
     assert (clocks.end.step, clocks.end.samples, clocks.end.tokens) == (clock.step, clock.samples, clock.tokens)
     assert clocks.trained(step)[:, 0].tolist() == tokens.tolist()
 

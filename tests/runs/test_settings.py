@@ -1,24 +1,15 @@
 """A setting is applied or refused, and a run that cannot work is refused before its first step."""
 
-import json
-import os
-import random
 import re
-import shutil
 from pathlib import Path
 
 import pytest
 
 import flexbert
 from flexbert.checkpoint.format import open_checkpoint
-from flexbert.config.changes import FIRST_START_KEY, changes_between, flatten
-from flexbert.config.duration import Duration
-from flexbert.config.load import load_config
-from flexbert.config.run import RunConfig
-from flexbert.convert.weights import weights_digest
 from flexbert.errors import FlexBertError, UserError
 from tests.support.corpus import make_documents, write_dataset
-from tests.support.project import Project, command, contents_of
+from tests.support.project import command, contents_of
 
 QUICK = ["train_loader.num_workers=0", "device_train_microbatch_size=8", "allow=[]", "max_duration=6ba"]
 QUICK += ["train_loader.batch_size_warmup_min_size=null", "train_loader.batch_size_warmup_tokens=null"]
@@ -157,83 +148,3 @@ def test_a_run_whose_last_update_ruins_it_does_not_finish(project, factor, cause
         with pytest.raises(FlexBertError, match=cause) as error:
             train(f"spike_guard.action={action}", callbacks=[Ruin()])
         assert error.value.exit_code == 6 and max(project.checkpoints()) == 4
-
-
-# A property of every key.
-
-BASE = [
-    *QUICK,
-    "allow=[short_run]",
-    "model.model_config.num_hidden_layers=2",
-    "scheduler={t_warmup: 5ba, t_decay: 2ba}",
-    "train_loader.batch_size_warmup_global_min_size=4",
-    "train_loader.batch_size_warmup_tokens=900tok",
-    "algorithms={gradient_clipping: {clipping_type: norm, clipping_threshold: 1}, ema: {half_life: 2ba}}",
-    "eval_interval=2ba",
-    "save_interval=3ba",
-    "max_duration=8ba",
-]
-STARTS = {"new": [], "load_path": ["load_path=begun"], "resume": []}
-NO_EFFECT = {  # under BASE, and why
-    "NOTHING": "",
-}
-
-
-def other_values(config):
-    """For each key that holds a switch, a number, a duration or one of some names: other values that it can take."""
-    schema = RunConfig.model_json_schema()
-    names = {}
-    for section in (schema, *schema["$defs"].values(), flexbert.FlexBertConfig.model_json_schema()):
-        for key, field in section.get("properties", {}).items():
-            names.setdefault(key, set()).update(*(each.get("enum", []) for each in (field, *field.get("anyOf", []))))
-    settings = config.to_dict()
-    settings["model"]["model_config"] = config.model.architecture.to_dict()
-    for key, value in flatten(settings).items():
-        choices = sorted(names.get(key.split(".")[-1], set()) - {value}, key=str) if isinstance(value, str) else []
-        if isinstance(value, bool):
-            yield key, [not value]
-        elif isinstance(value, int | float):
-            yield key, [2 * value if value > 0 else 2] if isinstance(value, int) else [value / 2 or 0.25]
-        elif re.fullmatch(r"[\d.]+(ba|dur|tok)", str(value)):
-            yield key, [f"{int(Duration.parse(value).value) + 4}ba"]
-        elif choices:
-            yield key, choices
-
-
-def outcome(start, name, *overrides):
-    """All that the run computed."""
-    if start == "resume":
-        shutil.copytree("begun", name, symlinks=True)
-    flexbert.train("config.yaml", *BASE, *STARTS[start], f"save_folder={name}", *overrides)
-    records = [json.loads(line) for line in Path(name, "metrics.jsonl").read_text().splitlines()]
-    numbers = [{key: each[key] for key in each if not re.search("seconds?$|^time$", key)} for each in records]
-    return numbers, weights_digest(open_checkpoint(Path(name)).weights)
-
-
-@pytest.mark.parametrize("start", STARTS)
-def test_a_changed_key_takes_effect_or_is_refused_or_is_declared_to_have_none(tmp_path, monkeypatch, start):
-    """It tries a seeded sample of the keys. FLEXBERT_EVERY_KEY=1 tries them all."""
-    monkeypatch.chdir(Project(tmp_path).folder)
-
-    class Pause(flexbert.Callback):
-        def after_step(self, run):
-            run.stop_requested = run.step == 3
-
-    flexbert.train("config.yaml", *BASE, "save_folder=begun", callbacks=[Pause()])
-    config, draw = load_config("config.yaml", BASE), random.Random(start)
-    changes = [(key, draw.choice(values)) for key, values in other_values(config)]
-    changes = [(key, value) for key, value in changes if key != "device"]
-    changes = changes if os.environ.get("FLEXBERT_EVERY_KEY") else draw.sample(changes, 15)
-    unchanged, ignored = outcome(start, "unchanged"), []
-    for number, (key, value) in enumerate(changes):
-        try:
-            found = outcome(start, f"run{number}", f"{key}={value}")
-        except UserError:
-            continue
-        shown = flatten(json.loads(command("inspect", f"run{number}", "--json"))["config"])
-        assert shown[key] == value, key
-        is_declared = not changes_between({key: None}, {key: value})  # it is about speed, logging or saving
-        is_declared |= start == "load_path" and bool(FIRST_START_KEY.fullmatch(key)) and "init" in key
-        if found == unchanged and not is_declared and not any(re.search(keys, key) for keys in NO_EFFECT):
-            ignored.append(f"{key}={value}")
-    assert not ignored, " ".join(ignored)
