@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
-    from flexbert.convert.load import load_model
     from flexbert.errors import UserError
     from flexbert.main import train
-    from flexbert.model.classifier import FlexBertForSequenceClassification
-    from flexbert.model.masked_lm import FlexBertForCausalLM, FlexBertForMaskedLM
     from flexbert.registry import register
+    from flexbert.tasks.heads import FlexBertForCausalLM, FlexBertForMaskedLM, FlexBertForSequenceClassification
+    from flexbert.tasks.load import load_model
     from flexbert.tasks.supervised import SupervisedTask
     from flexbert.tasks.task import Objective, Task
     from flexbert.training.run import Callback
@@ -34,14 +33,14 @@ __all__ = [
 _MODULES = {
     "Callback": "training.run",
     "FlexBertConfig": "config.model",
-    "FlexBertForCausalLM": "model.masked_lm",
-    "FlexBertForMaskedLM": "model.masked_lm",
-    "FlexBertForSequenceClassification": "model.classifier",
+    "FlexBertForCausalLM": "tasks.heads",
+    "FlexBertForMaskedLM": "tasks.heads",
+    "FlexBertForSequenceClassification": "tasks.heads",
     "Objective": "tasks.task",
     "SupervisedTask": "tasks.supervised",
     "Task": "tasks.task",
     "UserError": "errors",
-    "load_model": "convert.load",
+    "load_model": "tasks.load",
     "register": "registry",
     "train": "main",
 }

@@ -1,11 +1,13 @@
 """Commands that turn checkpoints into models to share."""
 
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from flexbert.cli.finetune import Imports
 from flexbert.cli.options import Model
 from flexbert.errors import UserError
 
@@ -20,23 +22,28 @@ def export(
     out: Annotated[Path, Argument(help="A new folder.", metavar="OUT")],
     format: Annotated[ExportFormat, Option(help="flexbert is for load_model alone.")] = ExportFormat.transformers,
     tokenizer: Annotated[str | None, Option(help="The tokenizer, if not the one in the checkpoint.")] = None,
+    imports: Imports = None,
 ) -> None:
     """Write a folder for transformers, and check its logits. It is a standard ModernBERT wherever it can be."""
-    from flexbert.convert.load import export_model, save_model
+    from flexbert.config.plugins import import_plug_ins
+    from flexbert.convert.export import save_model
     from flexbert.convert.read import read_model
-    from flexbert.data.tokenizer import load_tokenizer, tokenizer_from
+    from flexbert.data.tokenizer import load_tokenizer, portable_files, tokenizer_from
+    from flexbert.tasks.load import export_model
 
+    import_plug_ins(imports or [], Path.cwd())
     stored = read_model(checkpoint)
     named = load_tokenizer(tokenizer) if tokenizer else None
     if named:
         stored.check_tokenizer(named, "Name the one that it was trained with, or leave out --tokenizer.")
     if format == ExportFormat.flexbert:
-        error = save_model(stored, named, out)
+        save_model(replace(stored, tokenizer_files=portable_files(named)) if named else stored, out)
+        print(f"Wrote {out}, for flexbert.load_model.")
     elif named or stored.tokenizer_files:
         error = export_model(stored, named or tokenizer_from(stored.tokenizer_files), out)
+        print(f"Wrote {out}. Loaded by transformers, its logits are within {error:.1e} of the checkpoint's.")
     else:
         raise UserError(f"{stored.origin} holds no tokenizer. Name one with --tokenizer.")
-    print(f"Wrote {out}. Loaded by {format.value}, its logits are within {error:.1e} of the checkpoint's.")
 
 
 def average(
@@ -47,7 +54,7 @@ def average(
     """Merge checkpoints by the mean of their weights. A run's untrained step 0 is left out."""
     from flexbert.checkpoint.format import list_checkpoints, step_of
     from flexbert.convert.average import average_models
-    from flexbert.convert.load import save_model
+    from flexbert.convert.export import save_model
 
     if len(checkpoints) == 1:
         checkpoints = [str(path) for _, path in list_checkpoints(Path(checkpoints[0]))]
@@ -58,5 +65,5 @@ def average(
     if len(checkpoints) < (last or 2):
         raise UserError(f"Found {len(checkpoints)} checkpoints after step 0 to average, and need {last or 2}.")
     checkpoints = checkpoints[-last:] if last else checkpoints
-    save_model(average_models(checkpoints), None, out)
+    save_model(average_models(checkpoints), out)
     print(f"Wrote the mean of {', '.join(checkpoints)} to {out}.")

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from flexbert.convert.stored import StoredModel
 from flexbert.errors import UserError
-from flexbert.model.tasks import MODELS
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +39,13 @@ def position_limit(config: Any) -> int:
     return getattr(config, "max_position_embeddings", 512) - (config.pad_token_id + 1 if skips else 0)
 
 
-def model_class(config: Any, task: str) -> Any:
-    """Return the transformers class for a config object and the stored name of a head."""
+def model_class(config: Any, suffix: str) -> Any:
+    """Return the transformers class for a config object and a head's `transformers_suffix`."""
     import transformers
 
-    classes = getattr(transformers, f"AutoModel{MODELS[task].transformers_suffix}")._model_mapping
+    classes = getattr(transformers, f"AutoModel{suffix}")._model_mapping
     if type(config) not in classes:
-        raise UserError(f"transformers has no {config.model_type} model for {task}. Name another encoder.")
+        raise UserError(f"transformers has no AutoModel{suffix} for {config.model_type}. Name another encoder.")
     return classes[type(config)]
 
 
@@ -70,19 +69,19 @@ def load_with_transformers(kind: Any, config: Any, weights: dict[str, Tensor], *
     return model, sorted(report["missing_keys"])
 
 
-def load_baseline(stored: StoredModel, config: Any, task: str, new_head: bool = False, **options: Any) -> Any:
+def load_baseline(stored: StoredModel, config: Any, suffix: str, new_head: bool = False, **options: Any) -> Any:
     """Return a transformers model with a copy of the stored weights.
 
     Args:
         stored: The model.
         config: Its config object, perhaps with other labels.
-        task: The stored name of the head to build.
+        suffix: The `transformers_suffix` of the head to build.
         new_head: Take only the encoder, and draw the head at random. Otherwise a missing weight is an error.
         options: For `from_pretrained`.
     """
     if stored.surgery:
         raise UserError(f"algorithms.{stored.surgery[0]} changed {stored.origin} into a model that transformers lacks.")
-    kind = model_class(config, task)
+    kind = model_class(config, suffix)
     encoder = f"{kind.base_model_prefix}."
     of_encoder = {name: tensor for name, tensor in stored.weights.items() if name.startswith(encoder)}
     weights = {name: tensor.clone() for name, tensor in ((new_head and of_encoder) or stored.weights).items()}

@@ -1,23 +1,27 @@
-"""Writing a model as a folder for transformers. The folder is compared with the model before it appears."""
+"""Write a model as a folder, for transformers or in our own format. It is checked before it appears."""
 
 import json
 import logging
 from importlib import import_module
 from importlib.resources import files
+from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor, nn
 
+from flexbert.config.model import FlexBertConfig
 from flexbert.convert import huggingface, remote_code
 from flexbert.convert.baseline import position_limit, quiet_transformers
+from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel, save_weights
 from flexbert.data.identity import PROBE_TEXT
 from flexbert.data.tokenizer import Tokenizer, fast_backend, load_tokenizer, portable_files, tokenizer_from
 from flexbert.errors import FlexBertError, UserError
-from flexbert.model.savable import SavableModel
-from flexbert.system.files import atomic_folder, write_files
+from flexbert.model.encoder import FlexBertModel
+from flexbert.system.files import atomic_folder, final_name, write_files
 from flexbert.system.ranks import is_sharded
 
 log = logging.getLogger(__name__)
@@ -48,44 +52,66 @@ Before you publish it, describe its training data, licence and evaluation here.
 """
 
 
-def save_pretrained(model: SavableModel, out: Path) -> None:
-    """Export one of our models to a folder that may exist: a model in it is replaced, and other files stay."""
-    if any(map(is_sharded, model.parameters())):
-        raise UserError("This model is sharded over the ranks. Save flexbert.load_model(run.folder) instead.")
-    head: Any = type(model).for_config(model.config)
-    out.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=out) as scratch, torch.random.fork_rng([]):  # new models draw random weights
-        on_cpu = head(model.config.for_any_machine()).eval()
-        on_cpu.load_state_dict(model.state_dict())
-        on_cpu.origin = model.origin or StoredModel("The model", {})
-        tokenizer_files = on_cpu.origin.tokenizer_files
-        new = Path(scratch) / out.resolve().name
-        export_for_transformers(on_cpu, head, tokenizer_from(tokenizer_files) if tokenizer_files else None, new)
-        for path in filter(Path.is_file, sorted(new.rglob("*"))):
-            target = out / path.relative_to(new)
-            if path.name != "README.md" or not target.exists():
-                target.parent.mkdir(exist_ok=True)
-                path.replace(target)
+class SavableModel(nn.Module):
+    """The encoder with one kind of head.
 
-
-def export_for_transformers(model: Any, head: type[SavableModel], tokenizer: Tokenizer | None, out: Path) -> float:
-    """Write a model for transformers: as a standard ModernBERT if that can express it, and else with its own code.
-
-    Args:
-        model: One of ours or a baseline, on the CPU and in eval mode, with its `origin`.
-        head: Our class for its head.
-        tokenizer: The tokenizer to write beside it.
-        out: A new folder.
-
-    Returns:
-        The largest difference between the model's outputs and those that transformers computes from the folder.
+    The class attributes and class methods also describe a transformers model with that kind of head.
     """
-    stored: StoredModel = model.origin
-    settings = {key: stored.task_inputs[key] for key in head.exported_inputs if stored.task_inputs.get(key) is not None}
-    own_keys = {huggingface.TASK_INPUTS: settings} if settings else {}
-    with atomic_folder(out) as folder:
+
+    stored_name: ClassVar[str]
+    """The head's name in checkpoints and model folders."""
+    transformers_suffix: ClassVar[str]
+    """What follows `AutoModel` in the name of the transformers class, such as `ForMaskedLM`."""
+    is_fine_tuned: ClassVar[bool] = False
+    """Whether the head predicts something other than tokens. If so, the `head_class_*` options shape it."""
+    has_labels: ClassVar[bool] = False
+    """Whether its outputs have names, which an export lists as `id2label`."""
+    truncates: ClassVar[bool] = False
+    """Whether a long text is cut at `max_seq_len`. If so, an export's tokenizer cuts it there too."""
+    exported_inputs: ClassVar[tuple[str, ...]] = ()
+    """The task's settings that an export keeps in config.json, since transformers has no keys for them."""
+
+    bert: FlexBertModel
+    origin: Any = None  # a StoredModel without its weights, for the tokenizer and the labels
+
+    @property
+    def config(self) -> FlexBertConfig:
+        """The encoder's config, which a schedule may replace during a run."""
+        return self.bert.config
+
+    @classmethod
+    def for_config(cls, config: FlexBertConfig) -> "type[SavableModel]":
+        """Return the class that runs this head's weights under `config`."""
+        return cls
+
+    @classmethod
+    def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
+        """Run a model with this head, ours or transformers', and return the outputs that an export must reproduce.
+
+        Args:
+            model: The model to run.
+            inputs: `input_ids`, `attention_mask` and perhaps `token_type_ids`, each [rows, length].
+        """
+        return model(**inputs).logits[inputs["attention_mask"].bool()]
+
+    @classmethod
+    def export(cls, model: Any, tokenizer: Tokenizer | None, folder: Path) -> float:
+        """Fill a folder for transformers, and check it. Override this to write more, or something else.
+
+        Args:
+            model: One of this class or a baseline, on the CPU and in eval mode, with its `origin`.
+            tokenizer: The tokenizer to write beside it.
+            folder: An empty folder, which appears under its own name only if this returns.
+
+        Returns:
+            The largest difference between the model's outputs and those that transformers computes from the folder.
+        """
+        stored: StoredModel = model.origin
+        settings = {key: stored.task_inputs.get(key) for key in cls.exported_inputs}
+        settings = {key: value for key, value in settings.items() if value is not None}
+        own_keys = {huggingface.TASK_INPUTS: settings} if settings else {}
         if isinstance(model, SavableModel):
-            _write_model(model, head, tokenizer, folder, own_keys)
+            _write_model(model, cls, tokenizer, folder, own_keys)
             longest = model.config.max_position_embeddings
         else:
             model.config.update(own_keys)
@@ -93,13 +119,52 @@ def export_for_transformers(model: Any, head: type[SavableModel], tokenizer: Tok
                 model.save_pretrained(folder)
             longest = position_limit(model.config)
         if tokenizer:
-            longest = (head.truncates and stored.task_inputs.get("max_seq_len")) or longest
+            longest = (cls.truncates and stored.task_inputs.get("max_seq_len")) or longest
             write_files(folder, portable_files(tokenizer, longest, _has_token_types(model)))
             _compare_tokenizers(tokenizer, load_tokenizer(str(folder)), _has_token_types(model))
         stored.save_modules(folder)
         config = json.loads((folder / "config.json").read_bytes())
-        write_files(folder, {"README.md": _model_card(out.name, model, head, config)})
-        return compare_outputs(model, _open_in_transformers(folder, head, config), head)
+        write_files(folder, {"README.md": _model_card(final_name(folder.name), model, cls, config)})
+        return compare_outputs(model, _open_in_transformers(folder, cls, config), cls)
+
+    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+        """Write the model and its tokenizer to `folder`, for transformers and `flexbert.load_model`.
+
+        As in transformers, the folder may exist: a model in it is replaced, and other files stay.
+        """
+        if any(map(is_sharded, self.parameters())):
+            raise UserError("This model is sharded over the ranks. Save flexbert.load_model(run.folder) instead.")
+        out = Path(folder)
+        out.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=out) as scratch, torch.random.fork_rng([]):  # new models draw random weights
+            model = self._copy_on_cpu()
+            model.origin = self.origin or StoredModel("The model", {})
+            tokenizer = tokenizer_from(model.origin.tokenizer_files) if model.origin.tokenizer_files else None
+            new = Path(scratch) / out.resolve().name
+            new.mkdir()
+            model.export(model, tokenizer, new)
+            for path in filter(Path.is_file, sorted(new.rglob("*"))):
+                target = out / path.relative_to(new)
+                if path.name != "README.md" or not target.exists():
+                    target.parent.mkdir(exist_ok=True)
+                    path.replace(target)
+
+    def _copy_on_cpu(self) -> "SavableModel":
+        """Return a copy in eval mode, which is not compiled and chooses its kernels anew."""
+        head: Any = self.for_config(self.config)
+        model = head(self.config.for_any_machine())
+        model.load_state_dict(self.state_dict())
+        return model.eval()
+
+
+def save_model(stored: StoredModel, out: Path) -> None:
+    """Write a model with any head to a new folder in our own format, and check that it reads back."""
+    for name, tensor in stored.weights.items():
+        if not tensor.isfinite().all():
+            raise UserError(f"{name} is not finite in {stored.origin}. Name a checkpoint from before it diverged.")
+    with atomic_folder(out) as folder:
+        stored.save(folder)
+        read_model(folder)  # which verifies the weights' checksum
 
 
 @torch.no_grad()

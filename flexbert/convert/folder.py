@@ -15,8 +15,7 @@ from torch import Tensor
 from flexbert.checkpoint.format import load_plain_values
 from flexbert.convert import huggingface, remote_code
 from flexbert.convert.baseline import is_baseline, load_with_transformers, quiet_transformers
-from flexbert.convert.stored import StoredModel, load_saved_weights
-from flexbert.convert.weights import CONFIG_DIFFERS, check_weights, same_values
+from flexbert.convert.stored import CONFIG_DIFFERS, StoredModel, check_weights, load_saved_weights, same_values
 from flexbert.data.identity import PROBE_TEXT
 from flexbert.data.tokenizer import (
     Tokenizer,
@@ -172,7 +171,7 @@ def _read_config(folder: Path, origin: str) -> dict[str, Any]:
         raise UserError(
             f"{origin} has its own code, which flexbert does not run: the auto_map of its config.json names "
             f"{', '.join(map(str, config['auto_map'].values()))}. If that code computes the same as transformers' "
-            f"{config['model_type']}, remove auto_map in a copy of the folder."
+            f"{config['model_type']}, delete auto_map in a copy of the folder."
         )
     for name in config.get("architectures") or []:
         if not huggingface.is_standard_class(name):
@@ -323,6 +322,6 @@ def _compare_with_transformers(
     if error > _TOLERANCE:
         unread = ", ".join(huggingface.unread_keys(config)) or "none"
         raise UserError(
-            f"{stored.origin} gives hidden states that differ from transformers' by {error:.2g} of their size. These keys of its "
-            f"config.json mean nothing to flexbert: {unread}. Name another model, or report this one."
+            f"{stored.origin} gives hidden states that differ from transformers' by {error:.2g} of their size. "
+            f"These keys of its config.json mean nothing to flexbert: {unread}. Name another model, or report this one."
         )

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from flexbert.config.section import parse
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
-from flexbert.model.savable import SavableModel
+
+if TYPE_CHECKING:
+    from flexbert.convert.export import SavableModel
 
 # Our options that have only one value in ModernBERT.
 FIXED_OPTIONS = {
@@ -72,14 +74,6 @@ ACTIVATIONS = {  # from their names to ours
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "linear": None,
-}
-CLASSES = {
-    "masked_lm": "MaskedLM",
-    "causal_lm": "CausalLM",
-    "sequence_classification": "SequenceClassification",
-    "token_classification": "TokenClassification",
-    "multiple_choice": "MultipleChoice",
-    "question_answering": "QuestionAnswering",
 }
 DECODER = "modernbert-decoder"
 NO_HEAD = "encoder"  # `StoredModel.task` for a model without a head
@@ -170,17 +164,19 @@ def is_standard_class(name: str) -> bool:
     return (f"AutoModel{match[1] or ''}" if match else name) in dir(transformers)
 
 
-def task_of(stored: dict[str, Any], weights: dict[str, Tensor]) -> tuple[str, list[str]]:
-    """Return the stored name of a model's head, and the names of its labels.
+def head_name(class_name: str) -> str:
+    """Return the stored name of a model class's head: `token_classification` for `BertForTokenClassification`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", class_name.rpartition("For")[2]).lower()
 
-    A head's name is the end of its class's name: `BertForTokenClassification` has `token_classification`.
-    """
+
+def task_of(stored: dict[str, Any], weights: dict[str, Tensor]) -> tuple[str, list[str]]:
+    """Return the stored name of a model's head, and the names of its labels."""
     import transformers
 
     architecture = (stored.get("architectures") or [""])[0]
-    head = re.search(r"For(?!PreTraining)([A-Z]\w+)", architecture)
+    head = re.search(r"For(?!PreTraining)[A-Z]\w+", architecture)
     if head and f"AutoModel{head[0]}" in dir(transformers):
-        task = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", head[1]).lower()
+        task = head_name(architecture)
     elif architecture.endswith("Model") or any(name.startswith("embeddings.") for name in weights):
         task = NO_HEAD
     else:
@@ -190,7 +186,7 @@ def task_of(stored: dict[str, Any], weights: dict[str, Tensor]) -> tuple[str, li
 
 
 def config_for(
-    config: FlexBertConfig, head: type[SavableModel], labels: list[str], tokenizer: Tokenizer | None
+    config: FlexBertConfig, head: "type[SavableModel]", labels: list[str], tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
     """Return a ModernBERT's config.json, in the keys of transformers 4.48, which 5 reads too.
 
@@ -232,7 +228,7 @@ def config_for(
     return theirs
 
 
-def _class_name(config: FlexBertConfig, head: type[SavableModel]) -> str:
+def _class_name(config: FlexBertConfig, head: "type[SavableModel]") -> str:
     return f"ModernBert{'Decoder' if config.causal_mask else ''}{head.transformers_suffix or 'Model'}"
 
 
@@ -250,7 +246,7 @@ def token_ids(config: FlexBertConfig, tokenizer: Tokenizer | None) -> dict[str, 
     }
 
 
-def label_names(config: FlexBertConfig, head: type[SavableModel], labels: list[str]) -> dict[str, Any]:
+def label_names(config: FlexBertConfig, head: "type[SavableModel]", labels: list[str]) -> dict[str, Any]:
     """Return `id2label` and `label2id` for config.json, if the head has labels."""
     if not head.has_labels:
         return {}
@@ -258,13 +254,13 @@ def label_names(config: FlexBertConfig, head: type[SavableModel], labels: list[s
     return {"id2label": dict(enumerate(labels)), "label2id": {name: number for number, name in enumerate(labels)}}
 
 
-def _options_in_use(config: FlexBertConfig, head: type[SavableModel]) -> dict[str, Any]:
+def _options_in_use(config: FlexBertConfig, head: "type[SavableModel]") -> dict[str, Any]:
     """Return the config's options, without those of the other kind of head."""
     other_head = "head_pred_" if head.is_fine_tuned else "head_class_"
     return {name: value for name, value in config.to_dict().items() if not name.startswith(other_head)}
 
 
-def obstacles(config: FlexBertConfig, head: type[SavableModel]) -> list[str]:
+def obstacles(config: FlexBertConfig, head: "type[SavableModel]") -> list[str]:
     """Return each option that the installed transformers' ModernBERT cannot express, with its value."""
     import transformers
 

@@ -53,6 +53,7 @@ def read_model(path_or_hub_name: str | Path) -> StoredModel:
 
 
 def from_checkpoint(checkpoint: Checkpoint, ignored_options: Collection[str] = ()) -> StoredModel:
+    """Return the model in a checkpoint, ours or upstream's. `ignored_options` are left out of upstream's config."""
     if checkpoint.saved:
         run = checkpoint.saved.run
         stored = _described(str(checkpoint.path), run.model, checkpoint.weights, run.tokenizer)
@@ -86,7 +87,7 @@ def _from_upstream(checkpoint: Checkpoint, ignored_options: Collection[str]) -> 
         options["max_position_embeddings"] = max(8192, options["max_position_embeddings"])  # it never set this
     description = {"model_name": "flex_bert" if "FlexBert" in kind else "mosaic_bert", "model_config": options}
     if "classifier.weight" in checkpoint.weights:
-        description["task"] = "multiple_choice" if "MultipleChoice" in kind else "sequence_classification"
+        description["task"] = huggingface.head_name(kind)
         options["num_labels"] = len(checkpoint.weights["classifier.weight"])
     return _described(origin, description, checkpoint.weights, files)
 
@@ -108,7 +109,7 @@ def _described(
     origin: str, description: dict[str, Any], weights: dict[str, Tensor], files: dict[str, str]
 ) -> StoredModel:
     stored = StoredModel(origin, weights, tokenizer_files=files, task_inputs=description.get("task_inputs", {}))
-    stored.task = description.get("task", "masked_lm")
+    stored.task = description.get("task", stored.task)
     stored.labels = description.get("labels", [])
     family, options = description["model_name"], description["model_config"]
     if family == "hf_bert":

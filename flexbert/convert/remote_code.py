@@ -1,13 +1,15 @@
 """The config.json of an export with its own modeling file, for `trust_remote_code`. We never import that copy."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.section import parse
 from flexbert.convert import huggingface
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import check_format
-from flexbert.model.savable import SavableModel
+
+if TYPE_CHECKING:
+    from flexbert.convert.export import SavableModel
 
 MODEL_TYPE, MODULE, FORMAT_VERSION = "flexbert", "modeling_flexbert", 1
 
@@ -25,7 +27,7 @@ def is_ours(stored: dict[str, Any]) -> bool:
 
 
 def config_for(
-    config: FlexBertConfig, head: type[SavableModel], labels: list[str], tokenizer: Tokenizer | None
+    config: FlexBertConfig, head: "type[SavableModel]", labels: list[str], tokenizer: Tokenizer | None
 ) -> dict[str, Any]:
     """Return the config.json for modeling_flexbert.py. The arguments are those of `huggingface.config_for`."""
     options = {key: value for key, value in config.to_dict().items() if key not in _RUNTIME_OPTIONS + _STORED_ELSEWHERE}

@@ -1,28 +1,32 @@
-"""A model as it is stored, and saving it in our own folder format.
+"""A model as it is stored: its record, our own folder format, and checks that weights fit a model.
 
 That folder holds `config.json` (`format_version`, `model_name`, `task`, `model_config`, `labels`,
 `task_inputs`), `model.safetensors` and the tokenizer's files.
 """
 
 import json
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig
-from flexbert.convert.weights import weights_digest
+from flexbert.data.hashing import digest_of
 from flexbert.data.identity import check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
-from flexbert.model.tasks import MODELS
 from flexbert.system.files import write_files
 
 FORMAT_VERSION = 1
 _DIGEST_KEY = "flexbert_digest"  # safetensors has no checksums of its own
+CONFIG_DIFFERS = "Its config does not describe its weights. Copy or download it again, or correct its config.json."
+_MODEL_DIFFERS = "Use the model_config that it was trained with."
 
 
 @dataclass
@@ -48,12 +52,6 @@ class StoredModel:
         what = f"is a {self.hf_config['model_type']} model" if self.hf_config else "does not record its architecture"
         raise UserError(f"{self.origin} {what}. This needs a FlexBERT, MosaicBERT or ModernBERT.")
 
-    @property
-    def present_task(self) -> str:
-        """The head's name under the present config: a language model may turn from causal to masked in a run."""
-        is_ours = self.config and self.task in MODELS
-        return MODELS[self.task].for_config(self.config).stored_name if is_ours else self.task
-
     def check_tokenizer(self, tokenizer: Tokenizer, fix: str) -> None:
         """Raise an error that advises `fix`, unless `tokenizer` gives the ids that the weights were trained on."""
         check_same_tokenizer(self.tokenizer_files, fast_backend(tokenizer), self.origin, fix)
@@ -65,7 +63,7 @@ class StoredModel:
         """Return what checkpoints and our own config.json say of the model."""
         return {
             "model_name": "hf_bert" if self.hf_config else "flex_bert",
-            "task": self.present_task,
+            "task": self.task,
             "model_config": self.hf_config or self.architecture.to_dict(),
             "labels": self.labels,
             "task_inputs": self.task_inputs,
@@ -100,3 +98,53 @@ def load_saved_weights(path: Path) -> dict[str, Tensor]:
     if digest and digest != weights_digest(weights):
         raise UserError(f"{path} is damaged: its weights fail their checksum. Copy or export it again.")
     return weights
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Return a hash of the weights' names and values, which does not depend on how they are stored."""
+    raw = {name: tensor.detach().contiguous().view(-1).view(torch.uint8).numpy() for name, tensor in weights.items()}
+    return digest_of({name: zlib.crc32(content.data) for name, content in raw.items()})
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors are equal, counting NaN as equal to NaN."""
+    if first.shape != second.shape:
+        return False
+    if first.data_ptr() == second.data_ptr() or torch.equal(first, second):
+        return True
+    return torch.allclose(first, second.to(first.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: object, fix: str = _MODEL_DIFFERS) -> None:
+    """Copy `weights` into `model`, after `check_weights`, which takes the same arguments."""
+    check_weights(model, weights, origin, fix)
+    model.load_state_dict(weights)
+
+
+def check_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: object, fix: str = _MODEL_DIFFERS) -> None:
+    """Raise an error unless the model can hold exactly these weights.
+
+    Args:
+        model: The model, which may be on the meta device.
+        weights: The tensors, by the model's names.
+        origin: What the error calls the weights.
+        fix: What the error advises.
+    """
+    wanted = model.state_dict(keep_vars=True)
+    problems = [f"it lacks {name}" for name in wanted if name not in weights]
+    problems += [f"it has {name}, which the model lacks" for name in weights if name not in wanted]
+    for name, tensor in wanted.items():
+        if name in weights and weights[name].shape != tensor.shape:
+            problems.append(f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} in the model")
+    if problems:
+        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise UserError(f"{origin} does not fit the model: {'; '.join(problems[:3])}{more}. {fix}")
+
+    first_names: dict[int, str] = {}
+    for name, parameter in wanted.items():
+        first = first_names.setdefault(id(parameter), name)
+        if not same_values(weights[first], weights[name]):
+            raise UserError(
+                f"The model ties {name} to {first}, but they differ in {origin}. "
+                "Set model.model_config.tie_word_embeddings to false."
+            )

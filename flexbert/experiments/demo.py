@@ -83,7 +83,7 @@ def _losses(run: Path) -> dict[int, float]:
 
 
 def _fill_masks(out: Path) -> None:
-    from flexbert.convert.load import load_model
+    from flexbert.tasks.load import load_model
 
     model = load_model(out / "run")
     tokenizer = load_tokenizer(str(out / "tokenizer"))

@@ -15,7 +15,7 @@ import torch
 from flexbert.checkpoint.format import list_checkpoints
 from flexbert.checkpoint.start import choose_start
 from flexbert.config.run import RunConfig
-from flexbert.convert.weights import check_weights
+from flexbert.convert.stored import check_weights
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.errors import FlexBertError
 from flexbert.experiments.plan import Forecast, nearest_existing

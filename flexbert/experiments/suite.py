@@ -15,7 +15,7 @@ from flexbert.checkpoint.format import BEST_NAME, SCORES_NAME, Checkpoint, list_
 from flexbert.config.changes import Provenance
 from flexbert.config.load import read_yaml, resolve, with_overrides
 from flexbert.convert.read import read_model
-from flexbert.convert.weights import weights_digest
+from flexbert.convert.stored import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.data.records.inputs import DATASET_PREFIX, content_digest, find_inputs
 from flexbert.data.records.record import free_name

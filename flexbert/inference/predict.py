@@ -10,9 +10,7 @@ import numpy as np
 import torch
 
 from flexbert.convert.baseline import config_of, position_limit
-from flexbert.convert.load import build_model
-from flexbert.convert.stored import StoredModel
-from flexbert.convert.weights import load_weights
+from flexbert.convert.stored import StoredModel, load_weights
 from flexbert.data.batch import StepBatch
 from flexbert.data.order.dealing import deal
 from flexbert.data.records import BadRecord, Record
@@ -22,6 +20,7 @@ from flexbert.errors import UserError
 from flexbert.system.progress import phase
 from flexbert.tasks.build import task_of_model
 from flexbert.tasks.examples import Example
+from flexbert.tasks.load import build_model
 from flexbert.tasks.rows import read_rows
 from flexbert.tasks.splits import check_inputs
 from flexbert.tasks.task import Learner

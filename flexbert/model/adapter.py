@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flexbert.kernels.packing import Packing
-from flexbert.model.classifier import pick
-from flexbert.model.padded import Output
+from flexbert.model.padded import Output, pick
 
 
 @dataclass

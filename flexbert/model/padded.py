@@ -1,5 +1,6 @@
-"""The padded batches that callers outside the trainer bring."""
+"""Shape a model's inputs and outputs: remove and restore padding, pool documents, and pick targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from flexbert.kernels.packing import Packing
 
 @dataclass
 class Output:
-    """What a model gives. A field that was not asked for is None."""
+    """A model's outputs. A field that was not asked for is None."""
 
     logits: Tensor | None = None
     loss: Tensor | None = None
@@ -49,7 +50,27 @@ class Unpadder:
 
 
 def shaped(hidden_states: list[Tensor] | None, rows: Unpadder | None) -> tuple[Tensor, ...] | None:
-    """Padded again, if the input was."""
+    """Return the hidden states as a tuple, padded again if the input was."""
     if hidden_states is None:
         return None
     return tuple(hidden_states if rows is None else map(rows.pad, hidden_states))
+
+
+Encode = Callable[..., Tensor]
+"""Runs the encoder on the batch: for all tokens, or for some `rows`."""
+
+
+def pool(encode: Encode, packing: Packing, kind: str) -> Tensor:
+    """Return one vector for each document, by the `pooling_type` in `kind`: [documents, hidden size]."""
+    if kind == "cls":
+        return encode(rows=packing.cu_seqlens[:-1])
+    if kind == "last":
+        return encode(rows=packing.cu_seqlens[1:] - 1)
+    hidden = encode()
+    return torch.segment_reduce(hidden.float(), kind, offsets=packing.cu_seqlens, unsafe=True).to(hidden.dtype)
+
+
+def pick(logits: Tensor, indices: Tensor) -> Tensor:
+    """Select rows of [n, outputs] logits. 2-D `indices` give [rows, outputs, places], with -inf where one is -1."""
+    picked = logits.index_select(0, indices.clamp(min=0).flatten()).view(*indices.shape, logits.shape[1])
+    return picked if indices.ndim == 1 else picked.masked_fill(indices[..., None] < 0, -torch.inf).transpose(1, 2)

@@ -14,10 +14,10 @@ from flexbert.config.task import TaskConfig
 from flexbert.convert.stored import StoredModel
 from flexbert.data.tokenizer import Tokenizer, warn_of_unused_special_tokens
 from flexbert.errors import UserError
-from flexbert.model.tasks import LANGUAGE_MODELS
 from flexbert.system.progress import phase
 from flexbert.tasks.classification import Classification
 from flexbert.tasks.examples import Examples
+from flexbert.tasks.heads import is_fine_tuned
 from flexbert.tasks.kinds import kind_from_columns, kind_from_labels
 from flexbert.tasks.labels import quoted_list
 from flexbert.tasks.rows import Rows, column_names, read_rows
@@ -174,7 +174,7 @@ def task_of_model(
         changes: Keys of `task` that differ from those of the training run.
         longest: The most tokens that the model takes.
     """
-    if stored.task in LANGUAGE_MODELS:
+    if not is_fine_tuned(stored.task):
         raise UserError(f"{stored.origin} is not a fine-tuned model. Make one with `flexbert finetune`.")
     config = stored.description()["model_config"]
     outputs = len(stored.labels) or config.get("num_labels") or len(config.get("id2label") or "01")

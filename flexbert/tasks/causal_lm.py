@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from flexbert.config.run import RunConfig
-from flexbert.convert.grow import take_layers
 from flexbert.convert.read import read_model
-from flexbert.convert.weights import weights_digest
+from flexbert.convert.stored import weights_digest
+from flexbert.convert.warm_start import take_layers
 from flexbert.data.batch import Arrays, Microbatch
 from flexbert.data.collate import Documents
 from flexbert.errors import UserError

@@ -7,7 +7,6 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from flexbert.config.section import Probability, Section
-from flexbert.convert.load import build_model
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.data.batch import Microbatch
@@ -16,6 +15,7 @@ from flexbert.errors import UserError
 from flexbert.kernels.cpu import product
 from flexbert.kernels.cross_entropy import linear_cross_entropy
 from flexbert.model.padded import Output
+from flexbert.tasks.load import build_model
 
 BLOCK_LOGITS = 1 << 24  # of each model, in fp32, at a time
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from os import PathLike
 from typing import Any, cast
 
 import numpy as np
@@ -25,13 +26,11 @@ from flexbert.data.order.plan import Plan
 from flexbert.data.records import Record
 from flexbert.data.tokenizer import fast_backend
 from flexbert.errors import UserError
-from flexbert.model.classifier import pool
-from flexbert.model.encoder import FlexBertModel
-from flexbert.model.initialization import initialize
-from flexbert.model.tasks import LANGUAGE_MODELS
+from flexbert.model.padded import pool
 from flexbert.system.progress import phase
 from flexbert.system.ranks import gather
 from flexbert.tasks.examples import Example, ExampleCollator, Examples
+from flexbert.tasks.heads import FlexBertEncoder, is_fine_tuned
 from flexbert.tasks.rows import Rows, read_rows, text_in
 from flexbert.tasks.task import Task
 
@@ -44,18 +43,25 @@ Outputs = Mapping[int, np.ndarray]
 _SAVED_OPTIONS = {"kind", "text", "text_pair", "label", "choices", "allow_empty", "max_seq_len"}
 
 
-class EncoderWithHead(nn.Module):
-    """FlexBERT with the head that a task's `build_head` made."""
+class EncoderWithHead(FlexBertEncoder):
+    """FlexBERT with the head that a task's `build_head` made. Calling it runs the encoder alone."""
+
+    stored_name = CUSTOM_HEAD
+    is_fine_tuned = True
 
     def __init__(self, config: FlexBertConfig, head: nn.Module) -> None:
-        super().__init__()
-        self.bert = FlexBertModel(config)
-        initialize(self.bert, config)
+        super().__init__(config)
         self.task_head = head
 
-    @property
-    def config(self) -> FlexBertConfig:
-        return self.bert.config
+    @classmethod
+    def export(cls, *arguments: Any) -> float:  # type: ignore[override]
+        raise UserError(
+            "transformers has no class for a task's own head. To save the model for flexbert.load_model and "
+            "`flexbert predict`, run `flexbert export MODEL OUT --format flexbert`."
+        )
+
+    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+        self.export()
 
 
 class SupervisedTask(Task):
@@ -222,7 +228,7 @@ class SupervisedTask(Task):
                 raise UserError(f"The task {self.name} has its own head, which needs a FlexBERT or ModernBERT.")
             return {}
         options = {}
-        if not pretrained or pretrained.task in LANGUAGE_MODELS:
+        if not pretrained or not is_fine_tuned(pretrained.task):
             # As ModernBERT has it, so that the head starts from the masked-LM head and the model can be exported.
             options = {
                 "head_class_act": model_config.head_pred_act,

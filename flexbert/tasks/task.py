@@ -18,8 +18,8 @@ from flexbert.data.hashing import digest_of
 from flexbert.data.order.plan import Plan
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.model.adapter import TransformersAdapter
-from flexbert.model.tasks import MODELS
 from flexbert.system.ranks import sum_over_ranks
+from flexbert.tasks.heads import MODELS
 
 Metrics = Mapping[str, Tensor]
 """A microbatch's means over its targets, by name. `loss` is one of them."""

@@ -13,13 +13,13 @@ from flexbert.config.model import FlexBertConfig
 from flexbert.config.run import RunConfig
 from flexbert.config.section import suggest
 from flexbert.convert.baseline import config_of, load_baseline, model_class, position_limit, scale_outputs
-from flexbert.convert.huggingface import CLASSES
 from flexbert.convert.stored import StoredModel
 from flexbert.data.identity import check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend, load_tokenizer, portable_files
 from flexbert.errors import UserError
 from flexbert.system.hub import from_the_hub
 from flexbert.system.progress import phase
+from flexbert.tasks.heads import MODELS, is_fine_tuned
 from flexbert.training.pretrained import own_checkpoint
 
 
@@ -75,12 +75,14 @@ def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredMode
     import transformers
 
     algorithms = config.algorithms
-    model_class(hf_config, task)
-    auto_class = getattr(transformers, f"AutoModelFor{CLASSES[task]}")
+    suffix = MODELS[task].transformers_suffix
+    model_class(hf_config, suffix)
+    auto_class = getattr(transformers, f"AutoModel{suffix}")
     options = {"attn_implementation": "eager"} if algorithms.alibi else {}
     try:
         if first:
-            model = load_baseline(first, hf_config, task, new_head={first.task, task} != {"masked_lm"}, **options)
+            new_head = first.task != task or is_fine_tuned(task)
+            model = load_baseline(first, hf_config, suffix, new_head, **options)
         elif downloads:
             load = partial(auto_class.from_pretrained, config=hf_config, **options)
             model = from_the_hub("weights", config.model.pretrained_name, load)

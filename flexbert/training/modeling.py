@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 from flexbert.config.run import CompileOptions, RunConfig
-from flexbert.convert.adopt import adopt_weights
-from flexbert.convert.grow import grow
 from flexbert.convert.read import read_model
-from flexbert.convert.weights import check_weights
+from flexbert.convert.stored import check_weights
+from flexbert.convert.warm_start import adopt_weights, grow
 from flexbert.model.flops import document_costs
 from flexbert.optim.freezing import freeze_for_good
 from flexbert.system.startup import dtype_of, resolve_precision

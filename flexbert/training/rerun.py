@@ -13,7 +13,7 @@ from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.run import RunConfig
 from flexbert.convert.read import read_model
-from flexbert.convert.weights import weights_digest
+from flexbert.convert.stored import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.errors import UserError
 from flexbert.system.files import write_json

@@ -26,8 +26,7 @@ from flexbert.config.duration import Duration
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock, Timeline
 from flexbert.convert.read import from_checkpoint, read_model
-from flexbert.convert.stored import StoredModel
-from flexbert.convert.weights import weights_digest
+from flexbert.convert.stored import StoredModel, weights_digest
 from flexbert.data.batch import StepBatch
 from flexbert.data.hashing import digest_of
 from flexbert.data.identity import check_same_tokenizer

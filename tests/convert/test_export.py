@@ -9,9 +9,9 @@ import transformers
 import flexbert
 from flexbert import FlexBertForMaskedLM
 from flexbert.convert import average, huggingface
-from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
+from flexbert.convert.warm_start import adopt_weights
 from flexbert.data.tokenizer import load_tokenizer, portable_files
 from flexbert.errors import UserError
 from tests.support.corpus import write_tokenizer

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import flexbert
-from flexbert.convert.adopt import adopt_weights
 from flexbert.convert.read import read_model
+from flexbert.convert.warm_start import adopt_weights
 from flexbert.data.tokenizer import load_tokenizer, tokenizer_from
 from flexbert.errors import UserError
 from tests.support.corpus import SPECIALS, write_tokenizer

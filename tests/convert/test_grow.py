@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from flexbert import FlexBertConfig, FlexBertForMaskedLM
-from flexbert.convert.grow import grow
+from flexbert.convert.warm_start import grow
 from flexbert.errors import UserError
 from tests.support.models import small_config
 

@@ -15,7 +15,7 @@ import flexbert
 from flexbert.convert import huggingface, modeling_flexbert, remote_code
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.model.parts import ACTIVATIONS
-from flexbert.model.tasks import MODELS
+from flexbert.tasks.heads import MODELS
 from tests.convert.test_export import save
 from tests.support.models import padded_batch, small_config
 from tests.support.project import command

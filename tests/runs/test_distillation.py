@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flexbert
-from flexbert.convert.grow import spaced_layers
+from flexbert.convert.warm_start import spaced_layers
 from flexbert.data.batch import StepBatch
 from flexbert.data.collate import stream_layout
 from flexbert.data.tokenizer import load_tokenizer

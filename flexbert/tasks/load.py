@@ -1,0 +1,74 @@
+"""Build a stored model so that it runs, and export it as its head says."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from flexbert import registry
+from flexbert.config.plugins import check_keys
+from flexbert.config.task import TaskConfig
+from flexbert.convert.baseline import config_of, fold_scale, load_baseline
+from flexbert.convert.export import SavableModel
+from flexbert.convert.read import read_model
+from flexbert.convert.stored import CONFIG_DIFFERS, StoredModel, load_weights
+from flexbert.data.tokenizer import Tokenizer, tokenizer_from
+from flexbert.errors import UserError
+from flexbert.system.files import atomic_folder
+from flexbert.tasks.heads import MODELS
+
+
+def load_model(path_or_hub_name: str | Path) -> nn.Module:
+    """Return a model in eval mode.
+
+    Args:
+        path_or_hub_name: A checkpoint, run folder or export, ours or upstream's; or a Hugging Face encoder, as
+            transformers, its Trainer, sentence-transformers or peft saved it.
+    """
+    return build_model(read_model(path_or_hub_name))
+
+
+def build_model(stored: StoredModel) -> Any:
+    """Return a stored model in eval mode: one of our classes, or a transformers model for a baseline."""
+    if stored.hf_config:
+        model = load_baseline(stored, config_of(stored), _head_of(stored).transformers_suffix)
+        fold_scale(model)
+    else:
+        model = _new_model(stored)
+        modules = tuple(f"{name}." for name, _ in model.named_children())  # as in transformers, another head is left
+        weights = {name: tensor for name, tensor in stored.weights.items() if name.startswith(modules)}
+        load_weights(model, weights, stored.origin, CONFIG_DIFFERS)
+    model.origin = replace(stored, weights={})
+    return model.eval()
+
+
+def export_model(stored: StoredModel, tokenizer: Tokenizer, out: Path) -> float:
+    """Write a new folder for transformers, and return the largest difference of its outputs from the model's."""
+    model = build_model(stored)
+    head = type(model) if isinstance(model, SavableModel) else _head_of(stored)
+    with atomic_folder(out) as folder:
+        return head.export(model, tokenizer, folder)
+
+
+def _head_of(stored: StoredModel) -> Any:
+    if stored.task not in MODELS:
+        raise UserError(f"{stored.origin} has a {stored.task} head. The known heads are {', '.join(MODELS)}.")
+    return MODELS[stored.task]
+
+
+def _new_model(stored: StoredModel) -> nn.Module:
+    """Return the model with random weights. A task's own head is built by that task, if it is registered."""
+    architecture, kind = stored.architecture.for_any_machine(), stored.task_inputs.get("kind")
+    if stored.task in MODELS or not kind:
+        return _head_of(stored).for_config(architecture)(architecture)
+    if kind not in registry.entries("task"):
+        raise UserError(
+            f"{stored.origin} has the head of the task {kind}, which is not registered. Import the file that "
+            "registers it first; on the command line, pass it to --imports."
+        )
+    own_keys = {key: value for key, value in stored.task_inputs.items() if key not in TaskConfig.model_fields}
+    task = registry.build("task", kind, check_keys("task", kind, own_keys, "task", TaskConfig.model_fields).arguments)
+    task.name, task.tokenizer = kind, tokenizer_from(stored.tokenizer_files)
+    task.options = TaskConfig.model_construct(**stored.task_inputs, label_names=stored.labels or None)
+    return task.new_model(architecture)
