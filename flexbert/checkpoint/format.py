@@ -62,6 +62,7 @@ class SavedState:
     ended_early: bool = False
     cursors: dict[str, int] | None = None  # each source's offset in its data order
     kernels: dict[str, Any] = field(default_factory=dict)  # what autotuning chose
+    microbatch: dict[str, Any] = field(default_factory=dict)  # each GPU's microbatch size, and what it was fitted to
     plug_ins: dict[str, Any] = field(default_factory=dict)  # the state of the task and of the scheduler
     spike_guard: dict[str, Any] = field(default_factory=dict)
     spared_steps: list[int] = field(default_factory=list)  # rotation keeps the last checkpoint up to each

@@ -155,7 +155,7 @@ def _print_plan(found: dict[str, Any], settings: "RunConfig") -> None:
     if device == "CPU" and not settings.device:
         print("  This machine has no GPU. To plan for one, add device=gpu.")
     if device == "GPU" and settings.device_train_microbatch_size == "auto":
-        print("  That is the least: device_train_microbatch_size is auto, so the run fills the GPU.")
+        print("  device_train_microbatch_size is auto, so a GPU with less memory gets smaller microbatches.")
     if disk := found["disk"]:
         each, needed, free = (format_bytes(disk[key]) for key in ("checkpoint", "needed", "free"))
         print(f"Disk: {needed} for checkpoints of {each}, with {free} free")

@@ -10,7 +10,7 @@ from flexbert.config.model import FlexBertConfig, LayerSpec
 from flexbert.data.order.dealing import TOLERANCE, deal
 from flexbert.kernels.cross_entropy import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from flexbert.optim.freezing import freeze_for_good
-from flexbert.training.dry_run import HEADROOM, auto_limit, largest, state_bytes, update_bytes
+from flexbert.training.dry_run import HEADROOM, auto_limit, most_rows_within, state_bytes, update_bytes
 from flexbert.training.modeling import cost_model, new_model
 from flexbert.training.resolve import Inputs
 
@@ -81,10 +81,10 @@ class Footprint:
             return limit
         room = (1 - HEADROOM) * torch.cuda.get_device_properties(0).total_memory
 
-        def fits(rows: int) -> bool:
-            return sum(self._parts(_full_microbatch(rows * max_seq_len, max_seq_len), True).values()) <= room
+        def bytes_for(rows: int) -> float:
+            return sum(self._parts(_full_microbatch(rows * max_seq_len, max_seq_len), True).values())
 
-        return max(1, largest(fits, limit))
+        return max(1, most_rows_within(room, bytes_for, limit))
 
     def _parts(self, lengths: np.ndarray, accumulates: bool) -> dict[str, float]:
         activations = self._activations(lengths)
@@ -108,7 +108,9 @@ class Footprint:
         """Return the bytes that one block keeps for the backward pass."""
         model, gated = self.architecture, "glu" in layer.mlp
         streams = 2 * model.hidden_size  # the norms' inputs
-        widths = 6  # the norms' outputs, Q, K, V and attention's output
+        widths = 6.0  # the norms' outputs, Q, K, V and attention's output
+        if self.device == "gpu" and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
+            widths += 1.5  # attention works on padded copies
         inner = 3 if gated else 2  # the MLP's
         scores = 0
         if self.device != "gpu":  # the plain operations keep what the fused kernels compute again

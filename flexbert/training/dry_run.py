@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -55,33 +56,26 @@ class DryRun:
         module.zero_grad()
         return has_unused
 
-    def microbatch_size(self, config: RunConfig) -> int:
-        return MicrobatchSize(config, self).rows
-
-    def fits(self, rows: int, length: int, held_back: int, update_bytes: int = 0, training: bool = True) -> bool:
-        """Return whether the fullest microbatch of a size fits in the device's memory.
+    def peak_bytes(self, rows: int, length: int, training: bool = True) -> float:
+        """Return the GPU memory that torch holds at the peak of a full microbatch, or infinity if it runs out.
 
         Args:
             rows: The microbatch's size, in documents.
             length: Each document's length.
-            held_back: Bytes to keep out of its reach.
-            update_bytes: What the optimizer's update needs beside the gradients.
             training: False tries a forward pass as in evaluation.
         """
         whole, rest = divmod(int(rows * length * TOLERANCE), length)
         lengths = [length] * whole + ([rest] if rest > 1 else [])
         release_memory()
+        torch.cuda.reset_peak_memory_stats(self.device)
         try:
-            _held_back = torch.empty(held_back, dtype=torch.uint8, device=self.device)
-            self._run(self.learner, lengths, training)
-            if training:
-                self._run(self.learner, lengths)  # a step's later microbatches run beside its gradients
-                torch.empty(update_bytes, dtype=torch.uint8, device=self.device)
+            for _ in range(2 if training else 1):  # a step's later microbatches run beside its gradients
+                self._run(self.learner, lengths, training)
         except torch.OutOfMemoryError:
-            return False
+            return math.inf
         finally:
             self.learner.zero_grad()
-        return True
+        return torch.cuda.max_memory_reserved(self.device)
 
     def _run(self, module: nn.Module, lengths: list[int], training: bool = True) -> None:
         objective = self.learner.task
@@ -101,30 +95,40 @@ class MicrobatchSize:
     Args:
         config: The run's config.
         dry_run: Tries the sizes.
-        stored: The `state_dict` in the checkpoint that the run resumes. The size decides the order of the sums, so
-            an exact resume needs the same one.
+        stored: The `state_dict` in the checkpoint that the run resumes, if any. The size decides the order of the
+            sums, so an exact resume needs the same one.
     """
 
-    def __init__(self, config: RunConfig, dry_run: DryRun, stored: dict[str, Any] | None = None) -> None:
-        self.config, self.max_seq_len, self.device = config, dry_run.max_seq_len, dry_run.device
-        configured, configured_for_eval = config.device_train_microbatch_size, config.device_eval_microbatch_size
-        self.rows = self.shared_rows = 0
+    def __init__(self, config: RunConfig, dry_run: DryRun, stored: dict[str, Any]) -> None:
+        self.config, self.max_seq_len = config, dry_run.max_seq_len
         self._setup: dict[str, Any] = {}  # all that the choice on GPUs depends on
-        if self.device.type == "cuda":
+        self._is_kept = False  # whether a resume takes it over
+        configured = config.device_train_microbatch_size
+        self.rows = auto_limit(config, self.max_seq_len, world_size(), False) if configured == "auto" else configured
+        if dry_run.device.type == "cuda":
             with phase("Fitting the microbatch to the GPU's memory"):
-                self._fit_to_gpu(dry_run, stored or {})
-        else:
-            self.rows = (
-                auto_limit(config, self.max_seq_len, world_size(), False) if configured == "auto" else configured
-            )
-            self.shared_rows = self.rows
-            self.eval_rows = configured_for_eval if isinstance(configured_for_eval, int) else self.rows
+                self._fit_to_gpu(dry_run, stored)
         if configured == "auto":
             log.info(f"device_train_microbatch_size is {self.rows}.")
 
+        self._rows_by_rank = gather(self.rows)
+        self.shared_rows = min(self._rows_by_rank)  # evaluation and the probes need as many passes on every rank
+        configured_for_eval = config.device_eval_microbatch_size
+        self.eval_rows = configured_for_eval if isinstance(configured_for_eval, int) else self.shared_rows
+        if dry_run.device.type == "cuda":
+            self._fit_evaluation(dry_run)
+            release_memory()
+            torch.cuda.reset_peak_memory_stats(dry_run.device)
+
     def state_dict(self) -> dict[str, Any]:
         """Return every rank's size, for a checkpoint. Call it on all ranks."""
-        return {"setup": self._setup, "rows": gather(self.rows)} if self._setup else {}
+        if not self._setup:
+            return {}
+        before, self._rows_by_rank = self._rows_by_rank, gather(self.rows)
+        for number, rows in enumerate(self._rows_by_rank):
+            if rank() == 0 and number > 0 and rows < before[number]:  # a launcher may show only rank 0's log
+                log.warning(f"Rank {number} ran out of GPU memory, and has gone on with microbatches of {rows} rows.")
+        return {"setup": self._setup, "rows": self._rows_by_rank} if self._is_kept else {}
 
     def shrink(self, batch: StepBatch) -> bool:
         """Lower the size after `batch` has run out of memory. Return False if it is already one row."""
@@ -139,12 +143,12 @@ class MicrobatchSize:
         return True
 
     @contextmanager
-    def limiting_the_next_start(self) -> Iterator[None]:
+    def limiting_the_next_job(self) -> Iterator[None]:
         """Turn running out of memory into an error that names the fix, and leave a smaller size for the next job."""
         try:
             yield
         except torch.OutOfMemoryError as error:
-            problem = f"The GPU ran out of memory with device_train_microbatch_size {self.rows}. {_asked_for(error)}"
+            problem = f"The GPU ran out of memory with device_train_microbatch_size {self.rows}. {_shortage(error)}"
             if self.rows == 1:
                 raise FlexBertError(f"{problem} {_advice_for_one_row(self.config)}") from error
             rows = _smaller(min(self.rows, _most_rows(self.config.global_train_batch_size, world_size())))
@@ -158,79 +162,83 @@ class MicrobatchSize:
             ) from error
 
     def _fit_to_gpu(self, dry_run: DryRun, stored: dict[str, Any]) -> None:
-        config, gpu = self.config, torch.cuda.get_device_properties(self.device)
+        config, gpu = self.config, torch.cuda.get_device_properties(dry_run.device)
         self._setup = {
             "configured": config.device_train_microbatch_size,
             "batch_size": config.global_train_batch_size,
             "max_seq_len": self.max_seq_len,
-            "dtype": str(dry_run.learner.dtype),
+            "precision": config.precision,
             "gradient_checkpointing": config.recomputes_blocks,
             "gpus": dict(Counter(gather(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"))),
         }
-        # The trials hold whole weights and gradients. The rest of the state does not exist yet.
+        is_same_setup = stored.get("setup") == self._setup
+        wanted = stored["rows"][rank()] if is_same_setup else config.device_train_microbatch_size
+        most = _most_rows(config.global_train_batch_size, world_size())
+        peak_bytes = cache(lambda rows: dry_run.peak_bytes(min(rows, most), self.max_seq_len))
+
+        one_row = peak_bytes(1)  # first, since it loads the kernels, which take memory outside torch's
+        room = _room_for_passes(config, dry_run)
         learner = dry_run.learner
-        present = sum(each.nbytes * (1 + each.requires_grad) for each in learner.parameters())
-        to_come = max(0, sum(state_bytes(config, learner, world_size()).values()) - present)
-        headroom, workspace = int(HEADROOM * gpu.total_memory), update_bytes(config, learner)
+        update = _weights_and_gradients(learner) + update_bytes(config, learner)
+        if not all(gather(max(one_row, update) <= room)):
+            raise _no_room(config, has_run_before=is_same_setup)
 
-        def fits(rows: int, spare: int = 0) -> bool:
-            rows = min(rows, _most_rows(config.global_train_batch_size, world_size()))
-            return dry_run.fits(rows, self.max_seq_len, to_come + spare, workspace)
-
-        # Nothing is held back in this first pass, so that a teacher reaches the GPU whole.
-        if not all(gather(dry_run.fits(1, self.max_seq_len, 0) and fits(1))):
-            raise UserError(
-                f"Not even device_train_microbatch_size 1, of {self.max_seq_len:,} tokens, fits on the {gpu.name}. "
-                f"{_advice_for_one_row(config)}"
-            )
-        wanted = stored["rows"][rank()] if stored.get("setup") == self._setup else config.device_train_microbatch_size
-        if wanted != "auto" and all(gather(fits(wanted))):
+        self._is_kept = True
+        if wanted != "auto" and all(gather(peak_bytes(wanted) <= room)):
             self.rows = wanted
         else:
             limit = auto_limit(config, self.max_seq_len, world_size(), True)
             limit = limit if wanted == "auto" else min(limit, wanted)
-            self.rows = max(1, min(gather(largest(lambda rows: fits(rows, headroom), limit))))
+            self.rows = max(1, min(gather(most_rows_within(room - HEADROOM * gpu.total_memory, peak_bytes, limit))))
             if wanted != "auto":
                 log.warning(
-                    f"device_train_microbatch_size {wanted} does not fit on the {gpu.name}, so the run uses "
+                    f"device_train_microbatch_size {wanted} does not fit on the {gpu.name}, so this job uses "
                     f"{self.rows}. Its batches stay the same."
                 )
+                self._is_kept = not is_same_setup  # it fitted before, so the shortage may pass
         self._apply_limit_file()
-        self.shared_rows = min(gather(self.rows))
-        self.eval_rows = self._fit_evaluation(dry_run, to_come + headroom)
-        release_memory()
-        torch.cuda.reset_peak_memory_stats(self.device)
 
     def _apply_limit_file(self) -> None:
-        path = self.config.run_folder and self.config.run_folder / LIMIT_FILE
-        rows = self.rows
-        if path and path.exists():
-            limit = json.loads(path.read_bytes())
-            check_format(str(path), limit["format_version"], LIMIT_FORMAT)
-            rows = limit["rows"] if limit["setup"] == self._setup else rows
-        if rows < self.rows:
-            log.warning(f"An earlier job ran out of memory, so device_train_microbatch_size is {rows}, by {path}.")
-            self.rows = rows
+        folder = self.config.run_folder
+        if not (folder and (folder / LIMIT_FILE).exists()):
+            return
+        path = folder / LIMIT_FILE
+        limit = json.loads(path.read_bytes())
+        check_format(str(path), limit["format_version"], LIMIT_FORMAT)
+        if limit["setup"] == self._setup and limit["rows"] < self.rows:
+            self.rows = limit["rows"]
+            log.warning(f"An earlier job ran out of memory, so device_train_microbatch_size is {self.rows}, by {path}.")
 
-    def _fit_evaluation(self, dry_run: DryRun, held_back: int) -> int:
-        """Return the rows of an evaluation microbatch. Only one with more tokens than in training needs a trial."""
+    def _fit_evaluation(self, dry_run: DryRun) -> None:
+        """Lower `eval_rows` to what fits. Only a microbatch that is larger than training's needs a trial."""
         config = self.config
-        configured = config.device_eval_microbatch_size
-        wanted = configured if isinstance(configured, int) else self.shared_rows
         corpus = config.loaders_in_use[-1].corpus
         length = corpus.max_seq_len if corpus else self.max_seq_len
-        if len(config.loaders_in_use) == 1 or (wanted <= self.shared_rows and length <= self.max_seq_len):
-            return wanted
-        most = min(wanted, _most_rows(config.global_eval_batch_size or config.global_train_batch_size, world_size()))
-        rows = min(gather(largest(lambda rows: dry_run.fits(rows, length, held_back, training=False), most)))
+        if len(config.loaders_in_use) == 1 or (self.eval_rows <= self.shared_rows and length <= self.max_seq_len):
+            return
+        batch_size = config.global_eval_batch_size or config.global_train_batch_size
+        limit = min(self.eval_rows, _most_rows(batch_size, world_size()))
+        room = _room_for_passes(config, dry_run) - HEADROOM * torch.cuda.mem_get_info(dry_run.device)[1]
+        rows = min(gather(most_rows_within(room, lambda rows: dry_run.peak_bytes(rows, length, False), limit)))
         if not rows:
             raise UserError(
                 f"Not even device_eval_microbatch_size 1, of {length:,} tokens, fits on the GPU. "
                 "Lower eval_loader.dataset.max_seq_len."
             )
-        if rows < most:
-            log.warning(f"device_eval_microbatch_size {wanted} does not fit on the GPU, so evaluation uses {rows}.")
-        return rows
+        if rows < limit:
+            log.warning(
+                f"device_eval_microbatch_size {self.eval_rows} does not fit on the GPU, so this job uses {rows}."
+            )
+            self.eval_rows = rows
+
+
+@contextmanager
+def explaining_out_of_memory(config: RunConfig, has_run_before: bool) -> Iterator[None]:
+    """Turn running out of GPU memory before the first step into an error that names the fix."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise _no_room(config, has_run_before, _shortage(error)) from error
 
 
 def auto_limit(config: RunConfig, max_seq_len: int, ranks: int, on_gpu: bool) -> int:
@@ -264,12 +272,20 @@ def update_bytes(config: RunConfig, model: nn.Module) -> int:
     return _MUON_STACK_COPIES * max(stacks.values(), default=0)
 
 
-def largest(fits: Callable[[int], bool], most: int) -> int:
-    """Return the largest size up to `most` that fits, or 0 if none does. It tries `most` first, and then bisects."""
-    good, bad = (most, most + 1) if fits(most) else (0, most)
-    while bad - good > 1:
-        size = (good + bad) // 2
-        good, bad = (size, bad) if fits(size) else (good, size)
+def most_rows_within(room: float, bytes_for: Callable[[int], float], limit: int) -> int:
+    """Return the largest microbatch size, up to `limit`, that needs no more than `room` bytes; 0 if there is none.
+
+    It works up from one row. Memory grows at most in proportion to the rows, so the trials seldom run out of it.
+    """
+    good, bad, rows = 0, limit + 1, 1
+    while rows > good:
+        needed = bytes_for(rows)
+        if needed <= room:
+            good = rows
+            rows = min(bad - 1, max(rows + 1, int(rows * room / needed)))
+        else:
+            bad = rows
+            rows = (good + bad) // 2
     return good
 
 
@@ -277,6 +293,19 @@ def release_memory() -> None:
     """Give the GPU's unused memory back to the driver. NCCL allocates from there, and not from torch's cache."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def _room_for_passes(config: RunConfig, dry_run: DryRun) -> int:
+    """Return the most that torch may hold in a trial, which has whole weights and gradients but no other state."""
+    free, total = torch.cuda.mem_get_info(dry_run.device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(dry_run.device))
+    available = min(allowed, free + torch.cuda.memory_reserved(dry_run.device))
+    state = sum(state_bytes(config, dry_run.learner, world_size()).values())
+    return available - max(0, state - _weights_and_gradients(dry_run.learner))
+
+
+def _weights_and_gradients(model: nn.Module) -> int:
+    return sum(each.nbytes * (2 if each.requires_grad else 1) for each in model.parameters())
 
 
 def _muon_matrices(config: RunConfig, model: nn.Module) -> list[torch.Tensor]:
@@ -292,13 +321,18 @@ def _smaller(rows: int) -> int:
     return max(1, int(rows * _SHRINK))
 
 
-def _asked_for(error: torch.OutOfMemoryError) -> str:
+def _shortage(error: torch.OutOfMemoryError) -> str:
     """Return the sentences of torch's message that say what was asked for and what was free."""
     return " ".join(f"{sentence}." for sentence in str(error).split(". ")[1:3])
 
 
+def _no_room(config: RunConfig, has_run_before: bool, *details: str) -> FlexBertError:
+    """Return the error for a GPU that has no room for one row. If it had before, another node may have too."""
+    problem = "The GPU has no room for the model, even with device_train_microbatch_size 1."
+    message = " ".join([problem, *details, _advice_for_one_row(config)])
+    return FlexBertError(message) if has_run_before else UserError(message)
+
+
 def _advice_for_one_row(config: RunConfig) -> str:
-    fixes = (
-        "Lower max_seq_len" if config.recomputes_blocks else "Set model.gradient_checkpointing: true, lower max_seq_len"
-    )
-    return f"{fixes}, or check with nvidia-smi that no other process holds the GPU's memory."
+    first = "" if config.recomputes_blocks else "Set model.gradient_checkpointing: true. "
+    return f"{first}Lower max_seq_len, or check with nvidia-smi that no other process holds the GPU's memory."

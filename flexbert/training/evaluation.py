@@ -18,6 +18,7 @@ from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import rank, sum_over_ranks, world_size
+from flexbert.training.dry_run import MicrobatchSize
 from flexbert.training.parallel import Parallel
 from flexbert.training.resolve import Inputs, ResolvedRun
 
@@ -31,11 +32,9 @@ class _Interrupted(Exception):
 class Evaluator:
     """Scores the model on the evaluation sets and the probes. It takes no gradient and draws no random number."""
 
-    def __init__(self, run: ResolvedRun, parallel: Parallel, train_microbatch_size: int) -> None:
+    def __init__(self, run: ResolvedRun, parallel: Parallel, microbatch: MicrobatchSize) -> None:
         config, self.inputs, self.parallel = run.config, run.inputs, parallel
-        self.probe_tokens = train_microbatch_size * run.plan.phase.order.max_seq_len
-        size = config.device_eval_microbatch_size
-        size = size if isinstance(size, int) else train_microbatch_size
+        self.probe_tokens = microbatch.shared_rows * run.plan.phase.order.max_seq_len
         batch_size = config.global_eval_batch_size or config.global_train_batch_size
         limit = config.eval_subset_num_batches if config.eval_subset_num_batches > 0 else None
         self.loaders: dict[str, Loader] = {}
@@ -43,7 +42,7 @@ class Evaluator:
             loader = cast(LoaderConfig, config.eval_loader)
             plan = Plan({name: source}, first_phase(loader, {name: source}, batch_size))
             collate = self.inputs.task.collator(plan, loader)
-            batches = RankBatches(plan, collate, size, rank(), world_size(), one_pass=True)
+            batches = RankBatches(plan, collate, microbatch.eval_rows, rank(), world_size(), one_pass=True)
             steps = range(1, plan.steps_in_one_pass() + 1)[:limit]
             self.loaders[name] = Loader(batches, steps, loader, pin_memory=parallel.device.type == "cuda")
 

@@ -15,6 +15,7 @@ from flexbert.model.parts import Block, Context
 from flexbert.system.progress import phase
 from flexbert.system.ranks import fail_together, gather, world_size
 from flexbert.tasks.task import Learner
+from flexbert.training.dry_run import GPU_MICROBATCH_TOKENS
 from flexbert.training.resolve import ResolvedRun
 
 _TOKENS_BEFORE_THE_SEARCH = 32_768  # enough to fill a GPU, where the microbatch's size is yet to be found
@@ -53,7 +54,8 @@ def _first_microbatch(run: ResolvedRun) -> list[int]:
     lengths = run.plan.samples(run.start.step + 1)["length"].astype(np.int64)
     lengths = np.random.default_rng(0).permutation(lengths)  # a mixture's come source after source
     size, max_seq_len = run.config.device_train_microbatch_size, run.plan.phase.order.max_seq_len
-    tokens = min(lengths.sum() / world_size(), _TOKENS_BEFORE_THE_SEARCH if size == "auto" else size * max_seq_len)
+    tokens = _TOKENS_BEFORE_THE_SEARCH if size == "auto" else min(size * max_seq_len, GPU_MICROBATCH_TOKENS)
+    tokens = min(tokens, lengths.sum() / world_size())
     return lengths[: max(1, np.count_nonzero(lengths.cumsum() <= tokens))].tolist() or [max_seq_len]
 
 

@@ -16,7 +16,7 @@ from flexbert.data.batch import Microbatch
 from flexbert.errors import UserError
 from flexbert.system.progress import phase
 from flexbert.system.ranks import world_size
-from flexbert.tasks.task import Learner
+from flexbert.tasks.task import Learner, Task
 from flexbert.training.dry_run import DryRun, release_memory
 
 log = logging.getLogger(__name__)
@@ -67,10 +67,13 @@ class Parallel:
         """Whether this rank can begin its share of a step again, while the others go on with theirs.
 
         It can as long as it has exchanged nothing with them: under DDP, that is until the step's last backward pass.
-        A plug-in's loss may have collectives of its own.
+        A plug-in's loss, or a task's own step, may have collectives of its own.
         """
-        is_plug_in = not type(self.learner.task).__module__.startswith("flexbert.")
-        return world_size() == 1 or not (self._sharded or self._is_reducing or is_plug_in)
+        task = type(self.learner.task)
+        may_communicate = (
+            not task.__module__.startswith("flexbert.") or task.forward_backward is not Task.forward_backward
+        )
+        return world_size() == 1 or not (self._sharded or self._is_reducing or may_communicate)
 
     @contextmanager
     def training(self, reduces_gradients: bool) -> Iterator[None]:

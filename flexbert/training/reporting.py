@@ -33,10 +33,8 @@ _FOR_TRACKERS_ONLY = ("time/", "trainer/device_", "loss/train/total")  # Compose
 class Reporter:
     """Callbacks run on every rank, in the order given. The rest runs on rank 0, once the record is complete."""
 
-    def __init__(
-        self, run: Run, state: TrainState, plan: Plan, microbatch_size: int, given: Sequence[Callback] = ()
-    ) -> None:
-        self.run, self.state, self.plan, self.microbatch_size = run, state, plan, microbatch_size
+    def __init__(self, run: Run, state: TrainState, plan: Plan, given: Sequence[Callback] = ()) -> None:
+        self.run, self.state, self.plan = run, state, plan
         callbacks = _build(run.config.callbacks)
         for callback in given:
             name = type(callback).__qualname__
@@ -120,7 +118,7 @@ class Reporter:
             **(self.plan.progress_by_source(batch.step) if run.config.train_loader.is_mixture else {}),
             **{f"time/{name}": count for name, count in step.before.counters().items()},
             "loss/train/total": values["loss"],
-            "trainer/device_train_microbatch_size": self.microbatch_size,
+            "trainer/device_train_microbatch_size": self.state.microbatch.rows,
         }
         self._step, self._initial = step, {}
         for monitor in self.monitors:

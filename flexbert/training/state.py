@@ -20,6 +20,7 @@ from flexbert.optim.gradients import LossScale
 from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
 from flexbert.system.ranks import is_sharded, placed_like, world_size
 from flexbert.tasks.task import Learner
+from flexbert.training.dry_run import MicrobatchSize
 from flexbert.training.resolve import ResolvedRun
 from flexbert.training.source_losses import SourceLosses
 from flexbert.training.spike_guard import SpikeGuard
@@ -30,11 +31,12 @@ log = logging.getLogger(__name__)
 class TrainState:
     """The weights, the optimizer, the clock and the rest of what a checkpoint holds."""
 
-    def __init__(self, run: ResolvedRun, learner: Learner, device: torch.device) -> None:
+    def __init__(self, run: ResolvedRun, learner: Learner, device: torch.device, microbatch: MicrobatchSize) -> None:
         self.config = config = run.config
         self.description, self.plan = run.description, run.plan
         self.device = device
         self.learner = learner
+        self.microbatch = microbatch
         self.names: dict[torch.Tensor, str] = {parameter: name for name, parameter in learner.named_parameters()}
         self.optimizer = build_optimizer(config.optimizer, learner.model, learner.task)
         self.schedule: Callable[[Clock], float] = run.schedule
@@ -75,6 +77,7 @@ class TrainState:
             ended_early=self.ended_early,
             cursors=self.plan.cursors_after(self.clock.step),
             kernels=kernels,
+            microbatch=self.microbatch.state_dict(),
             plug_ins=_states_of(self._plug_ins()),
             spike_guard=self.guard.state_dict(),
             spared_steps=self.guard.spared_steps(self.clock),

@@ -24,7 +24,7 @@ from flexbert.system.files import write_json
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, sum_over_ranks, world_size
 from flexbert.tasks.task import Learner
-from flexbert.training.dry_run import DryRun
+from flexbert.training.dry_run import DryRun, MicrobatchSize, release_memory
 from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.kernels import resolve_kernels
 from flexbert.training.modeling import cost_model
@@ -64,20 +64,21 @@ class Trainer:
         self.kernels = resolve_kernels(resolved, learner.to(device), device)
         self.task.follow(learner.model, Clock(resolved.timeline))
         dry_run = DryRun(learner, collate, self.plan.phase.order.max_seq_len, device)
-        microbatch_size = dry_run.microbatch_size(config)
+        last = resolved.start.continued
+        microbatch = MicrobatchSize(config, dry_run, last.saved.microbatch if last and last.saved else {})
         self.parallel = Parallel(config, learner, device, dry_run)
-        self.state = TrainState(resolved, learner, device)
+        self.state = TrainState(resolved, learner, device, microbatch)
         self.rope_schedule = RopeSchedule(config, learner.model)
         self.thaw = Thaw(learner.model, config.optimizer.freeze)
 
-        batches = RankBatches(self.plan, collate, microbatch_size, rank(), world_size(), costs=cost_model(config))
+        batches = RankBatches(self.plan, collate, microbatch.rows, rank(), world_size(), costs=cost_model(config))
         self.loader = Loader(batches, Steps(1, config.skip_steps), config.train_loader, device.type == "cuda")
-        self.evaluator = Evaluator(resolved, self.parallel, microbatch_size)
+        self.evaluator = Evaluator(resolved, self.parallel, microbatch)
         self.folder, self.saver = folder, Saver(folder) if folder else None
         self.slow_ranks = SlowRanks()
 
         self.run = Run(config, learner.model, folder.path if folder else None, step=0, tokens=0)
-        self.reporter = Reporter(self.run, self.state, self.plan, microbatch_size, callbacks)
+        self.reporter = Reporter(self.run, self.state, self.plan, callbacks)
         self.state.callbacks = self.reporter.by_name | ({"Scorer": self.best} if self.best else {})
         self.state.check_storable()
 
@@ -98,7 +99,7 @@ class Trainer:
     def fit(self, eval_first: bool = False) -> None:
         """Train to the end, or to a requested stop and its checkpoint."""
         config, state = self.config, self.state
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, state.microbatch.limiting_the_next_job():
             cleanup.callback(self.loader.close)
             cleanup.enter_context(self.reporter.open())
             if self.saver:
@@ -140,7 +141,8 @@ class Trainer:
         """Queue one step on the device. The host waits only for the step before it."""
         state, before = self.state, self.state.clock
         self.rope_schedule.follow(before)
-        passes = self._forward_backward(batch)
+        while not (passes := self._forward_backward(batch)):
+            batch = self._split_again()
 
         # Log the previous step while the GPU runs this one. The weights are still that step's.
         self.report()
@@ -176,15 +178,32 @@ class Trainer:
         self._since = self._unread.ended
         activity.mark("end of the step")
 
-    def _forward_backward(self, batch: StepBatch) -> RankStep:
-        """Have the task compute this rank's gradients. No rank knows the step's targets yet, so they are estimated."""
+    def _forward_backward(self, batch: StepBatch) -> RankStep | None:
+        """Have the task compute this rank's gradients. No rank knows the step's targets yet, so they are estimated.
+
+        Return None if the GPU ran out of memory, and the step can start again with smaller microbatches.
+        """
         state, estimated_targets = self.state, max(1, self.task.estimate_targets(batch))
         self._seed_dropout(batch.step)
         step = RankStep(
             batch.microbatches(), self.parallel, state.source_losses, estimated_targets, state.loss_scale.value
         )
-        self.task.forward_backward(step)
+        try:
+            self.task.forward_backward(step)
+        except torch.OutOfMemoryError:
+            if self.parallel.can_restart_step and state.microbatch.shrink(batch):
+                return None
+            raise
         return step
+
+    def _split_again(self) -> StepBatch:
+        """Discard what an unfinished step has summed, and return its batch in microbatches of the new size."""
+        self.state.learner.zero_grad()
+        self.state.source_losses.take()
+        release_memory()
+        self.loader.batches.microbatch_size = self.state.microbatch.rows
+        self._seek()
+        return next(self.loader)
 
     def report(self, evaluates: bool = False) -> None:
         """Read the step that was queued last, evaluate if asked to, and tell the callbacks and the loggers."""

@@ -1,10 +1,11 @@
 import json
+import math
 import subprocess
 import sys
 
 import pytest
 
-from flexbert.training.dry_run import largest
+from flexbert.training.dry_run import most_rows_within
 from tests.support.project import NO_DROPOUT
 
 SHORT = ["max_duration=4ba", NO_DROPOUT]
@@ -22,9 +23,13 @@ def test_an_option_for_speed_changes_neither_batches_nor_losses(project, overrid
 
 
 @pytest.mark.parametrize("most", [1, 2, 37, 64])
-def test_the_search_finds_the_largest_size_that_fits(most):
-    for room in range(70):
-        assert largest(room.__ge__, most) == min(room, most)
+@pytest.mark.parametrize("fixed", [0, 30])
+def test_the_search_finds_the_most_rows_that_fit_and_tries_at_most_one_more(most, fixed):
+    for room in range(300):
+        expected, tried = max(0, min(most, (room - fixed) // 4)), []
+        assert most_rows_within(room, lambda rows: tried.append(rows) or fixed + 4 * rows, most) == expected  # noqa: B023
+        assert max(tried) <= expected + 1
+        assert most_rows_within(10**6, lambda rows: rows if rows <= room else math.inf, most) == min(room, most)  # noqa: B023
 
 
 def test_training_logs_real_tokens_a_second_and_mfu(project):
