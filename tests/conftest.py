@@ -48,12 +48,13 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def clean_slate():
-    """The log reaches `caplog`, even after a command has sent it to stderr; and no job outlives its test."""
+    """The log reaches `caplog`, even after a command has sent it to stderr; no job or TF32 outlives its test."""
     logger = logging.getLogger("flexbert")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.DEBUG)
     yield
     jobs.kill_all()
+    torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture(autouse=True)

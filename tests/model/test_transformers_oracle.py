@@ -10,7 +10,7 @@ from flexbert.convert.huggingface import weights_from
 from flexbert.kernels.autotune import autotune_kernels
 from tests.support.models import DEVICE, gradients, padded_batch, save_small_modernbert
 
-CLOSE = {"atol": 1e-4, "rtol": 1e-4} if DEVICE.type == "cuda" else {}  # a card sums in another order
+CLOSE = {"atol": 1e-4, "rtol": 1e-4} if DEVICE.type == "cuda" else {}  # a GPU sums in another order
 
 
 @torch.no_grad()
@@ -90,7 +90,7 @@ def test_the_hidden_states_are_the_embeddings_output_and_then_each_blocks(tmp_pa
 @pytest.mark.parametrize(
     ("residual", "dtype"), [("fp32", torch.bfloat16), ("bf16", torch.bfloat16), ("fp32", torch.float16)]
 )
-def test_the_winners_of_a_race_give_transformers_gradients(tmp_path, residual, dtype):
+def test_the_autotuned_kernels_give_transformers_gradients(tmp_path, residual, dtype):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "local_attention": 128}
     theirs, loaded = save_small_modernbert(tmp_path, spread=0.03, **sizes), flexbert.load_model(tmp_path)
     ours = flexbert.FlexBertForMaskedLM(loaded.config.model_copy(update={"residual_dtype": residual})).to(DEVICE)
