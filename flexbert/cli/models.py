@@ -53,8 +53,8 @@ def average(
 ) -> None:
     """Merge checkpoints by the mean of their weights. A run's untrained step 0 is left out."""
     from flexbert.checkpoint.format import list_checkpoints, step_of
-    from flexbert.convert.average import average_models
     from flexbert.convert.export import save_model
+    from flexbert.convert.warm_start import average_models
 
     if len(checkpoints) == 1:
         checkpoints = [str(path) for _, path in list_checkpoints(Path(checkpoints[0]))]

@@ -8,7 +8,7 @@ import transformers
 
 import flexbert
 from flexbert import FlexBertForMaskedLM
-from flexbert.convert import average, huggingface
+from flexbert.convert import huggingface, warm_start
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
 from flexbert.convert.warm_start import adopt_weights
@@ -104,8 +104,8 @@ def test_averaging_holds_only_a_few_models_at_once(project, monkeypatch):
         most_alive.append(sum(each() is not None for each in opened))
         return stored
 
-    monkeypatch.setattr(average, "read_model", read_and_count)
-    average.average_models(["saved"] * 10)
+    monkeypatch.setattr(warm_start, "read_model", read_and_count)
+    warm_start.average_models(["saved"] * 10)
     assert len(opened) == 10 and max(most_alive) <= 3
 
 
