@@ -6,15 +6,20 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from flexbert.config.run import RunConfig
+from flexbert.data.batch import Arrays, Microbatch
 from flexbert.data.cells import as_list
 from flexbert.data.checks import refuse
 from flexbert.data.records import BadRecord, Record
+from flexbert.data.tokenizer import add_prefix_space, fast_backend, splits_words_as_text
 from flexbert.errors import UserError
 from flexbert.registry import register
 from flexbert.tasks.classification import Classification
@@ -34,6 +39,8 @@ _FEW_TAGS = 40
 class TokenClassification(Classification):
     """Tags each word at its first token. A long row is read in overlapping windows, and each word is tagged once.
 
+    Training also tags a word's later tokens, with I-X after B-X, since transformers' pipeline reads every token's tag.
+
     Args:
         class_weights: What each tag's training loss is multiplied by; 1 if it is not named. `balanced` gives each
             tag an equal share of the loss.
@@ -42,6 +49,8 @@ class TokenClassification(Classification):
     head_name = "token_classification"
     pools = False
     truncates = False  # version 0.1.0 cut long rows instead, and a run that it began goes on so
+    tags_lone_spaces = True  # whether a space that is a token by itself is the first token of the word after it
+    later_tags: Tensor  # for each tag, that of the word's later tokens
 
     def convert(self, rows: Rows) -> Rows:
         """Turn raw texts whose entities are character spans into words and their tags."""
@@ -116,29 +125,40 @@ class TokenClassification(Classification):
     def labels(self, rows: Rows) -> Iterator[np.ndarray]:
         return (np.array(self.label_numbers(row, self.names_in(row)), np.int32) for row in rows)
 
+    def adapt_tokenizer(self, first_row: Record) -> None:
+        add_prefix_space(self.tokenizer.backend_tokenizer)
+
+    @cached_property
+    def _starts_at_spaces(self) -> bool:
+        """Whether words start where they do under transformers' `is_split_into_words`."""
+        return self.tags_lone_spaces and splits_words_as_text(fast_backend(self.tokenizer))
+
     def examples_of(self, row: Record, encodings: list[Any]) -> list[Example]:
-        """Return the row's windows. Their `positions` are the first tokens of the words that each tags."""
+        """Return the row's windows. Their `positions` are [words, 2]: each word's first token, and its end."""
         (whole,), (encoding,) = super().examples_of(row, encodings), encodings
         words = [checked_text(row, self.options.text, word, allow_empty=True) for word in self.words(row)]
         text_tokens = np.flatnonzero(np.equal(encoding.special_tokens_mask, 0))
         if not len(text_tokens):  # the tokenizer drops all of these words
-            return [Example(whole.sequences, np.zeros(len(words), np.int32))]
+            return [Example(whole.sequences, np.zeros((len(words), 2), np.int32))]
         first_characters = np.cumsum([0, *(len(word) + 1 for word in words[:-1])])
-        starts = np.searchsorted(np.array(encoding.offsets)[text_tokens, 1], first_characters, side="right")
+        token_ends = np.array(encoding.offsets)[text_tokens, 1]
+        starts = np.searchsorted(token_ends, first_characters, side="left" if self._starts_at_spaces else "right")
+        spans = np.stack([starts, np.append(starts[1:], len(text_tokens))], 1)
         if self.truncates:
-            return [whole._replace(positions=text_tokens[starts[starts < len(text_tokens)]].astype(np.int32))]
-        return list(self._windows(whole.sequences[0], text_tokens, starts.clip(max=len(text_tokens) - 1)))
+            return [whole._replace(positions=(text_tokens[0] + spans[starts < len(text_tokens)]).astype(np.int32))]
+        spans[:, 0] = starts.clip(max=len(text_tokens) - 1)
+        return list(self._windows(whole.sequences[0], text_tokens, spans))
 
-    def _windows(self, tokens: np.ndarray, text_tokens: np.ndarray, word_starts: np.ndarray) -> Iterator[Example]:
+    def _windows(self, tokens: np.ndarray, text_tokens: np.ndarray, spans: np.ndarray) -> Iterator[Example]:
         """Split a sequence into windows. Each word is tagged in the window whose middle is nearest to it."""
         prefix, text, suffix = np.split(tokens, [text_tokens[0], text_tokens[-1] + 1], axis=1)
         room = self.options.max_seq_len - prefix.shape[1] - suffix.shape[1]
         starts = window_starts(len(text_tokens), room)
-        window_of_word = np.searchsorted((starts[:-1] + starts[1:] + room - 1) / 2, word_starts)
+        window_of_word = np.searchsorted((starts[:-1] + starts[1:] + room - 1) / 2, spans[:, 0])
         for number in np.unique(window_of_word):
             start = starts[number]
             window = np.hstack([prefix, text[:, start : start + room], suffix])
-            positions = word_starts[window_of_word == number] - start + prefix.shape[1]
+            positions = (spans[window_of_word == number] - start).clip(max=room) + prefix.shape[1]
             yield Example([window], positions.astype(np.int32))
 
     def attach_label(self, windows: list[Example], label: Any) -> Iterator[tuple[Example, np.ndarray]]:
@@ -164,8 +184,29 @@ class TokenClassification(Classification):
             log.warning("The tags are numbers, so entities are not scored. Name them in order with --label-names.")
 
     def target_indices(self, examples: list[Example]) -> np.ndarray:
-        starts = np.cumsum([0, *(example.length for example in examples)])
-        return np.concatenate([start + example.positions for start, example in zip(starts, examples, strict=False)])
+        return _word_spans_in_stream(examples)[:, 0]
+
+    def model_inputs(self, examples: list[Example]) -> Arrays:
+        """Add the words' later tokens, and for each the number of its word."""
+        starts, ends = _word_spans_in_stream(examples).T
+        words = np.repeat(np.arange(len(starts)), (ends - starts - 1).clip(min=0))
+        tokens = starts[words] + 1 + np.arange(len(words)) - np.searchsorted(words, words)
+        return super().model_inputs(examples) | {"later_tokens": tokens.astype(np.int32), "later_words": words}
+
+    def setup(self, model: nn.Module, config: RunConfig) -> None:
+        super().setup(model, config)
+        names = self.label_names
+        inside = [re.sub("^B-", "I-", name) for name in names]
+        numbers = [names.index(name) if name in names else number for number, name in enumerate(inside)]
+        self.register_buffer("later_tags", torch.tensor(numbers), persistent=False)
+
+    def loss(self, model: Any, batch: Microbatch) -> Tensor:
+        """Return the loss of all the words' tokens, divided by the number of words."""
+        inputs, labels = batch.inputs, batch.inputs["labels"].long()
+        tokens = torch.cat([inputs["target_indices"], inputs["later_tokens"]])
+        tags = torch.cat([labels, self.later_tags[labels[inputs["later_words"]]]])
+        outputs = self.outputs(model, replace(batch, inputs=inputs | {"target_indices": tokens}))
+        return self.criterion(outputs.float(), tags) * (len(tags) / len(labels))
 
     def split_outputs(self, outputs: Tensor, examples: list[Example]) -> list[np.ndarray]:
         counts = [len(example.positions) for example in examples]
@@ -225,6 +266,12 @@ class TokenClassification(Classification):
         spans, runs = word_spans(text), re.finditer(r"(?:[^\w\s]+(?=\w))?(\S)\S*", text)
         starts = [start for start, _ in spans]
         return text, spans, [bisect_right(starts, run.start(1)) - 1 for run in runs]
+
+
+def _word_spans_in_stream(examples: list[Example]) -> np.ndarray:
+    """Return the examples' `positions` as places in a microbatch that holds them end to end."""
+    starts = np.cumsum([0, *(example.length for example in examples)])
+    return np.concatenate([start + example.positions for start, example in zip(starts, examples, strict=False)])
 
 
 def _entity_scores(true_positives: int, predicted: int, support: int) -> dict[str, float]:

@@ -81,7 +81,7 @@ def test_windows_tag_each_word_once_at_its_own_token(project):
         words = [f"w{each}" for each in generator.integers(5, 90, generator.integers(1, 80))]
         task = task_of("token_classification", tokenizer, max_seq_len=int(generator.integers(5, 40)))
         (windows,) = task.encode([Record("", {"text": words})])
-        tagged = np.concatenate([each.sequences[0][0][each.positions] for each in windows])
+        tagged = np.concatenate([each.sequences[0][0][each.positions[:, 0]] for each in windows])
         assert tokenizer.convert_ids_to_tokens(tagged.tolist()) == words
         assert max(each.length for each in windows) <= task.options.max_seq_len
 

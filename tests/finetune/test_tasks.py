@@ -217,7 +217,7 @@ def test_a_word_is_tagged_at_its_first_token(modernbert_base):
     words = ["Zürich", "'s", "antidisestablishment", "东京", ".", "cut", "off"]
     task = task_of("token_classification", tokenizer, max_seq_len=len(tokenizer(" ".join(words[:5])).input_ids))
     [(example, _)] = task.encode([Record("", {"text": words})])
-    pieces = np.split(example.sequences[0][0][:-1], example.positions)[1:]
+    pieces = np.split(example.sequences[0][0][:-1], example.positions[:, 0])[1:]
     assert [tokenizer.decode(piece).strip() for piece in pieces[:-1]] == words[: len(pieces) - 1] and len(pieces) > 2
 
 
