@@ -27,6 +27,7 @@ from flexbert.data.tokenizer import (
 )
 from flexbert.errors import UserError, import_extra
 from flexbert.kernels.packing import Packing
+from flexbert.kernels.select import Kernels, Selection
 from flexbert.model.encoder import FlexBertModel
 from flexbert.system.hub import from_the_hub
 
@@ -304,6 +305,10 @@ def _compare_with_transformers(
         encoder = FlexBertModel(ours).eval()
     check_weights(encoder, encoder_weights, stored.origin, CONFIG_DIFFERS)
     encoder.load_state_dict(encoder_weights, assign=True)
+    cpu = torch.device("cpu")
+    encoder.use_kernels(
+        Kernels(torch.float32, **Selection(ours, cpu, torch.float32).chosen, names={}), cpu
+    )  # plain PyTorch
 
     their_config = huggingface.transformers_config(config, stored.origin)
     their_config.reference_compile = False

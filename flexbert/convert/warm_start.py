@@ -37,6 +37,11 @@ def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer) -
         stored: The pretrained model.
         tokenizer: The new model's. Tokens that the old one lacks start from the mean of their old pieces.
     """
+    if _TOKEN_WEIGHTS[0] not in stored.weights:
+        what = f"a {stored.hf_config['model_type']} model" if stored.hf_config else "not a FlexBERT"
+        raise UserError(
+            f"{stored.origin} is {what}, so its weights do not fit. Set model.name to hf_bert, or name another."
+        )
     fresh = model.state_dict()
     parts: tuple[str, ...] = ("bert.",)
     if "decoder.weight" in fresh and "decoder.weight" in stored.weights:

@@ -15,7 +15,7 @@ from flexbert.convert.warm_start import adopt_weights
 from flexbert.data.tokenizer import load_tokenizer, tokenizer_from
 from flexbert.errors import UserError
 from tests.support.corpus import SPECIALS, write_tokenizer
-from tests.support.models import save_small_modernbert
+from tests.support.models import save_small_modernbert, small_config
 from tests.support.project import command
 
 IDS = torch.arange(5, 45)[None]
@@ -181,6 +181,9 @@ def test_a_model_without_a_head_loads_and_exports(family):
     command("export", "model", "out")
     for model in (flexbert.load_model("model"), transformers.AutoModel.from_pretrained("out")):
         torch.testing.assert_close(model(IDS).last_hidden_state, theirs(IDS).last_hidden_state, **CLOSE)
+    if family == "bert":
+        with pytest.raises(UserError, match="is a bert model, so its weights do not fit"):
+            adopt_weights(flexbert.FlexBertForMaskedLM(small_config()), read_model("model"), load_tokenizer("model"))
     assert load_file("out/model.safetensors").keys() == load_file("model/model.safetensors").keys()
 
 
