@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flexbert.cli import bench, data, evaluate, experiments, finetune, inspect, models, prepare, runs
+from flexbert.cli import bench, data, evaluate, experiments, finetune, inference, inspect, models, prepare, runs
 from flexbert.config.limits import check_number
 from flexbert.errors import exit_on_error
 from flexbert.system.progress import log_to_stderr
@@ -24,7 +24,8 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Experiments": [experiments.plan, experiments.sweep, experiments.report],
     "Data": [prepare.prepare, prepare.tokenizer, data.index, data.batch],
     "Models": [inspect.inspect, models.export, models.average],
-    "Fine-tuning": [finetune.finetune, finetune.predict, evaluate.evaluate],
+    "Fine-tuning": [finetune.finetune, evaluate.evaluate],
+    "Inference": [inference.predict],
 }
 
 

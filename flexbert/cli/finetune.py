@@ -1,11 +1,10 @@
-"""`flexbert finetune` and `flexbert predict`."""
+"""`flexbert finetune`, and the flags that say how to read a task's files."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from flexbert.cli.options import Allow, Columns, Encoding, Model, Overrides, Quoting, given, split_names
 from flexbert.cli.tables import print_table
@@ -65,15 +64,8 @@ def finetune(
 ) -> None:
     """Fine-tune on your own files. It writes OUT/config.yaml, which `composer train.py` can run too."""
     from flexbert.checkpoint.format import SCORES_NAME
-    from flexbert.experiments.run_config import save_config, task_config, with_checked_overrides
+    from flexbert.experiments.finetune import plan_run
     from flexbert.main import main
-    from flexbert.training.run import Callback, Run
-
-    class SaveConfig(Callback):
-        """Writes the config only once the run is accepted, so that a refused command changes nothing."""
-
-        def on_start(self, run: Run) -> None:
-            save_config(out, config)
 
     task = given(
         kind=kind,
@@ -93,9 +85,8 @@ def finetune(
         max_seq_len=max_seq_len,
         patience=patience,
     )
-    config = task_config(out, checkpoint, task, {"lr": lr}, epochs, batch_size, seed) | given(imports=imports)
-    config = with_checked_overrides(out, config, overrides or [])
-    main([], config, [SaveConfig()])
+    config, save_config = plan_run(out, checkpoint, task, lr, epochs, batch_size, seed, imports, overrides or [])
+    main([], config, [save_config])
 
     if not (out / SCORES_NAME).exists():
         return print(f"The run had no evaluation, so there are no scores. Next: flexbert predict {out} FILE")
@@ -103,50 +94,6 @@ def finetune(
     scores = next(iter(best["sets"].values()))
     print_table(["Metric", f"Best, at step {best['step']}"], [[name, f"{value:.4f}"] for name, value in scores.items()])
     print(f"Next: flexbert predict {out} FILE, or flexbert export {out} FOLDER")
-
-
-def predict(
-    checkpoint: Model,
-    inputs: Annotated[list[str], Argument(help="The files to label.", metavar="INPUT...")],
-    out: Annotated[Path | None, Option(help="A .csv, .tsv or .jsonl file. By default, JSON Lines are printed.")] = None,
-    text: Text = None,
-    text_pair: TextPair = None,
-    choices: Choices = None,
-    format: Format = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    quoting: Quoting = None,
-    max_seq_len: AsTrained = None,
-    unanswerable: Unanswerable = False,
-    imports: Imports = None,
-) -> None:
-    """Label a file with a fine-tuned model. Each row keeps its columns, and gains `prediction`."""
-    from flexbert.config.plugins import import_plug_ins
-    from flexbert.convert.read import read_model
-    from flexbert.inference.output import write_json_lines, write_rows
-    from flexbert.inference.predict import Predictor
-    from flexbert.system.files import check_output
-
-    if out:
-        check_output(out, inputs)
-    import_plug_ins(imports or [], Path.cwd())
-    changes = given(
-        text=text,
-        text_pair=text_pair,
-        choices=split_names(choices),
-        format=format,
-        columns=split_names(columns),
-        encoding=encoding,
-        quoting=quoting,
-        max_seq_len=max_seq_len,
-        unanswerable=unanswerable,
-    )
-    rows = Predictor(read_model(checkpoint), inputs, changes).predict()
-    if out:
-        write_rows(rows, out, inputs)
-        print(f"Wrote {out}")
-    else:
-        write_json_lines(rows, sys.stdout)
 
 
 def _parse_class_weights(flag: str | None) -> str | dict[str, float] | None:

@@ -1,55 +1,212 @@
-"""Write predictions as JSON Lines, or as a table that a spreadsheet opens safely."""
+"""The formats of a job's output. Each encodes a chunk as it is computed, and later joins the chunks into a file."""
 
+import codecs
 import csv
 import io
 import json
 import re
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from flexbert.errors import UserError
-from flexbert.system.files import write_output
+import numpy as np
+
+from flexbert.data.records import Record
+from flexbert.errors import UserError, import_extra
+
+Chunks = Callable[[], Iterator[bytes]]
+"""Yields the encoded chunks of a file in order, anew at each call."""
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+\.?\d*(e[+-]?\d+)?")
+_ROW_GROUP_BYTES = 1 << 24
 
 
-def write_rows(rows: Iterable[dict[str, Any]], out: Path, inputs: Iterable[str] = ()) -> None:
-    """Write rows in the format that the suffix of `out` names. None of the `inputs` may be replaced."""
-    suffix = out.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".jsonl"):
-        raise UserError(f"Cannot tell how to write {out}. End its name in .csv, .tsv or .jsonl.")
-    with write_output(out, inputs) as file:
-        # A byte order mark is what makes Excel read UTF-8.
-        text = io.TextIOWrapper(file, "utf-8" if suffix == ".jsonl" else "utf-8-sig", newline="")
-        if suffix == ".jsonl":
-            write_json_lines(rows, text)
-        else:
-            _write_table(rows, text, "\t" if suffix == ".tsv" else ",", out.parent)
-        text.detach()
+@dataclass
+class Results:
+    """A chunk of rows, with what the model adds to them."""
+
+    records: list[Record]
+    columns: dict[str, Any]  # each a list or an array, with an entry for each record; the first is the main one
+    cut: int = 0  # the number of rows whose text was too long
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return each record's own columns, followed by the new ones."""
+        rows = [dict(record.values) for record in self.records]
+        for name, column in self.columns.items():
+            for row, value in zip(rows, column, strict=True):
+                row[name] = value
+        return rows
 
 
-def write_json_lines(rows: Iterable[dict[str, Any]], file: IO[str]) -> None:
-    file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+def _plain(value: Any) -> Any:
+    """Return what JSON stores for a value that it has no type for. Floats keep only the digits that they have."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        return value.astype(str).astype(float).tolist()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-def _write_table(rows: Iterable[dict[str, Any]], file: IO[str], delimiter: str, scratch: Path) -> None:
-    """Write rows under a header with every column that any has. Until that is known, they wait on disk."""
-    names: dict[str, None] = {}
-    with tempfile.TemporaryFile("w+", encoding="utf-8", dir=scratch) as waiting:
-        for row in rows:
-            names |= dict.fromkeys(row)
-            waiting.write(json.dumps({name: _cell(value) for name, value in row.items()}, default=str) + "\n")
-        waiting.seek(0)
-        writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(map(_cell, names))
-        writer.writerows([row.get(name) for name in names] for row in map(json.loads, waiting))
+to_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+
+
+def _to_bytes(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # half a surrogate pair becomes the JSON escape that it came from
+
+
+class Format:
+    """Writes one kind of file."""
+
+    def encode(self, results: Results) -> bytes:
+        raise NotImplementedError
+
+    def join(self, chunks: Chunks, file: IO[bytes]) -> None:
+        raise NotImplementedError
+
+
+class JsonLines(Format):
+    """An object on each line."""
+
+    def encode(self, results: Results) -> bytes:
+        return _to_bytes("\n".join([*map(to_json, results.rows()), ""]))
+
+    def join(self, chunks: Chunks, file: IO[bytes]) -> None:
+        file.writelines(chunks())
+
+
+class Delimited(Format):
+    """A table that a spreadsheet opens safely. A chunk is a line of JSON with its header, and then its lines."""
+
+    def __init__(self, delimiter: str) -> None:
+        self.delimiter = delimiter
+
+    def encode(self, results: Results) -> bytes:
+        rows = results.rows()
+        names = list({name: None for row in rows for name in row})
+        lines = self._lines([_cell(row.get(name)) for name in names] for row in rows)
+        return json.dumps(names).encode() + b"\n" + lines
+
+    def join(self, chunks: Chunks, file: IO[bytes]) -> None:
+        all_names = list({name: None for chunk in chunks() for name in json.loads(chunk.partition(b"\n")[0])})
+        file.write(codecs.BOM_UTF8 + self._lines([map(_cell, all_names)]))  # the mark makes Excel read UTF-8
+        for chunk in chunks():
+            header, _, lines = chunk.partition(b"\n")
+            names = json.loads(header)
+            if names != all_names:
+                csv.field_size_limit(max(csv.field_size_limit(), len(lines)))
+                rows = csv.DictReader(io.StringIO(lines.decode(), newline=""), names, delimiter=self.delimiter)
+                lines = self._lines([row.get(name) for name in all_names] for row in rows)
+            file.write(lines)
+
+    def _lines(self, rows: Any) -> bytes:
+        text = io.StringIO(newline="")
+        csv.writer(text, delimiter=self.delimiter).writerows(rows)
+        return _to_bytes(text.getvalue())
 
 
 def _cell(value: Any) -> Any:
     """Return a value for a table's cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    is_formula = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")))
+    if not isinstance(value, str):
+        return to_json(value) if isinstance(value, list | dict | np.ndarray) else value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
     return f"'{value}" if is_formula and not _PLAIN_NUMBER.fullmatch(value) else value
+
+
+class Parquet(Format):
+    """A typed table. A chunk is an Arrow stream, and the file has the narrowest types that hold all chunks."""
+
+    def __init__(self) -> None:
+        self.arrow = import_extra("pyarrow", "data")
+        self.parquet = import_extra("pyarrow.parquet", "data")
+        self.schema = self.arrow.schema([])
+
+    def encode(self, results: Results) -> bytes:
+        rows = [record.values for record in results.records]
+        columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
+        arrays = {}
+        for name, values in (columns | results.columns).items():
+            with self._explaining(f"the column '{name}', from {results.records[0].place} on,"):
+                arrays[name] = self._array(values)
+        table = self.arrow.table(arrays)
+        with self._explaining(f"the rows from {results.records[0].place} on"):
+            self._widen(table.schema)  # now, so that a clash does not show only at the end of the job
+        stream = io.BytesIO()
+        with self.arrow.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_table(table)
+        return stream.getvalue()
+
+    def join(self, chunks: Chunks, file: IO[bytes]) -> None:
+        with self._explaining("these rows"):
+            for chunk in chunks():
+                self._widen(self.arrow.ipc.open_stream(chunk).schema)
+            with self.parquet.ParquetWriter(file, self.schema) as writer:
+                group, size = [], 0
+                for chunk in chunks():
+                    group.append(self.arrow.ipc.open_stream(chunk).read_all())
+                    size += len(chunk)
+                    if size >= _ROW_GROUP_BYTES:
+                        writer.write_table(self._row_group(group))
+                        group, size = [], 0
+                if group:
+                    writer.write_table(self._row_group(group))
+
+    def _array(self, values: Any) -> Any:
+        if isinstance(values, np.ndarray) and values.ndim == 2:
+            return self.arrow.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+        if isinstance(values[0], np.ndarray) and values[0].ndim == 2:
+            offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+            return self.arrow.ListArray.from_arrays(offsets, self._array(np.concatenate(values)))
+        return self.arrow.array(values)
+
+    def _widen(self, schema: Any) -> None:
+        self.schema = self.arrow.unify_schemas([self.schema, schema], promote_options="permissive")
+
+    def _row_group(self, tables: list[Any]) -> Any:
+        return self.arrow.concat_tables([self.schema.empty_table(), *tables], promote_options="permissive")
+
+    @contextmanager
+    def _explaining(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (self.arrow.ArrowException, OverflowError, UnicodeError) as error:
+            raise UserError(
+                f"Parquet cannot hold {what} as one type: {error}. Correct the input, or write .jsonl."
+            ) from None
+
+
+class Npy(Format):
+    """The main new column alone, as one NumPy array. A chunk is a small file of the same format."""
+
+    def encode(self, results: Results) -> bytes:
+        name, column = next(iter(results.columns.items()))
+        if not isinstance(column, np.ndarray) and not all(isinstance(value, int | float) for value in column):
+            raise UserError(f"An .npy file holds numbers in one shape, and '{name}' is not. Write .parquet or .jsonl.")
+        stream = io.BytesIO()
+        np.save(stream, np.ascontiguousarray(column))
+        return stream.getvalue()
+
+    def join(self, chunks: Chunks, file: IO[bytes]) -> None:
+        def arrays() -> Iterator[np.ndarray]:
+            return (np.load(io.BytesIO(chunk)) for chunk in chunks())
+
+        first = next(arrays())
+        header = np.lib.format.header_data_from_array_1_0(first)
+        header["shape"] = (sum(map(len, arrays())), *first.shape[1:])
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(array.astype(first.dtype, casting="safe", copy=False).tobytes() for array in arrays())
+
+
+_FORMATS: dict[str, Callable[[], Format]] = {
+    ".csv": lambda: Delimited(","),
+    ".tsv": lambda: Delimited("\t"),
+    ".jsonl": JsonLines,
+    ".parquet": Parquet,
+    ".npy": Npy,
+}
+
+
+def format_for(out: Path) -> Format:
+    """Return the format that the suffix of `out` names."""
+    if out.suffix.lower() not in _FORMATS:
+        raise UserError(f"Cannot tell how to write {out}. End its name in one of {', '.join(_FORMATS)}.")
+    return _FORMATS[out.suffix.lower()]()

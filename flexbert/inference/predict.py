@@ -1,80 +1,99 @@
-"""Use a fine-tuned model: label the rows of files, or score it on labelled ones."""
+"""Use a fine-tuned model: label rows, or score it on labelled ones."""
 
+import json
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-import torch
-
 from flexbert.convert.baseline import config_of, position_limit
-from flexbert.convert.stored import StoredModel, load_weights
-from flexbert.data.batch import StepBatch
-from flexbert.data.order.dealing import deal
-from flexbert.data.records import BadRecord, Record
-from flexbert.data.records.record import free_name
-from flexbert.data.tokenizer import tokenizer_from
-from flexbert.errors import UserError
+from flexbert.data.records import Record
+from flexbert.inference.output import Results
+from flexbert.inference.runner import Compute, ModelOrName, Runner, Tag, open_model
+from flexbert.inference.work import CHUNK_ROWS, Work, rows_in_memory
 from flexbert.system.progress import phase
+from flexbert.system.startup import Precision
 from flexbert.tasks.build import task_of_model
 from flexbert.tasks.examples import Example
 from flexbert.tasks.load import build_model
-from flexbert.tasks.rows import read_rows
 from flexbert.tasks.splits import check_inputs
-from flexbert.tasks.task import Learner
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 256
-_MICROBATCH_TOKENS = 8192
+
+def predict(
+    model: ModelOrName,
+    rows: Iterable[str | Mapping[str, Any]],
+    *,
+    precision: Precision | None = None,
+    microbatch_tokens: int | None = None,
+    **options: Any,
+) -> list[dict[str, Any]]:
+    """Return each row with the columns that `flexbert predict` adds, such as `prediction`.
+
+    Args:
+        model: A fine-tuned model's path or name, or a loaded one, which runs on the device that it is on.
+        rows: Texts, or dicts with the columns that the model was trained on; or a pandas DataFrame.
+        precision: On a GPU: amp_bf16, amp_fp16 or fp32. By default, that of the model's training.
+        microbatch_tokens: The most tokens in one forward pass.
+        options: Keys of the config's `task` section, such as `text="{title}: {body}"` or `max_seq_len=128`.
+    """
+    given = rows_in_memory(rows)
+    if not given:
+        return []
+    with TemporaryDirectory() as folder:  # a task finds its columns in a file
+        header = Path(folder) / "rows.jsonl"
+        header.write_text(json.dumps(dict.fromkeys(given[0] if isinstance(given[0], Mapping) else ["text"], "")))
+        predictor = Predictor(model, [str(header)], options, Compute(precision, microbatch_tokens))
+    return [row for results in predictor.process_in_memory(given) for row in results.rows()]
 
 
-class Predictor:
+class Predictor(Work):
     """A fine-tuned model with its task, set up to read some files.
 
     Args:
-        stored: The model.
+        model: Its path or name, or the loaded model.
         files: The files to label or score.
         changes: Keys of `task` that differ from those that the model was trained with.
+        compute: How to run it.
     """
 
-    def __init__(self, stored: StoredModel, files: list[str], changes: Mapping[str, Any]) -> None:
-        if not stored.tokenizer_files:
-            raise UserError(f"{stored.origin} holds no tokenizer. Put the model's own tokenizer files beside it.")
-        self.origin, self.files = stored.origin, files
-        tokenizer = tokenizer_from(stored.tokenizer_files)
-        stored.check_tokenizer(tokenizer, "Put its own tokenizer back.")
-        longest = position_limit(config_of(stored)) if stored.hf_config else math.inf
-        self.task = task_of_model(stored, tokenizer, files, changes, longest)
-        if stored.hf_config:
-            model = build_model(stored)
-        else:
-            model = self.task.new_model(stored.architecture.for_any_machine())
-            load_weights(model, stored.weights, stored.origin)
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.learner = Learner(model, self.task, torch.float32).to(self.device).eval()
+    verb = "Predicting"
 
-    def predict(self) -> Iterator[dict[str, Any]]:
-        """Yield each row's columns, with those of its prediction."""
-        task, rows_cut = self.task, 0
-        rows = read_rows(self.files, task.options, task.input_columns, keep_others=True)
-        new_columns: dict[str, str] = {}
-        with phase("Predicting", unit="rows") as progress:
-            while batch := list(islice(rows, _ROWS_AT_ONCE)):
-                windows_by_row = task.encode([task.unlabelled(row) for row in batch])
-                outputs = iter(self.outputs(list(chain.from_iterable(windows_by_row))))
-                for row, windows in zip(batch, windows_by_row, strict=True):
-                    result = task.predict_row(row, windows, list(islice(outputs, len(windows))))
-                    new_columns = new_columns or _name_new_columns(result, row)
-                    if taken := row.values.keys() & new_columns.values():
-                        raise BadRecord(row.place, f"The column '{taken.pop()}' would be overwritten. Rename it.")
-                    rows_cut += windows[0].was_cut
-                    yield row.values | {new_columns[name]: value for name, value in result.items()}
-                progress.advance(len(batch))
-        if rows_cut:
-            log.warning(f"{rows_cut:,} rows were cut to {task.options.max_seq_len} tokens. See --max-seq-len.")
+    def __init__(
+        self, model: ModelOrName, files: list[str], changes: Mapping[str, Any], compute: Compute | None = None
+    ) -> None:
+        opened = open_model(model)
+        stored, module = opened.stored, opened.module
+        longest = position_limit(config_of(stored)) if stored.hf_config else math.inf
+        self.files = files
+        self.task = task_of_model(stored, opened.tokenizer, files, changes, longest)
+        super().__init__(
+            Runner(opened, module, self.task, compute or Compute()), self.task.options, self.task.input_columns
+        )
+
+    def process(self, chunks: Iterable[tuple[Tag, list[Record]]]) -> Iterator[tuple[Tag, Results]]:
+        task = self.task
+
+        def encoded() -> Iterator[tuple[Any, list[Example]]]:
+            for tag, records in chunks:
+                windows_by_row = task.encode([task.unlabelled(record) for record in records])
+                yield (tag, records, windows_by_row), list(chain.from_iterable(windows_by_row))
+
+        for (tag, records, windows_by_row), outputs in self.runner.run(task, encoded()):
+            remaining = iter(outputs)
+            found = [
+                task.predict_row(record, windows, list(islice(remaining, len(windows))))
+                for record, windows in zip(records, windows_by_row, strict=True)
+            ]
+            columns = {name: [each[name] for each in found] for name in found[0]}
+            yield tag, self.results(records, columns, sum(windows[0].was_cut for windows in windows_by_row))
+
+    def warn_of_cut_rows(self, count: int) -> None:
+        log.warning(f"{count:,} rows were cut to {self.options.max_seq_len} tokens. See --max-seq-len.")
 
     def score(self) -> dict[str, Any]:
         """Return the task's scores on the files, the number of `rows` scored, and the scores of all `classes`."""
@@ -83,32 +102,12 @@ class Predictor:
         task.learn_from_rows(rows)
         examples = task.tokenize(rows)
         task.check_examples(examples, is_training=False)
-        outputs: dict[int, np.ndarray] = {}
         remaining = iter(examples)
+        chunks = ((None, chunk) for chunk in iter(lambda: list(islice(remaining, CHUNK_ROWS)), []))
+        outputs: dict[int, Any] = {}
         with phase("Scoring", len(examples), "examples") as progress:
-            while batch := list(islice(remaining, _ROWS_AT_ONCE)):
-                outputs |= enumerate(self.outputs(batch), len(outputs))
-                progress.advance(len(batch))
+            for _, found in self.runner.run(task, chunks):
+                outputs |= enumerate(found, len(outputs))
+                progress.advance(len(found))
         details = {"rows": examples.labelled_rows, "classes": task.scores_by_class(examples, outputs)}
         return task.defined_scores(examples, outputs) | details
-
-    @torch.no_grad()
-    def outputs(self, examples: list[Example]) -> list[np.ndarray]:
-        """Run the model on examples, in microbatches, and return each one's outputs."""
-        found: dict[int, np.ndarray] = {}
-        lengths = np.array([example.length for example in examples])
-        for numbers in filter(len, deal(lengths, 1, _MICROBATCH_TOKENS)[0]):
-            chosen = [examples[number] for number in numbers]
-            outputs = self.learner(StepBatch.single(self.task.model_inputs(chosen)), self.device, self.task.outputs)
-            if outputs.isnan().any():
-                raise UserError(f"{self.origin} gives logits that are NaN. Name a checkpoint from before it diverged.")
-            found |= zip(numbers.tolist(), self.task.split_outputs(outputs, chosen), strict=True)
-        return [found[number] for number in range(len(examples))]
-
-
-def _name_new_columns(result: dict[str, Any], row: Record) -> dict[str, str]:
-    """Return a name for each column of a prediction that none of the input's columns has."""
-    names = {name: free_name(name, row.values) for name in result}
-    for name in (name for name in names if names[name] != name):
-        log.warning(f"The input has a column '{name}' already, so the model's goes into '{names[name]}'.")
-    return names

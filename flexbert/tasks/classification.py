@@ -172,8 +172,11 @@ class Classification(SupervisedTask):
         return int(name) if self.label_type == "integer" else name
 
     def predict(self, output: np.ndarray) -> dict[str, Any]:
-        probabilities = [rounded(each) for each in torch.from_numpy(output).softmax(0).tolist()]
-        best = int(output.argmax())
+        logits = output.tolist()  # for a few numbers, plain Python is several times faster than torch
+        largest = max(logits)
+        best, weights = logits.index(largest), [math.exp(logit - largest) for logit in logits]
+        total = sum(weights)
+        probabilities = [rounded(weight / total) for weight in weights]
         return {
             "prediction": self.typed_label(best),
             "probability": probabilities[best],

@@ -74,9 +74,7 @@ def read_rows(
 
     count = rejected = 0
     for file in _find_files(names, options):
-        for record in read_records(_with_detected_format(file, options.kind, reading), reading):
-            if isinstance(record, BadRecord):
-                raise record
+        for record in read_file(file, options.kind, reading):
             if not keep_others and _is_rejected(record, options):
                 rejected += 1
                 continue
@@ -91,6 +89,14 @@ def read_rows(
         log.warning(f"{rejected:,} rows of {origin} are left out, since their 'answer' is reject or ignore.")
     if not count:
         raise UserError(f"{origin} has no rows.")
+
+
+def read_file(file: InputFile, kind: str | None, reading: ReadOptions) -> Iterator[Record]:
+    """Yield the records of one file, as a task of this `kind` reads it. A bad record is an error."""
+    for record in read_records(_with_detected_format(file, kind, reading), reading):
+        if isinstance(record, BadRecord):
+            raise record
+        yield record
 
 
 def column_names(names: Sequence[str], options: TaskConfig) -> set[str]:

@@ -1,0 +1,370 @@
+"""The job behind `predict` and `embed`: it survives kills, and divides over ranks and the tasks of a Slurm array.
+
+The inputs are grouped into parts by their sizes, and a part's rows into chunks by their content. So the microbatches,
+and with them the output's bytes, depend neither on the number of workers nor on where a kill fell. A chunk's key is a
+hash of its place and its rows, so a result is never used for rows that have changed. Workers share only a folder:
+
+    .OUT.progress/settings.json       the model and the options, with the format's version
+    .OUT.progress/PART/*.log          the finished chunks; see `journal`
+    .OUT.progress/PART/versions.json  the versions of the part's files when they were read
+    .OUT.progress/PART/keys.json      the keys of all its chunks, once a worker has read it to the end
+    .OUT.progress/PART/shards/        for a folder of shards: the part's own, which replace its logs
+
+The worker that finds all parts finished writes the output, and removes that folder.
+"""
+
+import json
+import logging
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xopen import xopen
+
+from flexbert.data.hashing import digest_of
+from flexbert.data.records import InputFile, Record
+from flexbert.data.records.inputs import file_version, group_by_size
+from flexbert.errors import UserError, check_format, import_extra
+from flexbert.inference.journal import Entry, Journal, read_entry
+from flexbert.inference.output import format_for
+from flexbert.inference.work import Work, in_chunks
+from flexbert.system.files import (
+    atomic_folder,
+    atomic_write,
+    cache_folder,
+    check_output,
+    final_name,
+    partial_files,
+    write_json,
+    write_output,
+    writing,
+)
+from flexbert.system.locks import locked
+from flexbert.system.processes import array_task
+from flexbert.system.progress import Phase, format_count, format_seconds, phase
+from flexbert.system.remote import open_url
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+PART_BYTES = 1 << 24
+SHARD_BYTES = 1 << 29
+_SAMPLE_BYTES = 1 << 22
+
+
+class Share(NamedTuple):
+    """One of `count` equal shares."""
+
+    number: int
+    count: int
+
+    @classmethod
+    def of_this_process(cls) -> "Share":
+        """Return this process's place among all ranks of all tasks of a Slurm array."""
+        task, tasks = array_task()
+        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        return cls(task * ranks + rank, tasks * ranks)
+
+
+def shares_of_parts(parts: int, worker: Share) -> dict[int, Share]:
+    """Return a worker's share of each part that it reads. Parts go round whole, and the remainder is shared."""
+    remainder = parts % worker.count
+    shares = dict.fromkeys(range(worker.number, parts - remainder, worker.count), Share(0, 1))
+    if remainder:
+        place, part = divmod(worker.number, remainder)
+        shares[parts - remainder + part] = Share(place, len(range(part, worker.count, remainder)))
+    return shares
+
+
+class Part:
+    """Some consecutive input files, and the state of the work on them."""
+
+    def __init__(self, folder: Path, files: list[InputFile]) -> None:
+        self.folder, self.files = folder, files
+        self.journal = Journal(folder)
+        self.shards = folder / "shards"
+
+    def lock(self) -> Any:
+        return locked(self.folder / "lock")
+
+    def versions(self) -> list[str]:
+        return [digest_of([file.size, file_version(file)]) for file in self.files]
+
+    def changed_file(self, versions: list[str]) -> str | None:
+        """Return a file that has been written to since it had these versions."""
+        pairs = zip(self.files, versions, self.versions(), strict=True)
+        return next((file.url for file, then, now in pairs if then != now), None)
+
+    def stored(self, name: str) -> Any:
+        """Return the content of one of the part's JSON files, or None if it has not been written."""
+        path = self.folder / f"{name}.json"
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+    def begin(self) -> list[str]:
+        """Record and return the files' versions. If one has changed, forget that the part was read to its end."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self.lock():
+            versions = self.stored("versions")
+            changed = versions and self.changed_file(versions)
+            if changed:
+                log.warning(f"{changed} has changed since the job began. Rows that differ are computed again.")
+                (self.folder / "keys.json").unlink(missing_ok=True)
+                shutil.rmtree(self.shards, ignore_errors=True)
+            if changed or not versions:
+                versions = self.versions()
+                write_json(self.folder / "versions.json", versions)
+            return versions
+
+    def all_entries(self) -> list[Entry] | None:
+        """Return the entries of all chunks in order, or None if some are missing."""
+        keys = self.stored("keys")
+        if keys is None:
+            return None
+        entries = self.journal.entries()
+        return [entries[key] for key in keys] if entries.keys() >= set(keys) else None
+
+    def counts(self, is_sharded: bool) -> Counter[str] | None:
+        """Return the counts of `rows` and of `cut` rows, or None if the part is unfinished."""
+        if is_sharded:
+            return Counter(self.stored("counts")) if self.shards.exists() else None
+        entries = self.all_entries()
+        return None if entries is None else _count(entries)
+
+
+class Job:
+    """Writes the results for all rows of some files to `out`.
+
+    Args:
+        out: The output. Its suffix names the format; with none, it is a folder of Parquet shards.
+        inputs: The names that the user gave. None of their files may be replaced.
+        is_sharded: Make `out` a folder of shards, which the workers write side by side.
+    """
+
+    def __init__(self, out: Path, inputs: list[str], is_sharded: bool = False) -> None:
+        out = out if out.name else out.resolve()
+        self.out, self.inputs, self.is_sharded = out, inputs, is_sharded or not out.suffix
+        self.suffix = out.suffix or ".parquet"
+        self.format = format_for(out.with_suffix(self.suffix))
+        self.progress = out.with_name(f".{out.name}.progress")
+        self.lock_path = out.with_name(f".{out.name}.lock")
+        if not self.is_sharded:
+            check_output(out, inputs)
+
+    def run(self, work: Work, worker: Share) -> Counter[str] | None:
+        """Do one worker's share. Return the counts of `rows` and `cut` rows if the output is whole, or else None."""
+        self.work, files = work, work.open(self.inputs)
+        self.settings = work.settings() | {"--shards": self.is_sharded, "format_version": FORMAT_VERSION}
+        self.parts = []
+        for number, group in enumerate(group_by_size(files, PART_BYTES)):
+            name = digest_of([self.settings, number, [(Path(file.url).name, file.shard) for file in group]])
+            self.parts.append(Part(self.progress / name, group))
+        # Nothing tells whether a Hugging Face dataset has changed, so a lone worker never takes its output as done.
+        is_unversioned = worker.count == 1 and any(file.format == "dataset" for file in files)
+        self.attempt = time.time_ns() if is_unversioned else None
+
+        with writing(self.out):
+            self.out.parent.mkdir(parents=True, exist_ok=True)
+        with locked(self.lock_path):
+            counts = self._earlier_counts()
+            if counts:
+                log.info(f"{self.out} is already written, by this model and from these inputs.")
+                shutil.rmtree(self.progress, ignore_errors=True)
+                return counts
+            self._begin()
+        try:
+            self._do_share(shares_of_parts(len(self.parts), worker))
+        except OSError:  # the progress folder is gone if the other workers have finished the job
+            with locked(self.lock_path):
+                if not self._earlier_counts():
+                    raise
+        except UserError:
+            if worker.count == 1 and not self._has_results():
+                shutil.rmtree(self.progress, ignore_errors=True)
+            raise
+        with locked(self.lock_path):
+            counts = self._earlier_counts() or self._finish()
+            if counts:
+                shutil.rmtree(self.progress, ignore_errors=True)
+            return counts
+
+    def _has_results(self) -> bool:
+        return any(self.progress.glob("*/*.log")) or any(self.progress.glob("*/shards"))
+
+    def _begin(self) -> None:
+        """Create the progress folder, or check that the one there is of this job."""
+        if self.is_sharded and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise UserError(f"{self.out} already exists, and would be lost. Choose another --out, or remove it.")
+        path = self.progress / "settings.json"
+        if path.exists() and self._has_results():
+            stored = json.loads(path.read_bytes())
+            check_format(str(self.progress), stored["format_version"], FORMAT_VERSION)
+            changed = [key for key in stored | self.settings if stored.get(key) != self.settings.get(key)]
+            if changed:
+                raise UserError(
+                    f"An unfinished job on {self.out} differs in its {', '.join(changed)}. Repeat that command to "
+                    f"finish it, or remove {self.progress} to start over."
+                )
+            log.info(f"Resuming from {self.progress}.")
+        else:
+            self.progress.mkdir(exist_ok=True)
+            write_json(path, self.settings)
+
+    def _do_share(self, shares: dict[int, Share]) -> None:
+        with phase(self.work.verb, unit="rows") as progress:
+            speed = _Speed(progress, [(self.parts[number], share) for number, share in shares.items()])
+            for number, share in shares.items():
+                part = self.parts[number]
+                versions = part.begin()
+                counts = part.counts(self.is_sharded)
+                if counts is not None:
+                    speed.skip(counts["rows"] // share.count)
+                    continue
+                for key, results in self.work.process(self._missing_chunks(part, share, versions, speed)):
+                    part.journal.append(key, len(results.records), results.cut, self.format.encode(results))
+                    speed.advance(len(results.records))
+                if self.is_sharded:
+                    self._write_shards(part)
+
+    def _missing_chunks(
+        self, part: Part, share: Share, versions: list[str], speed: "_Speed"
+    ) -> Iterator[tuple[str, list[Record]]]:
+        """Read a part to its end, and yield the chunks of this share that no earlier run has finished."""
+        finished, keys = part.journal.entries(), []
+        for number, (key, records) in enumerate(in_chunks(row for file in part.files for row in self.work.read(file))):
+            keys.append(key)
+            if number % share.count == share.number and key in finished:
+                speed.skip(len(records))
+            elif number % share.count == share.number:
+                yield key, records
+        _check_unchanged(part, versions)
+        write_json(part.folder / "keys.json", keys)
+
+    def _write_shards(self, part: Part) -> None:
+        """Replace a part's logs by its shards, if all its chunks are finished."""
+        with part.lock():
+            entries = None if part.shards.exists() else part.all_entries()
+            if entries is None:
+                return
+            write_json(part.folder / "counts.json", _count(entries))
+            with atomic_folder(part.shards) as folder:
+                for number, group in enumerate(group_by_size(entries, SHARD_BYTES)):
+                    with atomic_write(folder / f"{number:06d}") as file:
+                        self.format.join(partial(map, read_entry, group), file)
+            part.journal.remove_logs()
+
+    def _finish(self) -> Counter[str] | None:
+        """Write the output if all parts are finished, and return its counts."""
+        counts = Counter[str]()
+        for part in self.parts:
+            own = part.counts(self.is_sharded)
+            if own is None:
+                log.info(f"This share is done. The last worker to finish writes {self.out}.")
+                return None
+            counts += own
+        for part in self.parts:
+            _check_unchanged(part, part.stored("versions"))
+        if not counts:
+            shutil.rmtree(self.progress)
+            raise UserError(f"{', '.join(self.inputs)} has no rows.")
+        with phase(f"Writing {self.out}"):
+            if self.is_sharded:
+                self._gather_shards(counts)
+            else:
+                self._write_file(counts)
+        return counts
+
+    def _write_file(self, counts: Counter[str]) -> None:
+        for leftover in partial_files(self.out.parent):
+            if final_name(leftover.name) == self.out.name:
+                leftover.unlink()
+        with write_output(self.out, self.inputs) as file:
+            entries = [entry for part in self.parts for entry in part.all_entries() or []]
+            self.format.join(partial(map, read_entry, entries), file)
+        self._write_record(self.out, counts)
+
+    def _gather_shards(self, counts: Counter[str]) -> None:
+        """Number all parts' shards in one folder, which then becomes the output. Links leave a kill harmless."""
+        shards = [shard for part in self.parts for shard in sorted(part.shards.iterdir())]
+        folder, digits = self.progress / "output", max(5, len(str(len(shards))))
+        shutil.rmtree(folder, ignore_errors=True)
+        with writing(self.out):
+            folder.mkdir()
+            for number, shard in enumerate(shards):
+                os.link(shard, folder / f"part-{number:0{digits}d}{self.suffix}")
+            self._write_record(folder, counts)
+            folder.replace(self.out)
+
+    def _earlier_counts(self) -> Counter[str] | None:
+        """Return the counts of the output, if this job wrote it and neither it nor an input has changed since."""
+        if self.out.exists() and self._record(self.out).exists():
+            return Counter(json.loads(self._record(self.out).read_bytes()))
+        return None
+
+    def _write_record(self, output: Path, counts: Counter[str]) -> None:
+        record = self._record(output)
+        with suppress(OSError):  # without it, a rerun only fails to see that the work is done
+            record.parent.mkdir(parents=True, exist_ok=True)
+            write_json(record, counts)
+
+    def _record(self, output: Path) -> Path:
+        """Return the file in the cache which says that this file or folder, as it is now, is this job's output."""
+        paths = sorted(output.iterdir()) if output.is_dir() else [output]
+        outputs = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        inputs = [(part.folder.name, part.versions()) for part in self.parts]
+        return (
+            cache_folder() / "outputs" / f"{digest_of([str(self.out.resolve()), outputs, inputs, self.attempt])}.json"
+        )
+
+
+def _count(entries: list[Entry]) -> Counter[str]:
+    return Counter(rows=sum(entry.rows for entry in entries), cut=sum(entry.cut for entry in entries))
+
+
+def _check_unchanged(part: Part, versions: list[str]) -> None:
+    changed = part.changed_file(versions)
+    if changed:
+        raise UserError(f"{changed} changed while the job ran. Run the command again once that file is complete.")
+
+
+class _Speed:
+    """Shows a worker's rows a second, and an estimate of the time that it has left."""
+
+    def __init__(self, progress: Phase, shares: list[tuple[Part, Share]]) -> None:
+        self.progress = progress
+        self.started, self.computed, self.total = time.monotonic(), 0, 0.0
+        sizes = [(file.size or 0) / share.count for part, share in shares for file in part.files]
+        if any(sizes):
+            largest = max((file for part, _ in shares for file in part.files), key=lambda file: file.size or 0)
+            with largest.explaining_errors():
+                self.total = sum(sizes) * _rows_per_byte(largest)
+
+    def skip(self, rows: int) -> None:
+        """Count rows that an earlier run finished."""
+        self.progress.advance(rows)
+        if not self.computed:
+            self.started = time.monotonic()
+
+    def advance(self, rows: int) -> None:
+        self.progress.advance(rows)
+        self.computed += rows
+        rate, left = self.computed / (time.monotonic() - self.started), self.total - self.progress.done
+        self.progress.detail = f"{format_count(rate) if rate >= 10 else f'{rate:.2g}'} rows/s"
+        if left > 0:
+            self.progress.detail += f", about {format_seconds(left / rate)} left"
+
+
+def _rows_per_byte(file: InputFile) -> float:
+    """Estimate how many rows a stored byte of this file holds, by its metadata or its first lines; or return 0."""
+    if file.format == "parquet":
+        with file.open_bytes() as stream:
+            return import_extra("pyarrow.parquet", "data").read_metadata(stream).num_rows / file.size
+    if file.format not in ("jsonl", "csv", "tsv", "text"):
+        return 0
+    with open_url(file.url) as stored, xopen(stored, "rb", threads=0) as content:
+        return content.read(_SAMPLE_BYTES).count(b"\n") / max(1, stored.tell())
