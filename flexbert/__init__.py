@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
     from flexbert.errors import UserError
+    from flexbert.experiments.finetune import finetune
+    from flexbert.inference.predict import predict
     from flexbert.main import train
     from flexbert.registry import register
     from flexbert.tasks.heads import FlexBertForCausalLM, FlexBertForMaskedLM, FlexBertForSequenceClassification
@@ -24,7 +26,9 @@ __all__ = [
     "SupervisedTask",
     "Task",
     "UserError",
+    "finetune",
     "load_model",
+    "predict",
     "register",
     "train",
 ]
@@ -40,7 +44,9 @@ _MODULES = {
     "SupervisedTask": "tasks.supervised",
     "Task": "tasks.task",
     "UserError": "errors",
+    "finetune": "experiments.finetune",
     "load_model": "tasks.load",
+    "predict": "inference.predict",
     "register": "registry",
     "train": "main",
 }

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import cached_property
 from importlib import import_module
 from importlib.resources import files
 from os import PathLike
@@ -78,6 +79,16 @@ class SavableModel(nn.Module):
     def config(self) -> FlexBertConfig:
         """The encoder's config, which a schedule may replace during a run."""
         return self.bert.config
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that the model was stored with, as transformers loads it; None if there was none."""
+        return tokenizer_from(self.origin.tokenizer_files) if self.origin and self.origin.tokenizer_files else None
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of the head's outputs, in order; empty if they have none."""
+        return list(self.origin.labels) if self.origin else []
 
     @classmethod
     def for_config(cls, config: FlexBertConfig) -> "type[SavableModel]":

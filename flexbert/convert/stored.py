@@ -22,6 +22,7 @@ from flexbert.data.identity import check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.system.files import write_files
+from flexbert.system.startup import Precision
 
 FORMAT_VERSION = 1
 _DIGEST_KEY = "flexbert_digest"  # safetensors has no checksums of its own
@@ -43,6 +44,7 @@ class StoredModel:
     task_inputs: dict[str, Any] = field(default_factory=dict)
     surgery: list[str] = field(default_factory=list)  # Composer's algorithms that changed an `hf_bert` model
     module_files: dict[str, bytes] = field(default_factory=dict)  # sentence-transformers' pooling and other modules
+    precision: Precision = "amp_bf16"  # of its training, where a checkpoint records it
 
     @property
     def architecture(self) -> FlexBertConfig:

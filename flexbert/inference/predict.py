@@ -67,10 +67,11 @@ class Predictor(Work):
         self, model: ModelOrName, files: list[str], changes: Mapping[str, Any], compute: Compute | None = None
     ) -> None:
         opened = open_model(model)
-        stored, module = opened.stored, opened.module
+        stored = opened.stored
         longest = position_limit(config_of(stored)) if stored.hf_config else math.inf
         self.files = files
         self.task = task_of_model(stored, opened.tokenizer, files, changes, longest)
+        module = build_model(stored) if opened.module is None else opened.module
         super().__init__(
             Runner(opened, module, self.task, compute or Compute()), self.task.options, self.task.input_columns
         )

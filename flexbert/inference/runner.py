@@ -102,7 +102,7 @@ class Runner:
         else:
             self.device = next(opened.module.parameters()).device
         self.on_gpu = self.device.type == "cuda"
-        self.precision = supported_precision(compute.precision or "amp_bf16", self.device)
+        self.precision = supported_precision(compute.precision or opened.stored.precision, self.device)
         self.microbatch_tokens = compute.microbatch_tokens or (
             _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
         )

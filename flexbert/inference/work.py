@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flexbert.config.task import TaskConfig
-from flexbert.convert.weights import weights_digest
+from flexbert.convert.stored import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, find_inputs
 from flexbert.data.records.record import free_name, select

@@ -82,5 +82,5 @@ def test_paths_stay_text_and_predict_keeps_every_column(project, out):
     command("predict", out, "new.csv", "--out", "said.csv")
     given, said = (list(csv.reader(Path(name).read_text("utf-8-sig").splitlines())) for name in ("new.csv", "said.csv"))
     assert [row[:6] for row in said[1:]] == given[1:] and {row[6] for row in said[1:]} <= {"0", "1", "2"}
-    assert said[0] == [*given[0][:5], "prediction.1", "prediction.2", "probability.1"]
+    assert said[0] == [*given[0][:5], "prediction.1", "prediction.2", "probability.1", "probabilities"]
     assert json.loads((Path(out) / "metrics.json").read_text())["step"] == 1
