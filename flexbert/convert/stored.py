@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.data.hashing import digest_of
-from flexbert.data.identity import check_same_tokenizer
+from flexbert.data.identity import backend_of, check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.system.files import write_files
@@ -56,7 +56,14 @@ class StoredModel:
 
     def check_tokenizer(self, tokenizer: Tokenizer, fix: str) -> None:
         """Raise an error that advises `fix`, unless `tokenizer` gives the ids that the weights were trained on."""
-        check_same_tokenizer(self.tokenizer_files, fast_backend(tokenizer), self.origin, fix)
+        backend = fast_backend(tokenizer)
+        check_same_tokenizer(self.tokenizer_files, backend, self.origin, fix)
+        if "tokenizer.json" in self.tokenizer_files:
+            own = backend_of(self.tokenizer_files, self.origin)
+            if any(
+                own.num_special_tokens_to_add(pair) != backend.num_special_tokens_to_add(pair) for pair in (False, True)
+            ):
+                raise UserError(f"The tokenizer adds other special tokens than that of {self.origin}. {fix}")
         rows = self.hf_config.get("vocab_size") if self.hf_config else self.config and self.config.vocab_size
         if rows and len(tokenizer) > rows:
             raise UserError(f"The tokenizer has {len(tokenizer):,} tokens, but {self.origin} knows {rows:,}. {fix}")
