@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flexbert.kernels.packing import Packing
+from flexbert.kernels.sdpa import without_cudnn_attention
 from flexbert.model.padded import Output, pick
 
 
@@ -61,7 +62,8 @@ class TransformersAdapter:
         """Return what `run` gives for each token, or for each document, in the stream's order."""
         parts, order = [], []
         for documents, places, inputs in self._padded_groups(input_ids, token_type_ids, packing):
-            output = run(self.model, **inputs)
+            with without_cudnn_attention():
+                output = run(self.model, **inputs)
             is_per_token = output.ndim == 3
             parts.append(output[inputs["attention_mask"].bool()] if is_per_token else output)
             order.append(places[places >= 0] if is_per_token else documents)
@@ -74,7 +76,8 @@ class TransformersAdapter:
         parts = []  # documents come longest first, so the groups are in the targets' order
         for _, places, inputs in self._padded_groups(input_ids, None, packing):
             wanted = is_target[torch.from_numpy(places)] & inputs["attention_mask"].bool()
-            parts.append(self.logits_of(self.model, **inputs)[wanted])
+            with without_cudnn_attention():
+                parts.append(self.logits_of(self.model, **inputs)[wanted])
         logits, count = torch.cat(parts).float(), max(1, len(labels))
         losses = F.cross_entropy(logits, labels, reduction="none")
         loss = losses.sum() / count

@@ -14,6 +14,7 @@ from flexbert.data.tokenizer import Tokenizer, tokenizer_from
 from flexbert.errors import UserError
 from flexbert.kernels.cpu import product
 from flexbert.kernels.cross_entropy import linear_cross_entropy
+from flexbert.kernels.layers import matmul_operands
 from flexbert.model.padded import Output
 from flexbert.tasks.load import build_model
 
@@ -77,7 +78,7 @@ class Teacher:
             return torch.cat([block(*each, *options) for each in blocks], dim=1)
 
         totals = linear_cross_entropy(
-            *(_decoder_inputs(student, batch), student.decoder.weight, student.decoder.bias),
+            *matmul_operands(_decoder_inputs(student, batch), student.decoder),
             labels=torch.arange(len(labels), device=labels.device),  # so that a chunk knows its rows
             scale=loss_options.logit_scale,
             smoothing=loss_options.label_smoothing,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.export import SavableModel
 from flexbert.kernels.cross_entropy import linear_cross_entropy
+from flexbert.kernels.layers import matmul_operands
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.select import Kernels
 from flexbert.model.encoder import FlexBertModel
@@ -108,9 +109,7 @@ class FlexBertForMaskedLM(SavableModel):
         kernels = self.bert.kernels()
         options = self.config.loss_kwargs
         totals = linear_cross_entropy(
-            self.head(hidden, kernels),
-            self.decoder.weight,
-            self.decoder.bias,
+            *matmul_operands(self.head(hidden, kernels), self.decoder),
             labels,
             scale=options.logit_scale,
             smoothing=options.label_smoothing,

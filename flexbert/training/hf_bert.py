@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from flexbert.convert.stored import StoredModel
 from flexbert.data.identity import check_same_tokenizer
 from flexbert.data.tokenizer import Tokenizer, fast_backend, load_tokenizer, portable_files
 from flexbert.errors import UserError
+from flexbert.kernels.sdpa import without_cudnn_attention
 from flexbert.system.hub import from_the_hub
 from flexbert.system.progress import phase
 from flexbert.tasks.heads import MODELS, is_fine_tuned
@@ -100,7 +102,10 @@ def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredMode
     if hasattr(hf_config, "target_mean"):
         scale_outputs(model)
     if config.recomputes_blocks:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # The recomputation runs outside the adapter, and must use the same attention kernel as the forward pass.
+        model.gradient_checkpointing_enable(
+            {"use_reentrant": False, "context_fn": lambda: (nullcontext(), without_cudnn_attention())}
+        )
     return model.float()
 
 

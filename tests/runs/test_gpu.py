@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
+import yaml
 
 import flexbert
 from flexbert.checkpoint.format import open_checkpoint
@@ -227,6 +229,24 @@ print(kernels.names["attention"], kernels.failures)
         subprocess.check_output([BIN / "python", "-c", script], text=True)
         == "triton 32x16w4s2 32x16w4s2 32x16w4s2 []\n"
     )
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_transformers_model_trains_without_cudnn_attention(project, simulate, checkpointing):
+    x = torch.ones(1, 2, 8, 64, device="cuda", dtype=torch.bfloat16)
+    torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    assert simulated_gpu.calls.pop("_scaled_dot_product_cudnn_attention")  # torch's own choice on an H100
+
+    sizes = {"hidden_size": 128, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    transformers.BertConfig(vocab_size=96, **sizes).save_pretrained("bert")
+    config = yaml.safe_load(Path("config.yaml").read_text())
+    config["model"] = {"name": "hf_bert", "pretrained_model_name": "bert", "tokenizer_name": "tokenizer"}
+    Path("bert.yaml").write_text(yaml.safe_dump(config))
+    simulated_gpu.calls.clear()
+    settings = ["device=gpu", "precision=amp_bf16", "max_duration=4ba", f"model.gradient_checkpointing={checkpointing}"]
+    flexbert.train("bert.yaml", *settings)
+    backends = [name for name in simulated_gpu.calls if name.startswith("_scaled_dot_product")]
+    assert backends and not any("cudnn" in name for name in backends)
 
 
 def test_cuda_graphs_refuse_gradient_checkpointing(project):
