@@ -119,6 +119,8 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
         with phase("Building the trainer"):
             trainer = Trainer(resolved, learner, device, folder, watchdog.stop, callbacks)
             trainer.restore(start)
+        if folder:
+            on_rank_zero(lambda: folder.write_config(resolved.description.config))
 
         log.info(f"Training from step {start.step + 1} until {resolved.timeline}")
         trainer.fit(eval_first=config.eval_first and not start.resumes_itself)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 import torch
+import yaml
 
 from flexbert.checkpoint.format import (
     BEST_NAME,
@@ -19,18 +20,20 @@ from flexbert.checkpoint.format import (
     DamagedCheckpoint,
     list_checkpoints,
 )
+from flexbert.config.load import literal
 from flexbert.errors import FlexBertError, UserError
-from flexbert.system.files import atomic_write, point_link, remove_partial_files, writing
+from flexbert.system.files import atomic_write, point_link, remove_partial_files, write_files, writing
 from flexbert.system.locks import Held, Lock
 from flexbert.system.progress import activity
-from flexbert.watch import metrics_file, spikes
+from flexbert.watch import metrics_file, slurm, spikes
 
 log = logging.getLogger(__name__)
 
 Name = TypeVar("Name", Path, str)
 LOCK_NAME = ".lock"
 LOCK_PATIENCE_SECONDS = 5  # a killed job's processes take a moment to go
-RECORDS = (metrics_file.NAME, spikes.NAME)  # files that a run rewrites when it goes back
+CONFIG_NAME = "resolved-config.yaml"
+RECORDS = (metrics_file.NAME, spikes.NAME, CONFIG_NAME)  # files that a run rewrites when it starts or goes back
 
 
 class RunFolder:
@@ -69,6 +72,11 @@ class RunFolder:
             loaded: The checkpoint that it starts from, if any.
             overwrite: Whether checkpoints may be moved. If not, finding one is an error.
         """
+        if slurm.has_saved_to(self.path) and not self.saved_steps():
+            raise UserError(
+                f"This job saved checkpoints in {self.path} before it was requeued, and they are not there now. "
+                "Put save_folder on a filesystem that all nodes share. To start over, submit a new job."
+            )
         saved = list_checkpoints(self.path)
         later = [path for saved_at, path in saved if saved_at > step]
         damaged = []
@@ -89,14 +97,13 @@ class RunFolder:
                     f"{self.path} already holds checkpoints, and this run starts from {loaded}. Set autoresume: true "
                     "to go on from them, choose another save_folder, or set save_overwrite: true."
                 )
-            later = [path for _, path in saved if path not in damaged]
+            later = [path for saved_at, path in saved if saved_at > 0 and path not in damaged]
         for path in damaged:
             log.warning(f"Setting the damaged {path.name} aside as {path.name}.damaged")
             path.replace(path.with_name(f"{path.name}.damaged"))
         results = [self.path / name for name in (BEST_NAME, SCORES_NAME) if is_new_run]
         results = [path for path in results if path.exists() and not (loaded and loaded.samefile(path))]
-        last = next(metrics_file.read_backwards(self.path), {})
-        if later or results or (is_new_run and last.get("done", 0) >= 1):
+        if later or results or (is_new_run and self._has_metrics_worth_keeping()):
             self._set_aside([*later, *results], copies=[self.path / name for name in RECORDS])
         if loaded and (state := Checkpoint.open(loaded).saved):
             self._spared_steps = state.spared_steps
@@ -108,6 +115,17 @@ class RunFolder:
             if saved_at > step and path.resolve() not in self._spared and _is_ours(path):
                 path.unlink()
         self.set_aside_later_checkpoints(step, None, overwrite=True)
+
+    def write_config(self, settings: dict[str, Any]) -> None:
+        """Write the settings in force as a YAML file that `flexbert train` can load. They must hold no secret."""
+        text = yaml.safe_dump(literal(settings), sort_keys=False, allow_unicode=True)
+        write_files(self.path, {CONFIG_NAME: text.replace("\\${oc.env:", "${oc.env:")})
+
+    def _has_metrics_worth_keeping(self) -> bool:
+        """Return whether metrics.jsonl is a finished run's or another program's, and not just a failed attempt's."""
+        path = self.path / metrics_file.NAME
+        last = next(metrics_file.read_backwards(self.path), {})
+        return path.exists() and path.stat().st_size > 0 and last.get("done", 1) >= 1
 
     def _is_elsewhere(self, checkpoint: Path) -> bool:
         return not checkpoint.parent.resolve().is_relative_to(self.path.resolve())

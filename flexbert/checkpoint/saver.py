@@ -119,7 +119,7 @@ class Saver:
             finally:
                 activity.writing = None
             if step_of(name):
-                slurm.record_save()
+                slurm.record_save(self.folder.path)
             log.info(f"Saved {name} in {format_seconds(time.monotonic() - started)}")
 
         self.is_writing = True

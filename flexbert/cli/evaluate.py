@@ -113,11 +113,15 @@ def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple
 def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path | None, as_json: bool) -> None:
     from flexbert.convert.read import read_model
     from flexbert.inference.predict import Predictor
-    from flexbert.system.files import write_files
+    from flexbert.redact import redact
+    from flexbert.system.files import check_output, write_output
 
+    if out:
+        check_output(out / "test.json")
     scores = Predictor(read_model(checkpoint), files, reading).score()
     if out:
-        write_files(out, {"test.json": json.dumps({"checkpoint": checkpoint, "files": files, **scores}, indent=1)})
+        with write_output(out / "test.json") as file:
+            file.write(json.dumps(redact({"checkpoint": checkpoint, "files": files}) | scores, indent=1).encode())
     if as_json:
         return print(json.dumps(scores))
     classes, rows = scores.pop("classes"), scores.pop("rows")

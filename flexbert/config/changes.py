@@ -9,6 +9,7 @@ from flexbert.config.duration import Duration
 from flexbert.config.run import RunConfig
 from flexbert.config.section import parse
 from flexbert.errors import UserError
+from flexbert.redact import redact
 
 # Where and how fast a run works, what it shows, and the places of inputs, which are compared by their content.
 _HARMLESS = re.compile(
@@ -89,6 +90,7 @@ def milestones(settings: dict[str, Any]) -> dict[str, Duration]:
 
 def changes_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Return each change of a setting that affects the result, in words, by its dotted key."""
+    before, now = redact(before), redact(now)  # a checkpoint holds no secret to compare with
     return {
         key: f"{key} was {_shown(old)} and is now {_shown(new)}"
         for key, old, new in _differing(before, now, ())

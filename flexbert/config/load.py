@@ -20,6 +20,7 @@ from flexbert.config.run import RunConfig
 from flexbert.config.section import parse, suggest
 from flexbert.config.variables import KNOWN_KEYS, aliased_keys, check_unused_key, references_in
 from flexbert.errors import UserError
+from flexbert.redact import remember_secrets
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,10 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         else:
             check_unused_key(str(key), values[key], path, in_file=key in keys_in_file)
 
+    settings = {key: value for key, value in values.items() if key in KNOWN_KEYS}
+    remember_secrets(OmegaConf.to_container(written), settings)
     import_plug_ins(values.get("imports") or [], path.parent)
-    config = parse(RunConfig, {key: value for key, value in values.items() if key in KNOWN_KEYS}, path)
+    config = parse(RunConfig, settings, path)
     if not isinstance(source, Mapping):
         config = config.loaded_from(path, overrides)
     variables = {**values, "run_name": config.run_name}

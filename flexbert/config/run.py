@@ -156,12 +156,12 @@ class RunConfig(Section):
     eval_subset_num_batches: int = Field(-1, ge=-1)
     """Evaluate on this many batches only; -1 for all."""
 
-    save_folder: str | None = None
-    """The run's folder, for checkpoints and metrics. For a URL, the run works in `checkpoints/BUCKET/PATH`."""
+    save_folder: str | None = "checkpoints/{run_name}"
+    """Where checkpoints and metrics go; `null` saves nothing. For a URL, the run works in `checkpoints/BUCKET/PATH`."""
     save_interval: Duration = Duration(1000, "ba")
     """How often to save, besides at the end. Wall time works too: `30m`, `1h30m`."""
     save_num_checkpoints_to_keep: int = Field(-1, ge=-1)
-    """-1 keeps all. The newest is always kept."""
+    """How many checkpoints to keep; -1 keeps all. The newest is always kept. It is 1 if `save_folder` is not set."""
     save_overwrite: Switch = False
     """Start even though the folder holds later checkpoints. They move to `superseded/`."""
     autoresume: Switch = False
@@ -202,6 +202,12 @@ class RunConfig(Section):
             return values
         loaders = {name: values.get(name) or {} for name in ("train_loader", "eval_loader")}
         return values | {name: {"num_workers": 0, **given, "dataset": None} for name, given in loaders.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_one_checkpoint_in_the_default_folder(cls, values: Any) -> Any:
+        has_default_folder = isinstance(values, dict) and "save_folder" not in values
+        return {"save_num_checkpoints_to_keep": 1} | values if has_default_folder else values
 
     @model_validator(mode="before")
     @classmethod

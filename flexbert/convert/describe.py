@@ -6,6 +6,7 @@ from typing import Any
 from flexbert.checkpoint.format import Checkpoint, open_checkpoint
 from flexbert.convert.read import from_checkpoint
 from flexbert.errors import UserError
+from flexbert.redact import redact
 
 
 def describe_checkpoint(path: Path) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def describe_checkpoint(path: Path) -> dict[str, Any]:
         "next_batch_size": phase.batch_size_at(checkpoint.step + 1),
         "sources": sources,
     }
-    return description | {"data_position": position, "config": own.run.config}
+    return description | {"data_position": position, "config": redact(own.run.config)}
 
 
 def _model_of(checkpoint: Checkpoint) -> dict[str, Any]:

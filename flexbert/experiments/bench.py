@@ -229,6 +229,7 @@ class Bench:
                 "device_train_microbatch_size": rows + 1,  # a step may run over by a document
                 "device": "gpu" if self.device.type == "cuda" else self.device.type,
                 "log_to_console": False,
+                "save_folder": None,
             }
             train(settings, callbacks=[stopwatch])
         return {

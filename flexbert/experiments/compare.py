@@ -18,6 +18,7 @@ from flexbert.config.changes import flatten, with_defaults
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.errors import UserError
 from flexbert.experiments.plots import Curve, Event, is_drawn
+from flexbert.redact import redact
 from flexbert.watch.metrics_file import NAME, read_backwards
 from flexbert.watch.spikes import SpikeLog
 
@@ -40,7 +41,7 @@ class RunRecord:
         self.best = json.loads((folder / SCORES_NAME).read_bytes()) if (folder / SCORES_NAME).exists() else None
         checkpoint = next(whole_checkpoints(folder, verify=False), None)
         run = checkpoint.saved.run if checkpoint and checkpoint.saved else None
-        self.settings: dict[str, Any] = with_defaults(run.config) if run else {}
+        self.settings: dict[str, Any] = redact(with_defaults(run.config)) if run else {}
         self.phases = run.phases if run else []
 
     def _read_metrics(self) -> None:

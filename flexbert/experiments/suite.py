@@ -23,6 +23,7 @@ from flexbert.errors import UserError, check_format
 from flexbert.experiments.benchmarks import BENCHMARKS, TaskPlan, TaskRun
 from flexbert.experiments.jobs import Job, run_jobs
 from flexbert.experiments.run_config import CONFIG_NAME, save_config, with_checked_overrides
+from flexbert.redact import redact
 from flexbert.system.files import write_json
 
 log = logging.getLogger(__name__)
@@ -158,7 +159,9 @@ def _read_json(path: Path) -> Any:
 
 def _finish(folder: Path, record: dict[str, Any], keep_best: bool) -> None:
     """Mark a run as done, and delete its checkpoints."""
-    write_json(folder / DONE_NAME, {"format_version": DONE_FORMAT_VERSION, "scores": _scores_digest(folder), **record})
+    write_json(
+        folder / DONE_NAME, {"format_version": DONE_FORMAT_VERSION, "scores": _scores_digest(folder), **redact(record)}
+    )
     for path in folder.glob("*.pt"):
         if not (keep_best and path.name == BEST_NAME):
             path.unlink()

@@ -38,6 +38,7 @@ from flexbert.data.sources import Sources, open_sources
 from flexbert.data.tokenizer import Tokenizer, fast_backend, portable_files
 from flexbert.errors import UserError
 from flexbert.optim.schedules import Schedule
+from flexbert.redact import redact
 from flexbert.system.node import once_per_node
 from flexbert.system.progress import phase
 from flexbert.tasks.build import ResumedTask, build_corpus_task, open_labelled_data
@@ -155,7 +156,8 @@ class ResolvedRun:
             "others": inputs.other_digests(),
         }
         model = inputs.stored_model().description()
-        return RunDescription(self.config.to_dict(), model, inputs.tokenizer_files, self.phases, digests, self.pinned)
+        settings = redact(self.config.to_dict())
+        return RunDescription(settings, model, inputs.tokenizer_files, self.phases, digests, self.pinned)
 
     def _digest_of_first_weights(self) -> str | None:
         start, growth = self.start, self.config.init_from_checkpoint

@@ -12,20 +12,29 @@ def stop_file() -> Path | None:
     return folder and folder / "stop"
 
 
-def record_save() -> None:
+def record_save(run_folder: Path) -> None:
     """Tell the script that this attempt has saved a checkpoint, and so has made progress."""
-    _touch("saved")
+    _write("saved", str(run_folder))
+
+
+def has_saved_to(run_folder: Path) -> bool:
+    """Return whether an earlier attempt of this job saved a checkpoint in `run_folder`."""
+    folder = _attempt_folder()
+    if not folder:
+        return False
+    earlier = (folder.with_name(f"attempt{number}") for number in range(int(os.environ.get("SLURM_RESTART_COUNT", 0))))
+    return any((each / "saved").exists() and (each / "saved").read_text() == str(run_folder) for each in earlier)
 
 
 def record_exit(code: int) -> None:
     """Tell the script this rank's exit code. The launcher passes on only its lowest rank's."""
-    _touch(f"exit-{int(code)}")
+    _write(f"exit-{int(code)}")
 
 
 def blame(ranks: Iterable[int]) -> None:
     """Name the ranks that held up the job. The script excludes a host that is named in several attempts."""
     for rank in ranks:
-        _touch(f"blamed-rank{rank}")
+        _write(f"blamed-rank{rank}")
 
 
 def gpus_on_this_node() -> int:
@@ -33,10 +42,10 @@ def gpus_on_this_node() -> int:
     return int(os.environ.get("FLEXBERT_GPUS") or os.environ.get("SLURM_GPUS_ON_NODE") or 0)
 
 
-def _touch(name: str) -> None:
+def _write(name: str, text: str = "") -> None:
     if folder := _attempt_folder():
         with suppress(OSError):
-            (folder / name).touch()
+            (folder / name).write_text(text)
 
 
 def _attempt_folder() -> Path | None:

@@ -1,6 +1,7 @@
 """What we write replaces nothing of the user's, explains its failures, survives damage and holds no secret."""
 
 import json
+import logging
 import random
 import resource
 from pathlib import Path
@@ -10,11 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 import flexbert
+from flexbert.checkpoint.folder import RunFolder
 from flexbert.errors import FileError, UserError
 from flexbert.redact import redact, remember_secrets
 from flexbert.system.files import atomic_folder, write_files, write_output
 from flexbert.watch.metrics_file import MetricsFile, read_backwards
-from tests.support.project import command, contents_of
+from tests.support.project import CONFIG, command, contents_of
 
 QUICK = ["config.yaml", "train_loader.num_workers=0", "eval_interval=0", "autoresume=false"]
 
@@ -88,8 +90,11 @@ def test_every_run_that_is_overwritten_is_kept_with_its_metrics(project):
     assert len(set(earlier)) == 6 and set(earlier) <= set(contents_of("run").values())
 
     flexbert.train(*QUICK, "max_duration=3ba", "run_name=other")
+    folder, other = RunFolder(Path("run"), keep=1), Path("other/ep0-ba3-rank0.pt")
     with pytest.raises(UserError, match="run already holds checkpoints"):  # or rotation would remove them
-        flexbert.train(*QUICK, "load_path=other", "save_num_checkpoints_to_keep=1")
+        folder.set_aside_later_checkpoints(3, other, overwrite=False)
+    folder.set_aside_later_checkpoints(3, other, overwrite=True)
+    assert not project.checkpoints() and set(earlier) <= set(contents_of("run").values())
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -133,3 +138,48 @@ def test_secrets_are_hidden_and_nothing_else_is(monkeypatch):
     plain |= {"load_path": "abfs://container@account/run", "tracking_uri": "http://host:5000/a@b"}
     assert redact(plain) == plain
     assert str(UserError("Cannot open ftp://ann:pw@host")) == "Cannot open ftp://ann:***@host"
+
+
+def test_no_secret_is_stored_or_shown_and_the_run_still_knows_itself(project, monkeypatch):
+    @flexbert.register("callback", "notify")
+    class Notify(flexbert.Callback):
+        def __init__(self, url: str, token: str, login: str):
+            self.given = [url, token, login]
+
+        def on_start(self, run):
+            seen.extend(self.given)
+            logging.getLogger("flexbert.notify").info(f"Posting to {self.given}")
+
+    seen = []
+    monkeypatch.setenv("HOOK", "https://chat.example/hooks/secret-one")
+    monkeypatch.setenv("TEXTS", str(project.folder / "data"))
+    options = "{url: '${oc.env:HOOK}', token: secret-two, login: 'smtp://ann:secret-3@mail'}"
+    settings = [*QUICK, "max_duration=1ba", f"callbacks.notify={options}", "data_local=${oc.env:TEXTS}"]
+    flexbert.train(*settings)
+    assert all("secret-" in each for each in seen) and len(seen) == 3
+    assert not [path for path, content in contents_of("run").items() if b"secret-" in content]
+    shown = command("inspect", "run")
+    assert "${oc.env:HOOK}" in shown and str(project.folder / "data") in shown and "secret-" not in shown
+    assert flexbert.train(*settings).step == 1 and len(seen) == 3  # it has finished
+
+
+def test_a_run_saves_by_default_and_its_resolved_config_gives_the_same_run(project):
+    Path("config.yaml").write_text(CONFIG.replace('save_folder: "{run_name}"', ""))
+    flexbert.train(*QUICK, "max_duration=2ba", "save_folder=null")
+    assert not list(project.folder.rglob("*.pt"))
+    flexbert.train(*QUICK, "max_duration=2ba", "save_interval=1ba")
+    assert project.checkpoints("checkpoints/run") == [2]
+    flexbert.train("checkpoints/run/resolved-config.yaml", "save_folder=again")
+    project.assert_identical("checkpoints/run", "again")
+
+
+def test_a_requeued_job_that_cannot_see_its_checkpoints_does_not_start_over(project, monkeypatch):
+    for attempt in (0, 1):
+        Path(f"attempt{attempt}").mkdir()
+    monkeypatch.setenv("FLEXBERT_ATTEMPT_DIR", "attempt0")
+    flexbert.train(*QUICK, "max_duration=1ba")
+    Path("run").rename("on-another-node")
+    monkeypatch.setenv("FLEXBERT_ATTEMPT_DIR", "attempt1")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with pytest.raises(UserError, match="that all nodes share"):
+        flexbert.train(*QUICK, "max_duration=2ba")
