@@ -8,5 +8,6 @@ from flexbert.tasks import (  # noqa: F401  (they register themselves)
     multiple_choice,
     question_answering,
     regression,
+    retrieval,
     token_classification,
 )

@@ -1,7 +1,7 @@
 """Build the task that a config or a trained model calls for, and open its labelled data."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -50,7 +50,10 @@ def build_corpus_task(config: RunConfig, tokenizer: Tokenizer) -> tuple[Task, Ob
     section = config.objective or ObjectiveConfig(name=default)
     task, keys = _build(section.name, section.arguments(), tokenizer, "objective")
     if isinstance(task, SupervisedTask):
-        raise UserError(f"{section.name} learns from labelled files. Name it in task.kind, and remove `objective`.")
+        if not task.reads_shards:
+            raise UserError(f"{section.name} learns from labelled files. Name it in task.kind, and remove `objective`.")
+        task.options = TaskConfig(kind=section.name, train=[], max_seq_len=config.longest_document, **keys)
+        task.resolve_keys()
     task.check_config(config)
     return task, config.objective and section.replace(**keys)
 
@@ -63,6 +66,7 @@ def build_supervised_task(options: TaskConfig, tokenizer: Tokenizer) -> Supervis
     if options.choices and options.kind != "multiple_choice" and registry.is_built_in("task", task.name):
         raise UserError(f"Only multiple choice has choices, and the task is {options.kind}. Remove --choices.")
     task.options = options.replace(**keys)
+    task.resolve_keys()
     return task.eval()
 
 
@@ -104,7 +108,7 @@ def open_labelled_data(
         if files and not resumed:
             check_inputs(task, rows)
             check_overlap(task, train.rows, rows)
-        sets[name] = task.tokenize(rows)
+        sets[name] = task.tokenize_evaluation(rows)
         task.check_examples(sets[name], is_training=False)
     most_sequences = max(int(examples.sequence_counts.max()) for examples in (train, *sets.values()))
     for examples in (train, *sets.values()):
@@ -162,6 +166,37 @@ def _read_as_before(
     return None
 
 
+def keys_of_model(stored: StoredModel, files: Sequence[str] = (), kind: str | None = None) -> dict[str, Any]:
+    """Return the `kind` and the keys of the task that recognizes a stored model, or nothing if none does.
+
+    Args:
+        stored: The model.
+        files: What it is asked to label or score, if anything.
+        kind: Ask only this task.
+    """
+    for name, entry in registry.entries("task").items():
+        if kind in (None, name) and isinstance(entry, type) and issubclass(entry, Task):
+            keys = entry.keys_of_model(stored, files)
+            if keys is not None:
+                return {"kind": name, **keys}
+    return {}
+
+
+def with_keys_of_model(config: RunConfig, pretrained: StoredModel) -> RunConfig:
+    """Return the config with the task's keys that it leaves out taken from the model that the run starts from."""
+    section: Any = config.task or config.objective
+    kind = config.task.kind if config.task else section and section.name
+    keys = keys_of_model(pretrained, kind=kind) if kind else {}
+    keys.pop("kind", None)
+    longest = keys.pop("max_seq_len", None)
+    if longest and config.task:
+        keys["max_seq_len"] = min(longest, config.task.max_seq_len)
+    keys = {key: keys[key] for key in keys if key not in section.model_fields_set or getattr(section, key) is None}
+    if not keys:
+        return config
+    return config.replace(**{"task" if config.task else "objective": section.replace(**keys)})
+
+
 def task_of_model(
     stored: StoredModel, tokenizer: Tokenizer, files: list[str], changes: Mapping[str, Any], longest: float
 ) -> SupervisedTask:
@@ -174,7 +209,8 @@ def task_of_model(
         changes: Keys of `task` that differ from those of the training run.
         longest: The most tokens that the model takes.
     """
-    if not is_fine_tuned(stored.task):
+    recognized = keys_of_model(stored, files)
+    if not (recognized or is_fine_tuned(stored.task)):
         raise UserError(f"{stored.origin} is not a fine-tuned model. Make one with `flexbert finetune`.")
     config = stored.description()["model_config"]
     outputs = len(stored.labels) or config.get("num_labels") or len(config.get("id2label") or "01")
@@ -183,13 +219,13 @@ def task_of_model(
         is_multi_label = config.get("problem_type") == "multi_label_classification"
         kind = "multi_label" if is_multi_label else "regression" if outputs == 1 else "classification"
 
-    saved = {key: value for key, value in stored.task_inputs.items() if value is not None}
+    saved = recognized | {key: value for key, value in stored.task_inputs.items() if value is not None}
     label_type = saved.pop("label_type", "text")
     defaults = {"kind": kind, "max_seq_len": min(longest, TaskConfig.model_fields["max_seq_len"].default)}
     options = parse(TaskConfig, {**defaults, **saved, **changes, "train": files, "eval": files}, "The task")
     if options.max_seq_len > longest:
         raise UserError(f"{stored.origin} takes {longest} tokens at most. Lower --max-seq-len.")
-    if "text" not in saved and not options.text_pair and "text_pair" in column_names(files, options):
+    if "text" not in saved and not recognized and not options.text_pair and "text_pair" in column_names(files, options):
         options = options.replace(text_pair="text_pair")
 
     task = build_supervised_task(options, tokenizer)

@@ -17,6 +17,7 @@ from flexbert.data.tokenizer import Tokenizer, tokenizer_from
 from flexbert.errors import UserError
 from flexbert.system.files import atomic_folder
 from flexbert.tasks.heads import MODELS
+from flexbert.tasks.task import Task
 
 
 def load_model(path_or_hub_name: str | Path) -> nn.Module:
@@ -45,10 +46,15 @@ def build_model(stored: StoredModel) -> Any:
 
 def export_model(stored: StoredModel, tokenizer: Tokenizer, out: Path) -> float:
     """Write a new folder for transformers, and return the largest difference of its outputs from the model's."""
-    model = build_model(stored)
-    head = type(model) if isinstance(model, SavableModel) else _head_of(stored)
-    with atomic_folder(out) as folder:
+
+    def write(stored: StoredModel) -> float:
+        model = build_model(stored)
+        head = type(model) if isinstance(model, SavableModel) else _head_of(stored)
         return head.export(model, tokenizer, folder)
+
+    task: Any = registry.entries("task").get(stored.task_inputs.get("kind", ""))
+    with atomic_folder(out) as folder:
+        return (task if hasattr(task, "export") else Task).export(stored, folder, write)
 
 
 def _head_of(stored: StoredModel) -> Any:

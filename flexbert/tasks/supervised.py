@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from flexbert.config.data import LoaderConfig
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.task import TaskConfig
-from flexbert.convert.stored import StoredModel
+from flexbert.convert.stored import StoredModel, load_weights
 from flexbert.data.batch import Arrays, Microbatch, StepBatch
 from flexbert.data.checks import refuse
 from flexbert.data.collate import Collator, stream_layout
@@ -31,6 +31,7 @@ from flexbert.system.progress import phase
 from flexbert.system.ranks import gather
 from flexbert.tasks.examples import Example, ExampleCollator, Examples
 from flexbert.tasks.heads import FlexBertEncoder, is_fine_tuned
+from flexbert.tasks.load import build_model
 from flexbert.tasks.rows import Rows, read_rows, text_in
 from flexbert.tasks.task import Task
 
@@ -74,6 +75,7 @@ class SupervisedTask(Task):
     best_metric = "loss"  # picks the best checkpoint, unless `task.metric` names another
     pools = True  # whether the head sees one vector for each text
     truncates = True  # whether a long text is cut to `max_seq_len`, and not read in windows
+    reads_shards = False  # whether it can be a run's `objective` too, and learn from token shards
     options: TaskConfig
 
     # Rows
@@ -91,6 +93,9 @@ class SupervisedTask(Task):
     def resolve(self, **keys: Any) -> None:
         """Record keys of the `task` section that follow from the data. The checkpoint stores them."""
         self.options = self.options.replace(**keys)
+
+    def resolve_keys(self) -> None:
+        """Resolve the keys whose defaults follow from the tokenizer. It is called once, when the task is built."""
 
     def find_columns(self, files: Sequence[str]) -> None:
         """Resolve the columns that the user did not name, before these files are read."""
@@ -195,6 +200,10 @@ class SupervisedTask(Task):
         log.info(f"{rows.origin}: {used:,} rows" + (f", in {len(examples):,} windows" if len(examples) > used else ""))
         return examples
 
+    def tokenize_evaluation(self, rows: Rows) -> Examples:
+        """Return an evaluation set as `evaluate` takes it."""
+        return self.tokenize(rows)
+
     def model_inputs(self, examples: list[Example]) -> Arrays:
         """Lay the examples' sequences end to end, as the inputs of one microbatch."""
         sequences = [sequence for example in examples for sequence in example.sequences]
@@ -221,6 +230,14 @@ class SupervisedTask(Task):
         if self.head_name == CUSTOM_HEAD:
             return EncoderWithHead(architecture, self.build_head(architecture.hidden_size))
         return super().new_model(architecture)
+
+    def load_model(self, stored: StoredModel) -> nn.Module:
+        """Return a stored model as this task runs it, in eval mode."""
+        if stored.hf_config:
+            return build_model(stored)
+        model = self.new_model(stored.architecture.for_any_machine())
+        load_weights(model, stored.weights, stored.origin)
+        return model.eval()
 
     def model_options(self, model_config: Any, stated: Mapping[str, Any], pretrained: StoredModel | None) -> dict:
         if not isinstance(model_config, FlexBertConfig):
@@ -284,6 +301,15 @@ class SupervisedTask(Task):
                 numbers = batch.inputs["example_ids"].tolist()
                 found |= zip(numbers, self.split_outputs(outputs, [source[each] for each in numbers]), strict=True)
         return self.defined_scores(source, {number: each for part in gather(found) for number, each in part.items()})
+
+    def score_files(self, files: Sequence[str], forward: Callable[..., Any]) -> dict[str, Any] | None:
+        """Return a test set's scores, `rows` and `classes`; or None to have each row run, and passed to `score`.
+
+        Args:
+            files: The set.
+            forward: Takes a microbatch and a function, as `Step.forward` does.
+        """
+        return None
 
     def metrics(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """Return the task's metrics over a whole set. One that the set leaves undefined is NaN, and is not shown."""

@@ -1,7 +1,8 @@
 """`Task`: everything that differs between one thing to learn and another. The trainer knows only this class."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -60,6 +61,7 @@ class Task(nn.Module):
     head_name = "masked_lm"  # the model's head, by the name that model files store
     is_causal: bool | None = None  # whether it needs a decoder; None leaves that to the config
     stage: str | None = None  # when `follow` changes it, the prefetched batches are made again
+    couples_microbatches = False  # whether `forward_backward` exchanges data between the ranks
     lower_is_better: tuple[str, ...] = ("loss", "mse")
 
     def __init__(self) -> None:
@@ -69,6 +71,21 @@ class Task(nn.Module):
 
     def check_config(self, config: RunConfig) -> None:
         """Raise a `UserError` if the rest of the config does not suit this task."""
+
+    def learn_from_sources(self, sources: Mapping[str, Any]) -> None:
+        """Check the opened datasets of a run on a corpus, and resolve what follows from them."""
+
+    @classmethod
+    def keys_of_model(cls, stored: StoredModel, files: Sequence[str] = ()) -> dict[str, Any] | None:
+        """Return the task's keys that a stored model fixes, such as its pooling; or None if it is not this task's.
+
+        A run takes them as defaults from the model that it starts from.
+
+        Args:
+            stored: The model, which may have been trained elsewhere.
+            files: What it is asked to label or score, if anything.
+        """
+        return None
 
     def model_options(self, model_config: Any, stated: Mapping[str, Any], pretrained: StoredModel | None) -> dict:
         """Return the options of the model's config that the task decides, such as `num_labels`.
@@ -87,6 +104,20 @@ class Task(nn.Module):
     def new_model(self, architecture: FlexBertConfig) -> nn.Module:
         """Return an encoder with this task's head, with random weights."""
         return MODELS[self.head_name].for_config(architecture)(architecture)
+
+    def add_layers(self, model: Any, pretrained: StoredModel | None) -> None:
+        """Add the task's own layers to a new model of any family, with any weights that `pretrained` has for them."""
+
+    @classmethod
+    def export(cls, stored: StoredModel, folder: Path, write: Callable[[StoredModel], float]) -> float:
+        """Export a model that this task trained, and return the largest error that a check of the folder found.
+
+        Args:
+            stored: The model.
+            folder: An empty folder.
+            write: Fills it for transformers, and returns that error.
+        """
+        return write(stored)
 
     def describe_model(self, stored: StoredModel) -> StoredModel:
         """Return `stored` with what a saved model needs to be used again, such as its labels."""

@@ -68,6 +68,7 @@ def new_model(inputs: Inputs, is_first_start: bool = False) -> nn.Module:
     else:
         model = inputs.task.new_model(stored.architecture)
         model.bert.gradient_checkpointing = config.recomputes_blocks
+    inputs.task.add_layers(model, inputs.pretrained if is_first_start else None)
     model.origin = stored
     return model
 

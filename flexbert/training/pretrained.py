@@ -16,6 +16,7 @@ from flexbert.data.tokenizer import Tokenizer, load_tokenizer, settle_special_to
 from flexbert.errors import UserError
 from flexbert.system.hub import from_the_hub
 from flexbert.system.progress import phase
+from flexbert.tasks.build import with_keys_of_model
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ def open_pretrained(config: RunConfig) -> tuple[RunConfig, StoredModel | None]:
         section = section.replace(name="hf_bert")
     elif config.task and stored and stored.config and section.name == "hf_bert":
         section = section.replace(name="flex_bert")
-    return config.replace(model=section), stored
+    config = config.replace(model=section)
+    return with_keys_of_model(config, stored) if stored else config, stored
 
 
 def _read_pretrained(config: RunConfig, source: str) -> StoredModel:

@@ -1,0 +1,134 @@
+"""`PairTask`: what retrievers and rerankers share in reading queries and documents."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from flexbert.data.batch import Arrays, Microbatch, StepBatch
+from flexbert.data.order.dealing import deal
+from flexbert.data.pairs import Pair, pair_in
+from flexbert.data.records import Record
+from flexbert.errors import UserError
+from flexbert.system.progress import activity, phase
+from flexbert.tasks.examples import Examples
+from flexbert.tasks.retrieval.judgments import RANKING_METRICS, Collection, find_qrels, read_beir
+from flexbert.tasks.rows import Rows, read_rows
+from flexbert.tasks.supervised import SupervisedTask
+
+Forward = Callable[..., Any]
+"""Takes a microbatch and a function, as `Step.forward` does."""
+
+CORRELATIONS = ("spearman", "pearson")
+
+_PAIR = "\0pair"  # the column in which a row keeps its `Pair`
+_MICROBATCH_TOKENS = 8192
+
+
+def pair_of(row: Record) -> Pair:
+    """Return the query and documents of a row that `PairTask.read` gave."""
+    return row.values[_PAIR]
+
+
+class BeirRows(Rows):
+    """The judged queries of a BEIR folder."""
+
+    collection: Collection
+
+
+class PairTask(SupervisedTask):
+    """A task whose rows are queries with documents. `text`, `text_pair` and `label` name columns with unusual names."""
+
+    input_columns = ()
+    label_columns = ()
+    best_metric = RANKING_METRICS[0]
+
+    def read(self, files: Sequence[str], splits: Sequence[str] = ("dev", "test")) -> Rows:
+        """Read pairs, or the first of `splits` that a BEIR folder has."""
+        origin, qrels = ", ".join(files), find_qrels(files, splits)
+        with phase(f"Reading {qrels or origin}"):
+            if not qrels:
+                return Rows(origin, map(self.with_pair, read_rows(files, self.options, (), keep_others=True)))
+            collection = read_beir(qrels)
+            queries = collection.queries.values()
+            rows = BeirRows(str(qrels), (self.row_of(Pair(query, [], 0), origin) for query in queries))
+            rows.collection = collection
+            return rows
+
+    def with_pair(self, row: Record, labelled: bool = True) -> Record:
+        """Return a row as `pair_of` takes it, whichever tool's columns it has."""
+        options = self.options
+        stated = {
+            "query": None if options.text == "text" else options.text,
+            "positive": options.text_pair,
+            "scores": None if options.label == "label" else options.label,
+        }
+        return self.row_of(pair_in(row, stated, labelled), row.place)
+
+    def row_of(self, pair: Pair, place: str = "") -> Record:
+        """Return the row of a pair. Its `text` and `text_pair` decide which rows are held out together."""
+        options = self.options
+        values = {options.text: pair.query, _PAIR: pair}
+        if options.text_pair and pair.documents:
+            values[options.text_pair] = pair.documents[0]
+        return Record(place, values)
+
+    def texts(self, row: Record) -> Sequence[Any]:
+        return pair_of(row).texts
+
+    def label(self, row: Record) -> Any:
+        """Return the number of positives, and then the scores."""
+        return [float(pair_of(row).positives), *pair_of(row).scores]
+
+    def labels(self, rows: Rows) -> Iterator[Any]:
+        return (np.array(self.label(row)) for row in rows)
+
+    def learn_from_rows(self, rows: Rows) -> None:
+        if isinstance(rows, BeirRows):
+            raise UserError(f"{rows.origin} is of a BEIR folder, which is for --eval. Train on a file of pairs.")
+        if self.options.group:
+            raise UserError(f"The task {self.name} groups rows by their query. Remove task.group.")
+
+    def check_examples(self, examples: Examples, is_training: bool) -> None:
+        """Pairs need no labels, so constant ones are no fault."""
+
+    def metric_names(self, source: Any) -> Sequence[str]:
+        """Return the metrics that an evaluation set has. The first is the usual one."""
+        raise NotImplementedError
+
+    def deciding_metric(self, source: Any) -> Any:
+        if not isinstance(source, Examples):
+            return None
+        names = self.metric_names(source)
+        if self.options.metric not in (None, *names):
+            raise UserError(
+                f"The best checkpoint is picked by '{self.options.metric}', but on {source.origin} this task has "
+                f"{', '.join(names)}. Set task.metric to one of them."
+            )
+        return self.options.metric or names[0]
+
+
+def microbatches_of(
+    lengths: Sequence[int], inputs: Callable[[list[int]], Arrays], rank: int = 0, ranks: int = 1
+) -> Iterator[tuple[np.ndarray, Microbatch]]:
+    """Yield one rank's microbatches of some items, each after its items' numbers.
+
+    Args:
+        lengths: The items' tokens.
+        inputs: Returns the arrays of the items with these numbers.
+        rank: This rank. Every rank gets as many microbatches, though one may stand for no item.
+        ranks: How many share the items.
+    """
+    for numbers in deal(np.array(lengths), ranks, _MICROBATCH_TOKENS)[rank]:
+        activity.mark("forward pass")
+        yield numbers, StepBatch.single(inputs(numbers.tolist() or [0]))
+
+
+def correlations(predicted: Sequence[float] | np.ndarray, labels: Sequence[float] | np.ndarray) -> dict[str, float]:
+    """Return Spearman's and Pearson's correlation, or nothing where they are undefined."""
+    from scipy import stats
+
+    if not (np.ptp(predicted) > 0 and np.ptp(labels) > 0):
+        return {}
+    found = stats.spearmanr(predicted, labels)[0], stats.pearsonr(predicted, labels)[0]
+    return dict(zip(CORRELATIONS, map(float, found), strict=True))
