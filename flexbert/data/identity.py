@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from flexbert.data.hashing import digest_of
+from flexbert.data.tokenizer import add_prefix_space, splits_words_as_text
 from flexbert.errors import UserError, check_format
 
 log = logging.getLogger(__name__)
@@ -111,7 +112,10 @@ def check_same_tokenizer(files: dict[str, str], backend: Any, what: object, fix:
     if "tokenizer.json" not in files:
         log.warning(f"{what} holds no tokenizer, so nothing shows whether it was trained with this one.")
     elif files["tokenizer.json"] != backend.to_str():
-        Identity.of(backend_of(files, what)).check(backend, what, fix)
+        stored = backend_of(files, what)
+        if splits_words_as_text(backend):  # as a tagger's does, which differs from its original only in that
+            add_prefix_space(stored)
+        Identity.of(stored).check(backend, what, fix)
 
 
 def encode_alike(one: Any, other: Any) -> bool:

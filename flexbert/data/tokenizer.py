@@ -111,7 +111,7 @@ def lowercase_inputs(tokenizer: Tokenizer) -> None:
 def separate_pairs(tokenizer: Tokenizer) -> None:
     """Make a tokenizer put a token between the texts of a pair, if it puts none: its separator, or its end of text."""
     backend = fast_backend(tokenizer)
-    sequences = backend.encode("a", "a").sequence_ids
+    sequences = backend.encode(*[_sample_text(backend)] * 2).sequence_ids
     if None in sequences[sequences.index(0) : sequences.index(1)]:
         return
     separator = tokenizer.sep_token or tokenizer.eos_token
@@ -135,22 +135,28 @@ def splits_words_as_text(backend: Any) -> bool:
     return backend.encode(words, is_pretokenized=True).ids == backend.encode(" ".join(words)).ids
 
 
-def add_prefix_space(tokenizer: Tokenizer) -> None:
-    """Make a tokenizer give a word the same ids in running text and with `is_split_into_words=True`.
+def add_prefix_space(backend: Any) -> None:
+    """Make a Rust tokenizer give a word the same ids in running text and with `is_split_into_words=True`.
 
     A byte-level tokenizer keeps the space before a word in its token. So each input gets a space in front, and the
     offsets of a token leave its space out.
     """
-    backend = tokenizer.backend_tokenizer
-    if splits_words_as_text(fast_backend(tokenizer)):
+    if splits_words_as_text(backend):
         return
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         backend.pre_tokenizer.add_prefix_space = True
     else:
         _normalize_first(backend, normalizers.Prepend(" "))
-    if backend.encode("a a", add_special_tokens=False).offsets[-1][0] == 1:
+    if any(start == 1 < end for start, end in backend.encode("a a").offsets):  # a token covers the space
         others = [backend.post_processor] if backend.post_processor else []
         backend.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=True), *others])
+
+
+def _sample_text(backend: Any) -> str:
+    """Return a text that has at least one token, even under a tokenizer that drops unknown characters."""
+    if backend.encode("a", add_special_tokens=False).ids:
+        return "a"
+    return backend.decode(list(range(backend.get_vocab_size())[-64:]))
 
 
 def _normalize_first(backend: Any, normalizer: Any) -> None:
@@ -159,7 +165,7 @@ def _normalize_first(backend: Any, normalizer: Any) -> None:
 
 def special_ends(backend: Any) -> tuple[list[int], list[int]]:
     """Return the ids that a Rust tokenizer puts before a text, and those that it puts after it."""
-    wrapped = backend.encode("a")
+    wrapped = backend.encode(_sample_text(backend))
     inside = [place for place, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
     return wrapped.ids[: inside[0]], wrapped.ids[inside[-1] + 1 :]
 

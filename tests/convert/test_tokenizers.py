@@ -36,8 +36,8 @@ def train(splitter="gpt-2", template=None, **roles):
 @pytest.fixture(scope="module", params=SPLITTERS)
 def taggers_tokenizer(request):
     tokenizer = train(request.param, "<s> $A </s>")
-    add_prefix_space(tokenizer)
-    add_prefix_space(tokenizer)
+    for _ in range(2):  # the second time changes nothing
+        add_prefix_space(tokenizer.backend_tokenizer)
     return tokenizer_from(portable_files(tokenizer))
 
 
