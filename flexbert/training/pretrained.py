@@ -68,6 +68,11 @@ def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> 
     with phase("Loading the tokenizer"):
         if pretrained and pretrained.tokenizer_files:
             files: dict[str, str] | None = pretrained.tokenizer_files
+        elif pretrained and not config.model.pretrained_model_name:
+            raise UserError(
+                f"{pretrained.origin} holds no tokenizer. Save the one that it was trained with in its folder, or "
+                "name that one by model.tokenizer_name=NAME."
+            )
         else:
             name = name or config.model.pretrained_name
             files = None if Path(name).expanduser().is_dir() else _stored_tokenizer(config)
