@@ -73,7 +73,9 @@ def _new_model(stored: StoredModel) -> nn.Module:
             f"{stored.origin} has the head of the task {kind}, which is not registered. Import the file that "
             "registers it first; on the command line, pass it to --imports."
         )
-    own_keys = {key: value for key, value in stored.task_inputs.items() if key not in TaskConfig.model_fields}
+    own_keys = {
+        key: value for key, value in stored.task_inputs.items() if key not in (*TaskConfig.model_fields, "label_type")
+    }
     task = registry.build("task", kind, check_keys("task", kind, own_keys, "task", TaskConfig.model_fields).arguments)
     task.name, task.tokenizer = kind, tokenizer_from(stored.tokenizer_files)
     task.options = TaskConfig.model_construct(**stored.task_inputs, label_names=stored.labels or None)
