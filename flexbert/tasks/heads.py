@@ -1,6 +1,7 @@
 """The models that tasks train: the encoder with each kind of head."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert.export import SavableModel
+from flexbert.data.tokenizer import Tokenizer, add_prefix_space
 from flexbert.kernels.cross_entropy import linear_cross_entropy
 from flexbert.kernels.layers import matmul_operands
 from flexbert.kernels.packing import Packing
@@ -277,6 +279,13 @@ class FlexBertForTokenClassification(FlexBertForSequenceClassification):
     stored_name = "token_classification"
     transformers_suffix = "ForTokenClassification"
     truncates = False
+
+    @classmethod
+    def export(cls, model: Any, tokenizer: Tokenizer | None, folder: Path) -> float:
+        """Version 0.2.0 trained taggers on words joined by spaces, but with no space before the first."""
+        if tokenizer and "kind" in model.origin.task_inputs:
+            add_prefix_space(tokenizer.backend_tokenizer)
+        return super().export(model, tokenizer, folder)
 
     @classmethod
     def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
