@@ -24,6 +24,7 @@ from flexbert.tasks.rows import Rows, column_names, read_rows
 from flexbert.tasks.splits import check_inputs, check_overlap, hold_out, show_first_example
 from flexbert.tasks.supervised import SupervisedTask
 from flexbert.tasks.task import Task
+from flexbert.tasks.token_classification import TokenClassification
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def open_labelled_data(
     """
     warn_of_unused_special_tokens(tokenizer, "the examples")
     as_before = resumed and _read_as_before(options, tokenizer, resumed)
-    task, train, held_out = as_before or _open_training_set(options, tokenizer, checks=not resumed)
+    task, train, held_out = as_before or _open_training_set(options, tokenizer, checks=not resumed, adapts=True)
     task.learn_from_examples(train)
     task.check_examples(train, is_training=not resumed)
     names = task.options.label_names
@@ -118,11 +119,13 @@ def open_labelled_data(
 
 
 def _open_training_set(
-    options: TaskConfig, tokenizer: Tokenizer, checks: bool = False, truncates: bool = False
+    options: TaskConfig, tokenizer: Tokenizer, checks: bool = False, adapts: bool = False, truncates: bool = False
 ) -> tuple[SupervisedTask, Examples, Rows | None]:
     """Return the task, its training set, and the rows that are held out if an evaluation set names no file."""
     task, rows = read_training_rows(options, tokenizer)
     task.truncates |= truncates
+    if adapts:  # a run that has begun keeps the tokenizer that it has
+        task.adapt_tokenizer(rows.first)
     if checks:
         check_inputs(task, rows)
     rows, held_out = (rows, None) if all(options.eval.values()) else hold_out(task, rows)
@@ -235,6 +238,8 @@ def task_of_model(
             raise UserError(f"--label-names lists {len(names)}, but the model has {outputs} labels. Name each.")
         task.resolve(label_names=names)
         task.label_type = label_type
+    if isinstance(task, TokenClassification):  # version 0.2.0 stored a kind, and no label_type
+        task.tags_lone_spaces = "kind" not in saved or "label_type" in stored.task_inputs
         task.is_trained = True
     task.find_columns(files)
     return task

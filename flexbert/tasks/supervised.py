@@ -24,7 +24,7 @@ from flexbert.data.collate import Collator, stream_layout
 from flexbert.data.hashing import digest_of
 from flexbert.data.order.plan import Plan
 from flexbert.data.records import Record
-from flexbert.data.tokenizer import fast_backend
+from flexbert.data.tokenizer import fast_backend, separate_pairs
 from flexbert.errors import UserError
 from flexbert.model.padded import pool
 from flexbert.system.progress import phase
@@ -114,7 +114,10 @@ class SupervisedTask(Task):
 
     def text(self, row: Record, column: str) -> str:
         """Return the text in a column or template. It is an error if it is empty, or is not text."""
-        return text_in(row, column, self.tokenizer.sep_token or "", self.options.allow_empty)
+        separator = self.tokenizer.sep_token or self.tokenizer.eos_token or ""
+        if not separator and "{sep_token}" in column:
+            raise UserError(f"The tokenizer has no separator for the template {column!r}. Write other text there.")
+        return text_in(row, column, separator, self.options.allow_empty)
 
     def texts(self, row: Record) -> Sequence[str | tuple[str, str]]:
         """Return a row's sequences: each is a text, or a pair of texts that the encoder sees together."""
@@ -149,6 +152,11 @@ class SupervisedTask(Task):
             log.warning(f"{problem}, so its scores say little. Check '{self.options.label}'.")
 
     # Examples
+
+    def adapt_tokenizer(self, first_row: Record) -> None:
+        """Change the tokenizer as the task needs, before a new run tokenizes anything. The model is saved with it."""
+        if any(isinstance(text, tuple) for text in self.texts(first_row)):
+            separate_pairs(self.tokenizer)
 
     @cached_property
     def _backend(self) -> Any:
