@@ -18,7 +18,7 @@ from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import rank, sum_over_ranks, world_size
-from flexbert.training.dry_run import MicrobatchSize
+from flexbert.training.memory import MicrobatchSize
 from flexbert.training.parallel import Parallel
 from flexbert.training.resolve import Inputs, ResolvedRun
 

@@ -15,7 +15,7 @@ from flexbert.model.parts import Block, Context
 from flexbert.system.progress import phase
 from flexbert.system.ranks import fail_together, gather, world_size
 from flexbert.tasks.task import Learner
-from flexbert.training.dry_run import GPU_MICROBATCH_TOKENS
+from flexbert.training.memory import GPU_MICROBATCH_TOKENS
 from flexbert.training.resolve import ResolvedRun
 
 _TOKENS_BEFORE_THE_SEARCH = 32_768  # enough to fill a GPU, where the microbatch's size is yet to be found

@@ -17,7 +17,7 @@ from flexbert.errors import UserError
 from flexbert.system.progress import phase
 from flexbert.system.ranks import world_size
 from flexbert.tasks.task import Learner, Task
-from flexbert.training.dry_run import DryRun, release_memory
+from flexbert.training.memory import DryRun, release_memory
 
 log = logging.getLogger(__name__)
 

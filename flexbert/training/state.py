@@ -20,10 +20,10 @@ from flexbert.optim.gradients import LossScale
 from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
 from flexbert.system.ranks import is_sharded, placed_like, world_size
 from flexbert.tasks.task import Learner
-from flexbert.training.dry_run import MicrobatchSize
+from flexbert.training.memory import MicrobatchSize
 from flexbert.training.resolve import ResolvedRun
-from flexbert.training.source_losses import SourceLosses
 from flexbert.training.spike_guard import SpikeGuard
+from flexbert.training.step import SourceLosses
 
 log = logging.getLogger(__name__)
 

@@ -24,9 +24,9 @@ from flexbert.system.files import write_json
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, sum_over_ranks, world_size
 from flexbert.tasks.task import Learner
-from flexbert.training.dry_run import DryRun, MicrobatchSize, release_memory
 from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.kernels import resolve_kernels
+from flexbert.training.memory import DryRun, MicrobatchSize, release_memory
 from flexbert.training.modeling import cost_model
 from flexbert.training.parallel import Parallel
 from flexbert.training.reporting import Reporter
@@ -221,7 +221,7 @@ class Trainer:
         self.slow_ranks.observe(step)
         state.seconds += step.seconds
         values |= self.rope_schedule.metrics(step.before)
-        values |= state.source_losses.figures(step.batch.step, step.metrics.sums)
+        values |= state.source_losses.metrics(step.batch.step, step.metrics.sums)
         with self.slow_ranks.counting(not self.reads_late):  # meanwhile a GPU is busy with the next step
             self.reporter.after_step(step, values)
         scores = self.evaluate() if evaluates and not self._is_interrupted else {}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from flexbert.training.dry_run import most_rows_within
+from flexbert.training.memory import most_rows_within
 from tests.support.project import NO_DROPOUT
 
 SHORT = ["max_duration=4ba", NO_DROPOUT]

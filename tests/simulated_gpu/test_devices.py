@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import flexbert
 from flexbert import cli
-from flexbert.training.source_losses import SourceLosses
+from flexbert.training.step import SourceLosses
 from tests.finetune.conftest import write_task
 from tests.finetune.test_baselines import save_encoder
 from tests.simulated_gpu import GPU

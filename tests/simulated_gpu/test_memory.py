@@ -12,7 +12,7 @@ import torch
 from flexbert.checkpoint.format import open_checkpoint
 from flexbert.model.encoder import FlexBertModel
 from flexbert.training import parallel
-from flexbert.training.dry_run import DryRun
+from flexbert.training.memory import DryRun
 from tests import simulated_gpu
 from tests.simulated_gpu import full_size
 from tests.support import faults
