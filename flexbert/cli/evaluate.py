@@ -31,7 +31,8 @@ def evaluate(
     seeds: Annotated[int | None, Option(min=1, help="Runs of each task; 3 by default.")] = None,
     data: Annotated[Path | None, Option(help="Read DATA/TASK/SPLIT.* instead of the hub.")] = None,
     test: Annotated[
-        list[str] | None, Option(help="Score a fine-tuned model on this file. The options below say how to read it.")
+        list[str] | None,
+        Option(help="Score a fine-tuned model on this file or BEIR folder, read by the options below."),
     ] = None,
     text: Text = None,
     text_pair: TextPair = None,
@@ -45,6 +46,9 @@ def evaluate(
     allow: Allow = None,
     max_seq_len: AsTrained = None,
     unanswerable: Unanswerable = False,
+    first_stage: Annotated[
+        str | None, Option(help="For a reranker on a BEIR folder: the retriever, or TREC run, that gives candidates.")
+    ] = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
@@ -62,7 +66,7 @@ def evaluate(
         max_seq_len=max_seq_len,
     )
     reading |= given(choices=split_names(choices), label_names=split_names(label_names), columns=split_names(columns))
-    reading |= given(unanswerable=unanswerable)
+    reading |= given(unanswerable=unanswerable, first_stage=first_stage)
     choosing = given(tasks=tasks, seeds=seeds)
     if test and (overrides or choosing or data):
         raise UserError("--test trains nothing, so it takes no --tasks, --seeds, --data or key=value. Remove them.")

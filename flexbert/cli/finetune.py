@@ -38,8 +38,9 @@ def finetune(
     kind: Annotated[
         str | None,
         Option(
-            help="classification, multi_label, regression, token_classification, multiple_choice or "
-            "question_answering; or a task of your own. By default, it follows from the data."
+            help="classification, multi_label, regression, token_classification, multiple_choice, "
+            "question_answering, embedding, reranker, colbert or splade; or a task of your own. "
+            "By default, it follows from the data."
         ),
     ] = None,
     text: Text = None,

@@ -18,7 +18,6 @@ from flexbert.system.progress import phase
 from flexbert.system.startup import Precision
 from flexbert.tasks.build import task_of_model
 from flexbert.tasks.examples import Example
-from flexbert.tasks.load import build_model
 from flexbert.tasks.splits import check_inputs
 
 log = logging.getLogger(__name__)
@@ -71,7 +70,7 @@ class Predictor(Work):
         longest = position_limit(config_of(stored)) if stored.hf_config else math.inf
         self.files = files
         self.task = task_of_model(stored, opened.tokenizer, files, changes, longest)
-        module = build_model(stored) if opened.module is None else opened.module
+        module = self.task.load_model(stored) if opened.module is None else opened.module
         super().__init__(
             Runner(opened, module, self.task, compute or Compute()), self.task.options, self.task.input_columns
         )
@@ -98,6 +97,9 @@ class Predictor(Work):
 
     def score(self) -> dict[str, Any]:
         """Return the task's scores on the files, the number of `rows` scored, and the scores of all `classes`."""
+        own_scores = self.task.score_files(self.files, self.runner)
+        if own_scores is not None:
+            return own_scores
         task, rows = self.task, self.task.read(self.files)
         check_inputs(task, rows)
         task.learn_from_rows(rows)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from flexbert.config.data import LoaderConfig
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.task import TaskConfig
-from flexbert.convert.stored import StoredModel, load_weights
+from flexbert.convert.stored import StoredModel
 from flexbert.data.batch import Arrays, Microbatch, StepBatch
 from flexbert.data.checks import refuse
 from flexbert.data.collate import Collator, stream_layout
@@ -241,11 +241,7 @@ class SupervisedTask(Task):
 
     def load_model(self, stored: StoredModel) -> nn.Module:
         """Return a stored model as this task runs it, in eval mode."""
-        if stored.hf_config:
-            return build_model(stored)
-        model = self.new_model(stored.architecture.for_any_machine())
-        load_weights(model, stored.weights, stored.origin)
-        return model.eval()
+        return build_model(stored)
 
     def model_options(self, model_config: Any, stated: Mapping[str, Any], pretrained: StoredModel | None) -> dict:
         if not isinstance(model_config, FlexBertConfig):

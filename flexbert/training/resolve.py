@@ -385,6 +385,7 @@ def _open_corpora(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredMod
         if loader.dataset.check_tokenizer and tokenizer.is_fast:
             check = partial(check_sources, cast(Any, sources), tokenizer, loader.dataset, is_a_restart)
             once_per_node(["tokenizer of", loader.dataset.to_dict()], check)
+    task.learn_from_sources(train)
     return Inputs(config.replace(objective=objective), task, tokenizer, train, evaluation, pretrained)
 
 

@@ -86,7 +86,7 @@ class Reranker(PairTask):
         """Any classifier with one output can rerank. It does so where the files hold queries."""
         if not _has_one_output(stored) or stored.task_inputs.get("kind", cls.name) != cls.name:
             return None
-        if not ("kind" in stored.task_inputs or not files or find_qrels(files, ["test"]) or _has_queries(files)):
+        if not ("kind" in stored.task_inputs or (files and (find_qrels(files, ["test"]) or _has_queries(files)))):
             return None
         return {
             "max_seq_len": stored.task_inputs.get("max_seq_len") or SentenceModel(stored).text_keys()["max_seq_len"]
