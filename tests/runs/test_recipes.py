@@ -24,6 +24,7 @@ from tests.support.project import ROOT, STREAMING_PYTHON, command
 
 YAMLS = ROOT / "yamls"
 SMALL = ["data_local=data", "global_train_batch_size=8", "device_train_microbatch_size=4", "device=cpu"]
+SMALL += ["allow=[short_run]"]
 STAGES = {"pretrain": 16, "context-extension": 32, "decay": 32}
 
 

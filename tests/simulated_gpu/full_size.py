@@ -26,6 +26,7 @@ SETTINGS = [
     "spike_guard.action=warn",
     "save_folder=null",  # the weights are not computed
     "autoresume=false",
+    "allow=[short_run]",
     "init_from_checkpoint=null",
     "eval_interval=0",
 ]

@@ -19,6 +19,11 @@ def _skip_if_shapes_only(owner, name, result=None):
     setattr(owner, name, wraps(original)(lambda *args: result if is_shapes_only() else original(*args)))
 
 
+def _patch_spike_guard(module):
+    _skip_if_shapes_only(module.SpikeGuard, "observe", {})
+    _skip_if_shapes_only(module.SpikeGuard, "check_end")
+
+
 def _patch_torch(torch):
     import_module("tests.simulated_gpu.aten")
     _skip_if_shapes_only(torch.nn.Embedding, "reset_parameters")
@@ -40,7 +45,7 @@ _PATCHES = {
     "flexbert.kernels.autotune": _patch_autotune,
     "flexbert.kernels.trials": _patch_trials,
     "flexbert.optim.adamw": lambda adamw: _skip_if_shapes_only(adamw, "check_passes"),
-    "flexbert.training.spike_guard": lambda module: _skip_if_shapes_only(module.SpikeGuard, "observe", {}),
+    "flexbert.training.spike_guard": _patch_spike_guard,
     "flexbert.model.initialization": lambda module: _skip_if_shapes_only(module, "initialize"),
 }
 
