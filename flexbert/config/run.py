@@ -113,7 +113,7 @@ class RunConfig(Section):
     global_train_batch_size: PositiveInt
     """Rows in a step, over all ranks. It need not divide by their number."""
     device_train_microbatch_size: MicrobatchSize = "auto"
-    """A microbatch holds at most this x `max_seq_len` tokens. `auto` finds the most that fits, at start-up."""
+    """At most this x `max_seq_len` tokens go through the model at once. For `auto`, see [GPUs](gpus.md#memory)."""
     train_subset_num_batches: int = Field(-1, ge=-1)
     """End each epoch after this many full batches; -1 for all."""
     skip_steps: list[StepRange] = Field(default_factory=list)
@@ -124,11 +124,13 @@ class RunConfig(Section):
     count_padding_tokens: bool = True
     """Count a step as `max_seq_len` tokens a row, instead of the tokens that it holds."""
     precision: Literal["amp_bf16", "amp_fp16", "fp32"] = "amp_bf16"
-    """A CPU always trains in `fp32`."""
+    """The type of the matmuls. A GPU without bf16 trains in `amp_fp16` instead, and a CPU always in `fp32`."""
     device: Literal["cpu", "gpu", "mps"] | None = None
     """A GPU if there is one, by default."""
     compile_config: CompileOptions | None = None
     """Arguments of `torch.compile` for each block. Unlike `compile_model`, it compiles on a CPU too."""
+    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    """The type in which the ranks sum their gradients. `bf16` halves the traffic, and rounds the sums to 8 bits."""
     fsdp_config: FSDPOptions | None = None
     """Shard the model over the ranks, with torch's `fully_shard`."""
 

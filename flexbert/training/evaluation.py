@@ -72,7 +72,7 @@ class Evaluator:
         count = len(cast(range, loader.steps))
         with closing(loader), phase("Evaluating", count, "batches", stage="evaluation") as progress:
             scores = self.inputs.task.evaluate(self.inputs.evaluation[name], microbatches(), self.parallel)
-        return scores | {"samples": samples}
+        return {"samples": samples} | scores
 
     def score_probes(self) -> Scores:
         """Return each probe's metric, its standard error, and the seconds that it took. Call it on all ranks."""

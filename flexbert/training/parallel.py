@@ -7,7 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from flexbert.config.fsdp import FSDPOptions
@@ -16,7 +18,7 @@ from flexbert.data.batch import Microbatch
 from flexbert.errors import UserError
 from flexbert.system.progress import phase
 from flexbert.system.ranks import world_size
-from flexbert.tasks.task import Learner, Task
+from flexbert.tasks.task import Learner
 from flexbert.training.memory import DryRun, release_memory
 
 log = logging.getLogger(__name__)
@@ -47,11 +49,13 @@ class Parallel:
             if device.type == "cuda":
                 release_memory()
             if config.fsdp_config and config.fsdp_config.sharding_strategy != "NO_SHARD":
-                self._sharded = _shard(learner, config.fsdp_config, device)
+                self._sharded = _shard(learner, config.fsdp_config, config.reduce_dtype, device)
                 return
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # torch 2.7 lacks its successor
             options: Any = {"broadcast_buffers": False, "gradient_as_bucket_view": True}
             self.module = DistributedDataParallel(learner, find_unused_parameters=has_unused, **options)
+            if config.reduce_dtype == "bf16":
+                self.module.register_comm_hook(None, _reduce_in_bf16)
             # After its first backward pass DDP regroups its buckets, which changes the order of its sums.
             # Were that pass a real step, a resume would not be exact.
             dry_run.warm_up(self.module)
@@ -67,12 +71,10 @@ class Parallel:
         """Whether this rank can begin its share of a step again, while the others go on with theirs.
 
         It can as long as it has exchanged nothing with them: under DDP, that is until the step's last backward pass.
-        A plug-in's loss, or a task's own step, may have collectives of its own.
+        A plug-in, or a task whose microbatches depend on each other, may have collectives of its own.
         """
-        task = type(self.learner.task)
-        may_communicate = (
-            not task.__module__.startswith("flexbert.") or task.forward_backward is not Task.forward_backward
-        )
+        task = self.learner.task
+        may_communicate = task.couples_microbatches or not type(task).__module__.startswith("flexbert.")
         return world_size() == 1 or not (self._sharded or self._is_reducing or may_communicate)
 
     @contextmanager
@@ -117,7 +119,12 @@ def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
     return replicas, shards
 
 
-def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list[nn.Module]:
+def _reduce_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Run torch's hook under another name, since DDP refuses its own on a build without NCCL."""
+    return bf16_compress_hook(group, bucket)
+
+
+def _shard(learner: Learner, options: FSDPOptions, reduce_dtype: str, device: torch.device) -> list[nn.Module]:
     """Shard each block as a unit, and the rest as one more, which stays in fp32. Return the sharded modules."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -129,6 +136,8 @@ def _shard(learner: Learner, options: FSDPOptions, device: torch.device) -> list
     gradients = learner.dtype if options.mixed_precision == "PURE" else torch.float32
     if isinstance(options.mixed_precision, dict) and learner.dtype != torch.float32:
         weights, gradients = (_dtype(options.mixed_precision.get(key)) for key in ("param_dtype", "reduce_dtype"))
+    if reduce_dtype == "bf16":
+        gradients = torch.bfloat16
     policy = MixedPrecisionPolicy(weights, gradients, cast_forward_inputs=False)
     reshards = options.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
     blocks = next((list(each) for each in learner.model.modules() if isinstance(each, nn.ModuleList)), [])

@@ -203,3 +203,26 @@ def test_a_resume_keeps_autos_choice_unless_the_gpus_have_changed(project, simul
     assert chosen_size(project.train(*short, fault=partial(fit_at_most, 5))) == 5
     simulate("A100")
     assert chosen_size(project.train(*SMALL, AUTO, "run_name=moved", f"load_path={checkpoint}")) == 33
+
+
+def note_the_reduced_types():
+    all_reduce = torch.distributed.all_reduce
+
+    def note(tensor, *args, **options):
+        if tensor.numel() > 1000:
+            Path(f"reduced-{tensor.dtype}").touch()
+        return all_reduce(tensor, *args, **options)
+
+    torch.distributed.all_reduce = note
+
+
+def test_gradients_can_be_reduced_in_bf16(project):
+    project.train(*SMALL, "run_name=plain", ranks=2)
+    project.train(*SMALL, "reduce_dtype=bf16", ranks=2, fault=note_the_reduced_types)
+    assert [path.name for path in Path().glob("reduced-*")] == ["reduced-torch.bfloat16"]
+    norms = project.column("grad_norm")
+    assert norms != project.column("grad_norm", "plain") == pytest.approx(norms, rel=0.02)
+
+    (checkpoint,) = Path("run").glob("ep*-ba2-rank0.pt")
+    project.train(*SMALL, "reduce_dtype=bf16", "run_name=resumed", f"load_path={checkpoint}", ranks=2)
+    torch.testing.assert_close(project.weights("resumed"), project.weights(), rtol=0, atol=0)
