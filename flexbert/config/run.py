@@ -20,14 +20,19 @@ from pydantic import (
     model_validator,
 )
 
-from flexbert.config.algorithms import AlgorithmsConfig, SpikeGuardConfig
 from flexbert.config.data import LoaderConfig
 from flexbert.config.duration import Duration, TrainingTime
-from flexbert.config.fsdp import FSDPOptions
 from flexbert.config.limits import check_number
 from flexbert.config.model_section import GrowthConfig, ModelSection
 from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
-from flexbert.config.optimization import EVERY_OPTIMIZERS_KEYS, OptimizerConfig, SchedulerConfig
+from flexbert.config.optimization import (
+    EVERY_OPTIMIZERS_KEYS,
+    AlgorithmsConfig,
+    FSDPOptions,
+    OptimizerConfig,
+    SchedulerConfig,
+    SpikeGuardConfig,
+)
 from flexbert.config.plugins import ObjectiveConfig, Pluggable
 from flexbert.config.section import Section, Switch
 from flexbert.config.task import Names, ProbeConfig, TaskConfig

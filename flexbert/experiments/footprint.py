@@ -9,7 +9,7 @@ import torch
 from flexbert.config.model import FlexBertConfig, LayerSpec
 from flexbert.data.order.dealing import TOLERANCE, deal
 from flexbert.kernels.cross_entropy import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from flexbert.optim.freezing import freeze_for_good
+from flexbert.optim.groups import freeze_for_good
 from flexbert.training.memory import HEADROOM, auto_limit, most_rows_within, state_bytes, update_bytes
 from flexbert.training.modeling import cost_model, new_model
 from flexbert.training.resolve import Inputs

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexbert.config.algorithms import EMAOptions
+from flexbert.config.optimization import EMAOptions
 from flexbert.config.timeline import Clock, Timeline
 from flexbert.system.ranks import local, placed_like
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from flexbert.config.algorithms import GradientClippingOptions
+from flexbert.config.optimization import GradientClippingOptions
 from flexbert.system.ranks import copies_of, local
 
 

@@ -16,7 +16,7 @@ from flexbert.convert.read import read_model
 from flexbert.convert.stored import check_weights
 from flexbert.convert.warm_start import adopt_weights, grow
 from flexbert.model.flops import document_costs
-from flexbert.optim.freezing import freeze_for_good
+from flexbert.optim.groups import freeze_for_good
 from flexbert.system.startup import dtype_of, resolve_precision
 from flexbert.tasks.task import Learner
 from flexbert.training.hf_bert import new_hf_model

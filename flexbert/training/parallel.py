@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from flexbert.config.fsdp import FSDPOptions
+from flexbert.config.optimization import FSDPOptions
 from flexbert.config.run import RunConfig
 from flexbert.data.batch import Microbatch
 from flexbert.errors import UserError

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flexbert.config.algorithms import RopeScheduleOptions
+from flexbert.config.optimization import RopeScheduleOptions
 from flexbert.config.run import RunConfig
 from flexbert.config.timeline import Clock
 from flexbert.errors import UserError
