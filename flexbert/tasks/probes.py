@@ -15,13 +15,14 @@ from torch import Tensor
 
 from flexbert.config.run import RunConfig
 from flexbert.config.task import ProbeConfig
+from flexbert.data.cells import as_number
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import BadRecord, ReadOptions, Record, find_inputs, read_records
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.tasks.build import read_training_rows
 from flexbert.tasks.examples import Examples
-from flexbert.tasks.rows import Rows, as_number, columns_in, list_in, text_in
+from flexbert.tasks.rows import Rows, columns_in, list_in, text_in
 
 log = logging.getLogger(__name__)
 
@@ -214,10 +215,10 @@ class RetrievalProbe:
         return Record(passage.place, {"text": f"{title} {passage.values['text'] or ''}"})
 
     def _read(self, names: list[str], *wanted: str) -> Iterator[Record]:
-        options = ReadOptions(
-            wanted, ("id", "_id", "title"), self.config.columns, self.config.encoding, self.config.format
-        )
-        for file in find_inputs(names, options.format):
+        config = self.config
+        optional = ("id", "_id", "title")
+        options = ReadOptions(wanted, optional, config.columns, config.encoding, config.format, quoting=config.quoting)
+        for file in find_inputs(names, options.format, split=None, streams=False):
             for record in read_records(file, options):
                 if isinstance(record, BadRecord):
                     raise record
