@@ -17,7 +17,8 @@ from flexbert.config.load import read_yaml, resolve, with_overrides
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import weights_digest
 from flexbert.data.hashing import digest_of
-from flexbert.data.records.inputs import DATASET_PREFIX, content_digest, find_inputs
+from flexbert.data.parts import content_digest
+from flexbert.data.records.inputs import DATASET_PREFIX, find_inputs
 from flexbert.data.records.record import free_name
 from flexbert.errors import UserError, check_format
 from flexbert.experiments.benchmarks import BENCHMARKS, TaskPlan, TaskRun
@@ -134,7 +135,7 @@ def _read_first_format(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 def _data_digests(config: dict[str, Any], folder: Path) -> dict[str, str | None]:
     """Return a digest of each of a task's sets, without tokenizing them or asking the hub."""
-    task = resolve(OmegaConf.create(config), folder)["task"]
+    sets = task["eval"] if isinstance(task.get("eval"), dict) else {"eval": task.get("eval", [])}
     sets = task["eval"] if isinstance(task["eval"], dict) else {"eval": task["eval"]}
     digests: dict[str, str | None] = {}
     for what, names in ({"training data": task["train"]} | {f"set {name}": sets[name] for name in sets}).items():

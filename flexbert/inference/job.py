@@ -28,8 +28,8 @@ from typing import Any, NamedTuple
 from xopen import xopen
 
 from flexbert.data.hashing import digest_of
+from flexbert.data.parts import file_version, group_by_size
 from flexbert.data.records import InputFile, Record
-from flexbert.data.records.inputs import file_version, group_by_size
 from flexbert.errors import UserError, check_format, import_extra
 from flexbert.inference.journal import Entry, Journal, read_entry
 from flexbert.inference.output import format_for

@@ -11,7 +11,7 @@ from string import Formatter
 from typing import Any
 
 from flexbert.config.task import TaskConfig
-from flexbert.data.cells import as_list, as_number, looks_like_a_list  # noqa: F401
+from flexbert.data.cells import as_list, looks_like_a_list
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, conll, find_inputs, read_records
 from flexbert.data.records.lines import is_unicode
 from flexbert.errors import UserError

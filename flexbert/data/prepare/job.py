@@ -21,11 +21,11 @@ from flexbert.data.checks import check_texts
 from flexbert.data.hashing import digest_of
 from flexbert.data.identity import Identity, backend_of, encode_alike
 from flexbert.data.pairs import token_ids_in
+from flexbert.data.parts import content_digest, file_version, group_by_size
 from flexbert.data.prepare.duplicates import Duplicates
 from flexbert.data.prepare.encoder import SPLITS, Encoder, PairEncoder
 from flexbert.data.prepare.texts import Condition, Filter, Text, in_batches, read_texts
 from flexbert.data.records import InputFile, find_inputs
-from flexbert.data.records.inputs import content_digest, file_version, group_by_size
 from flexbert.data.storage.checksums import PageChecksums, checksums_name, write_checksums
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.manifest import INDEX_NAME

@@ -16,14 +16,12 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from flexbert.data.hashing import digest_of
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
 from flexbert.errors import FlexBertError, Outage, UserError, import_extra, is_outage
 from flexbert.system.files import cache_folder
-from flexbert.system.progress import activity
-from flexbert.system.remote import Remote, filesystem_of, is_url, open_url, retry, version_of
+from flexbert.system.remote import Remote, filesystem_of, is_url, open_url, retry
 
 log = logging.getLogger(__name__)
 
@@ -101,46 +99,6 @@ def find_inputs(
         except OSError as error:
             raise UserError(f"Cannot list {name}: {error}") from None
     return files
-
-
-def content_digest(files: Sequence[InputFile]) -> str:
-    """Return a digest of the files' bytes. MDS shards and Hugging Face datasets count by their names and sizes."""
-    sums = []
-    for file in files:
-        checksum = 0
-        if file.format in ("mds", "dataset"):
-            checksum = zlib.crc32(repr(file).encode())
-        else:
-            with file.explaining_errors(), open_url(file.local_copy or file.url) as stored:
-                while chunk := stored.read(1 << 22):
-                    checksum = zlib.crc32(chunk, checksum)
-                    activity.ticks += 1
-        sums.append((file.size, checksum))
-    return digest_of(sums)
-
-
-def file_version(file: InputFile) -> str:
-    """Return a digest that changes when the file is written again."""
-    if file.format in ("mds", "dataset"):
-        return ""
-    filesystem, path = filesystem_of(file.url)
-    with file.explaining_errors():
-        details = retry(file.url, lambda: filesystem.info(path))
-    stamps = [str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")]
-    return digest_of(stamps if set(stamps) != {"None"} else version_of(details))
-
-
-def group_by_size(files: list[InputFile], part_bytes: int) -> Iterator[list[InputFile]]:
-    """Yield runs of consecutive files, each of at least `part_bytes` but for the last."""
-    part, size = [], 0
-    for file in files:
-        part.append(file)
-        size += part_bytes if file.size is None else file.size
-        if size >= part_bytes:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part
 
 
 @lru_cache(maxsize=1)

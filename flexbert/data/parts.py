@@ -1,0 +1,49 @@
+"""For jobs that resume: group input files into parts, and tell whether they have changed since the job began."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+
+from flexbert.data.hashing import digest_of
+from flexbert.data.records import InputFile
+from flexbert.system.progress import activity
+from flexbert.system.remote import filesystem_of, open_url, retry, version_of
+
+
+def content_digest(files: Sequence[InputFile]) -> str:
+    """Return a digest of the files' bytes. MDS shards and Hugging Face datasets count by their names and sizes."""
+    sums = []
+    for file in files:
+        checksum = 0
+        if file.format in ("mds", "dataset"):
+            checksum = zlib.crc32(repr(file).encode())
+        else:
+            with file.explaining_errors(), open_url(file.local_copy or file.url) as stored:
+                while chunk := stored.read(1 << 22):
+                    checksum = zlib.crc32(chunk, checksum)
+                    activity.ticks += 1
+        sums.append((file.size, checksum))
+    return digest_of(sums)
+
+
+def file_version(file: InputFile) -> str:
+    """Return a digest that changes when the file is written again."""
+    if file.format in ("mds", "dataset"):
+        return ""
+    filesystem, path = filesystem_of(file.url)
+    with file.explaining_errors():
+        details = retry(file.url, lambda: filesystem.info(path))
+    stamps = [str(details.get(key)) for key in ("mtime", "created", "ETag", "LastModified", "generation")]
+    return digest_of(stamps if set(stamps) != {"None"} else version_of(details))
+
+
+def group_by_size(files: list[InputFile], part_bytes: int) -> Iterator[list[InputFile]]:
+    """Yield runs of consecutive files, each of at least `part_bytes` but for the last."""
+    part, size = [], 0
+    for file in files:
+        part.append(file)
+        size += part_bytes if file.size is None else file.size
+        if size >= part_bytes:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
