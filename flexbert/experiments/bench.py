@@ -51,8 +51,8 @@ _WARM_UP_STEPS, _PROFILED_STEPS = 2, 2
 # Patterns for the names of a GPU's kernels, or of a CPU's operations. The first that matches counts.
 _STEP_PARTS = {
     "attention": "attention|flash|fmha",
-    "QKV product with RoPE": "rope_(product|matmul)",
-    "MLP products with the GLU": "glu_(product|matmul)",
+    "QKV matmul with RoPE": "rope_matmul",
+    "MLP matmuls with the GLU": "glu_matmul",
     "matrix products": "gemm|nvjet|cutlass|cublas|::(add)?mm$|linear_pointwise",
     "RoPE": "rope",
     "GLU": "glu|gelu",
@@ -127,7 +127,7 @@ def matmul_rates(device: torch.device, dtype: torch.dtype, budget: float) -> dic
     """Return the best FLOP/s of a few large matmuls, for each library that training uses."""
     libraries: dict[str, Callable[..., object]] = {"torch": torch.nn.functional.linear}
     if device.type == "cpu" and cpu.prefers_onednn():
-        libraries["oneDNN"] = cpu.product
+        libraries["oneDNN"] = cpu.matmul
     rates = dict.fromkeys(libraries, 0.0)
     for size in (4096, 8192) if device.type == "cuda" else (1024, 2048):
         left, right = torch.randn(2, size, size, device=device, dtype=dtype)

@@ -51,7 +51,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     )
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `left @ right.T + bias`, outside autograd."""
     if suits_onednn(left, right):
         dense = right if right.T.is_contiguous() else right.contiguous()
@@ -62,8 +62,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     """Return `output_grad.T @ inputs`."""
     if suits_onednn(output_grad.T, inputs.T) and output_grad.shape[1] > inputs.shape[1]:
-        return product(inputs.T, output_grad.T).T  # oneDNN copies the left side to transpose it
-    return product(output_grad.T, inputs.T)
+        return matmul(inputs.T, output_grad.T).T  # oneDNN copies the left side to transpose it
+    return matmul(output_grad.T, inputs.T)
 
 
 def row_argmax(x: Tensor) -> Tensor:
@@ -79,13 +79,13 @@ class OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+        return matmul(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            product(grad, weight.T) if needed[0] else None,
+            matmul(grad, weight.T) if needed[0] else None,
             weight_gradient(grad, x) if needed[1] else None,
             grad.sum(0) if needed[2] else None,
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flexbert.kernels.cpu import product, row_argmax, weight_gradient
+from flexbert.kernels.cpu import matmul, row_argmax, weight_gradient
 
 # On a GPU, each chunk costs a pass over the decoder's gradient, so chunks are large.
 GPU_CHUNK_LOGITS = 1 << 28
@@ -117,12 +117,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         rows = _chunk_rows(len(hidden), len(weight), hidden.device)
         for start in range(0, len(hidden), rows):
             chunk = hidden[start : start + rows]
-            logits = product(chunk, decoder, offset)
+            logits = matmul(chunk, decoder, offset)
             results = kernel(logits, labels[start : start + rows], *options)
             totals += results.sum(1)
             target_losses[start : start + rows] = results[0] - results[1]
             if grad:
-                hidden_grad[start : start + rows] = product(logits, decoder.T)
+                hidden_grad[start : start + rows] = matmul(logits, decoder.T)
                 weight_grad += weight_gradient(logits, chunk)
                 if bias is not None:
                     bias_grad += logits.sum(0, dtype=exact)

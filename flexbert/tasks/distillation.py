@@ -12,7 +12,7 @@ from flexbert.convert.stored import StoredModel
 from flexbert.data.batch import Microbatch
 from flexbert.data.tokenizer import Tokenizer, tokenizer_from
 from flexbert.errors import UserError
-from flexbert.kernels.cpu import product
+from flexbert.kernels.cpu import matmul
 from flexbert.kernels.cross_entropy import linear_cross_entropy
 from flexbert.kernels.layers import matmul_operands
 from flexbert.model.padded import Output
@@ -62,7 +62,7 @@ class Teacher:
         divergences = []
 
         def block(logits: Tensor, rows: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool) -> Tensor:
-            teacher_log_probs = (product(states[rows], decoder, bias).float() * teacher_scale).log_softmax(1)
+            teacher_log_probs = (matmul(states[rows], decoder, bias).float() * teacher_scale).log_softmax(1)
             log_probs = (logits[:, : self.vocab_size].float() * (scale / temperature)).log_softmax(1)
             divergences.append((teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum())
             results = cross_entropy(logits, labels[rows], scale, smoothing, z_weight, grad)

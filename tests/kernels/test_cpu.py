@@ -12,7 +12,7 @@ from tests.support.models import gradients, padded_batch, small_config
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_gives_the_same_loss_and_gradients(monkeypatch):
     model, (batch, labels) = FlexBertForMaskedLM(small_config(mlp_in_bias=True)), padded_batch([30, 9])
-    monkeypatch.setattr(cpu, "_SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(cpu, "_SMALLEST_MATMUL", 1)
     results = []
     for onednn in (False, True):
         monkeypatch.setattr(cpu, "prefers_onednn", lambda onednn=onednn: onednn)
