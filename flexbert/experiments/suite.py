@@ -135,8 +135,8 @@ def _read_first_format(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 def _data_digests(config: dict[str, Any], folder: Path) -> dict[str, str | None]:
     """Return a digest of each of a task's sets, without tokenizing them or asking the hub."""
+    task = resolve(OmegaConf.create(config), folder)["task"]
     sets = task["eval"] if isinstance(task.get("eval"), dict) else {"eval": task.get("eval", [])}
-    sets = task["eval"] if isinstance(task["eval"], dict) else {"eval": task["eval"]}
     digests: dict[str, str | None] = {}
     for what, names in ({"training data": task["train"]} | {f"set {name}": sets[name] for name in sets}).items():
         names = [names] if isinstance(names, str) else names
