@@ -72,7 +72,7 @@ def main(
 
 def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] = ()) -> "Run":
     """Resolve the run, build its trainer, restore its checkpoint, and train. Call it on all ranks."""
-    from flexbert.checkpoint.remote_folder import run_folder_of
+    from flexbert.checkpoint.remote import run_folder_of
     from flexbert.checkpoint.start import choose_start
     from flexbert.system.ranks import on_rank_zero, world_size
     from flexbert.training.checks import check_run

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from flexbert.checkpoint.fetch import fetch_newest, local_copy
 from flexbert.checkpoint.format import (
     LATEST_NAME,
     Checkpoint,
@@ -15,6 +14,7 @@ from flexbert.checkpoint.format import (
     step_of,
     whole_checkpoints,
 )
+from flexbert.checkpoint.remote import fetch_newest, local_copy
 from flexbert.config.run import RunConfig
 from flexbert.errors import UserError
 from flexbert.system.remote import Remote, is_url

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from flexbert.checkpoint.fetch import local_copy
 from flexbert.checkpoint.format import BEST_NAME, Checkpoint, DamagedCheckpoint, list_checkpoints, open_checkpoint
 from flexbert.checkpoint.names import is_mosaic_bert, with_our_names
+from flexbert.checkpoint.remote import local_copy
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
 from flexbert.config.section import NO_SUGGESTION, parse, suggest

@@ -11,7 +11,7 @@ import fsspec
 import pytest
 from huggingface_hub import hf_hub_download
 
-from flexbert.checkpoint.fetch import fetch
+from flexbert.checkpoint.remote import fetch
 from flexbert.data.storage.cache import Cache
 from flexbert.errors import FlexBertError, Outage, UserError, exit_on_error
 from flexbert.system import remote
