@@ -131,10 +131,11 @@ class RemoteRunFolder(RunFolder):
             return
         target = free_superseded_name(lambda name: any(each.startswith(f"{name}/") for each in entries))
         log.info(f"Keeping what this run replaces in {self.remote / target}")
-        for name in entries.keys() & RECORDS:
+        if step == 0:  # a new run must not inherit the old one's results or rollbacks
+            later = [*entries.keys() & {*RECORDS, BEST_NAME, SCORES_NAME}, *later]
+        for name in (entries.keys() & RECORDS).difference(later):
             self.remote.upload(self.path / name, f"{target}/{name}")
-        results = entries.keys() & {BEST_NAME, SCORES_NAME} if step == 0 else ()
-        for name in [*results, *later]:
+        for name in later:
             self.remote.move(name, f"{target}/{name}")
 
     def _is_elsewhere(self, checkpoint: Path) -> bool:

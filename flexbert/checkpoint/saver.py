@@ -120,7 +120,7 @@ class Saver:
                 activity.writing = None
             if step_of(name):
                 slurm.record_save(self.folder.path)
-            log.info(f"Saved {name} in {format_seconds(time.monotonic() - started)}")
+            log.info(f"Saved {name} to {self.folder.path} in {format_seconds(time.monotonic() - started)}")
 
         self.is_writing = True
         if rank() == 0:

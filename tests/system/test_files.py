@@ -6,6 +6,7 @@ import random
 import resource
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -95,6 +96,14 @@ def test_every_run_that_is_overwritten_is_kept_with_its_metrics(project):
         folder.set_aside_later_checkpoints(3, other, overwrite=False)
     folder.set_aside_later_checkpoints(3, other, overwrite=True)
     assert not project.checkpoints() and set(earlier) <= set(contents_of("run").values())
+
+
+def test_a_remote_run_that_is_overwritten_is_kept_too(project):
+    store = fsspec.filesystem("memory")
+    for seed in (1, 2, 3):
+        flexbert.train(*QUICK, "max_duration=1ba", f"seed={seed}", "save_overwrite=true", "save_folder=memory://kept")
+    for name in ("ep0-ba1-rank0.pt", "metrics.jsonl"):
+        assert len({store.cat(f"/kept/{folder}{name}") for folder in ("", "superseded/", "superseded/2/")}) == 3
 
 
 @pytest.mark.parametrize("seed", range(20))
