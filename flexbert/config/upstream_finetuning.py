@@ -1,4 +1,4 @@
-"""Upstream's fine-tuning YAML: that of `sequence_classification.py`, and that of `glue.py` and `eval.py`."""
+"""Upstream's fine-tuning YAML: that of `sequence_classification.py`, `_colbert.py`, `glue.py` and `eval.py`."""
 
 import logging
 from collections.abc import Container
@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.model_section import mosaic_bert_options
-from flexbert.config.section import Section
+from flexbert.config.section import Section, parse
 from flexbert.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,9 +27,59 @@ def translated(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """A config of any other kind stays as it is."""
     if is_for_benchmarks(values):
         raise UserError(f"{path} lists benchmark tasks, as upstream's glue.py does. Run: flexbert evaluate {path}")
+    if "train_dataset_id" in values and "model_name_or_path" in values:
+        return _from_colbert(values, path)
     loader = values.get("train_loader")
     is_for_classification = isinstance(loader, dict) and "split" in loader and "dataset" not in loader
     return _from_classification(values) if is_for_classification else values
+
+
+class _ColBertSettings(Section):
+    """The `train_params` that upstream hands to the ColBERT package, with that package's defaults."""
+
+    lr: float = 3e-6
+    bsize: PositiveInt = 32
+    use_ib_negatives: bool = False
+    dim: PositiveInt = 128
+    query_maxlen: PositiveInt = 32
+    attend_to_mask_tokens: bool = False
+
+
+def _from_colbert(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the config of one pass over the triples, scored at its end. Our own keys in the file win."""
+    settings = parse(_ColBertSettings, values.get("train_params") or {}, path, "train_params")
+    sets = {}
+    for name in values.get("eval_datasets") or []:  # as ir_datasets names them: beir/scifact/test, beir/scidocs
+        parts = name.split("/")
+        split = parts[-1] if parts[-1] in ("train", "dev") else "test"
+        sets["-".join(parts[1:])] = f"{'/'.join(parts[:2])}/qrels/{split}.tsv"
+    task = {
+        "kind": "colbert",
+        "train": f"triples:{values['train_dataset_id']}",
+        "eval": sets or [],
+        "max_seq_len": 300,
+        "loss": ["listwise", "contrastive"] if settings.use_ib_negatives else "listwise",
+        "query_length": settings.query_maxlen,
+        "attend_to_expansion_tokens": settings.attend_to_mask_tokens,
+        "dense": [{"out_features": settings.dim, "bias": False, "activation": "identity"}],
+    }
+    config: dict[str, Any] = {
+        "model": {"name": "flex_bert", "pretrained_checkpoint": values["model_name_or_path"]},
+        "task": task,
+        "optimizer": {"name": "adamw", "lr": settings.lr, "betas": [0.9, 0.999], "eps": 1e-8},
+        "scheduler": {"name": "constant_with_warmup"},
+        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 2.0}},
+        "global_train_batch_size": settings.bsize,
+        "global_eval_batch_size": 1024,
+        "max_duration": "2000sp" if values.get("debug") else "1ep",
+        "eval_interval": "1dur",
+        "count_padding_tokens": False,
+    }
+    theirs = {"model_name_or_path", "train_dataset_id", "train_params", "eval_datasets", "n_gpu", "tmp_dir", "debug"}
+    for key in (key for key in values if key not in theirs):
+        is_section = isinstance(config.get(key), dict) and isinstance(values[key], dict)
+        config[key] = config[key] | values[key] if is_section else values[key]
+    return config
 
 
 def _from_classification(values: dict[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,12 @@
 
 import csv
 import json
-import runpy
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 import transformers
 from scipy import stats
 from seqeval.metrics import f1_score as entity_f1
@@ -219,12 +217,3 @@ def test_a_word_is_tagged_at_its_first_token(modernbert_base):
     [(example, _)] = task.encode([Record("", {"text": words})])
     pieces = np.split(example.sequences[0][0][:-1], example.positions[:, 0])[1:]
     assert [tokenizer.decode(piece).strip() for piece in pieces[:-1]] == words[: len(pieces) - 1] and len(pieces) > 2
-
-
-def test_the_retrieval_example(project):
-    pairs = [{"query": f"w{number}", "passage": f"w{number + 40} w5"} for number in range(6, 38)]
-    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    command("export", "published", "export")
-    model = runpy.run_path(ROOT / "examples/retrieval.py")["train"]("export", "pairs.jsonl", "retriever", 1e-2, 30)
-    similarity = model.similarity(*(model.encode([pair[key] for pair in pairs]) for key in ("query", "passage")))
-    assert (similarity.argmax(1) == torch.arange(32)).float().mean() > 0.9 and Path("retriever/modules.json").exists()

@@ -33,8 +33,8 @@ class ColBert(Retriever):
     """Scores a document by the sum, over the query's tokens, of each one's best cosine with a token of the document.
 
     Args:
-        loss: `contrastive`, `kl`, `margin_mse` or `cosent`, or a list of them to add up. By default, it follows from
-            the rows, as for `embedding`.
+        loss: `contrastive`, `listwise`, `kl`, `margin_mse` or `cosent`, or a list of them to add up. By default, it
+            follows from the rows, as for `embedding`.
         scale: What scores are multiplied by in the loss.
         negatives: The most negatives to take from a row; all by default.
         query_prompt: Put before each query. By default `[unused0]`, if the tokenizer has that token.

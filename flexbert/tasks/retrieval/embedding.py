@@ -29,8 +29,8 @@ class Embedding(Retriever):
     """Embeds each text as one vector. A run takes the pooling, prompts and layers of the embedder that it starts from.
 
     Args:
-        loss: `contrastive`, `kl`, `margin_mse` or `cosent`, or a list of them to add up. By default, positives give
-            `contrastive`, a teacher's scores add `kl`, and scored pairs give `cosent`.
+        loss: `contrastive`, `listwise`, `kl`, `margin_mse` or `cosent`, or a list of them to add up. By default,
+            positives give `contrastive`, a teacher's scores add `kl`, and scored pairs give `cosent`.
         scale: What similarities are multiplied by in the loss: 1 / the temperature.
         negatives: The most negatives to take from a row; all by default.
         query_prompt: Put before each query, such as `search_query: `.

@@ -96,7 +96,9 @@ def find_qrels(files: Sequence[str], splits: Sequence[str]) -> Path | None:
     choices = [paths[0] / "qrels" / f"{split}.tsv" for split in splits] if paths[0].is_dir() else paths
     found = next(filter(Path.is_file, choices), None)
     if not found:
-        raise UserError(f"There is no {choices[0]}. Name the split's file, as FOLDER/qrels/SPLIT.tsv.")
+        raise UserError(
+            f"There is no {choices[0]}. Unpack the BEIR set there, or name the split's file, as FOLDER/qrels/SPLIT.tsv."
+        )
     return found
 
 

@@ -97,6 +97,13 @@ def contrastive(scores: Tensor, targets: Targets) -> Tensor:
     return F.cross_entropy(logits, targets.candidates[:, 0], reduction="none")
 
 
+def listwise(scores: Tensor, targets: Targets) -> Tensor:
+    """Return each row's cross-entropy of its positive among its own documents alone."""
+    logits = scores.masked_fill(targets.is_masked, -torch.inf).gather(1, targets.candidates)
+    is_copy = F.pad(targets.candidates[:, 1:] == targets.candidates[:, :1], (1, 0))
+    return -_log_softmax(logits, targets.exists & ~is_copy)[:, 0]
+
+
 def kl(scores: Tensor, targets: Targets) -> Tensor:
     """Return each row's KL divergence from the teacher's softmax over the row's own documents."""
     student = _log_softmax(scores.gather(1, targets.candidates), targets.exists)
@@ -111,7 +118,7 @@ def margin_mse(scores: Tensor, targets: Targets) -> Tensor:
     return ((errors[:, :1] - errors[:, 1:]).square() * exists).sum(1) / exists.sum(1).clamp(min=1)
 
 
-ROW_LOSSES = {"contrastive": contrastive, "kl": kl, "margin_mse": margin_mse}
+ROW_LOSSES = {"contrastive": contrastive, "listwise": listwise, "kl": kl, "margin_mse": margin_mse}
 
 
 def cosent(scores: Tensor, labels: np.ndarray) -> Tensor:

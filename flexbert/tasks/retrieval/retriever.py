@@ -47,7 +47,7 @@ from flexbert.tasks.task import TARGET_LOSSES, Metrics, Step, Task
 log = logging.getLogger(__name__)
 
 Role = Literal["query", "document"]
-LossName = Literal["contrastive", "kl", "margin_mse", "cosent"]
+LossName = Literal["contrastive", "listwise", "kl", "margin_mse", "cosent"]
 Losses = LossName | list[LossName] | None
 
 
@@ -153,6 +153,9 @@ class Retriever(PairTask):
         """Return why the losses cannot use a row, or None."""
         if "contrastive" in self.losses and not pair.positives:
             return "The loss contrastive needs a column 'positive'. Add it, or choose the loss kl."
+        has_negatives = 0 < pair.positives < len(pair.documents) and self.negatives != 0
+        if "listwise" in self.losses and not has_negatives:
+            return "The loss listwise needs a positive and negatives. Add them, or choose the loss contrastive."
         if "cosent" in self.losses and not pair.is_scored_pair:
             return "The loss cosent needs two texts and one score. Give every row those, or choose another loss."
         for name in {"kl", "margin_mse"}.intersection(self.losses):

@@ -1,6 +1,8 @@
 """`PairTask`: what retrievers and rerankers share in reading queries and documents."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from flexbert.data.batch import Arrays, Microbatch, StepBatch
 from flexbert.data.order.dealing import deal
 from flexbert.data.pairs import Pair, pair_in
-from flexbert.data.records import Record
+from flexbert.data.records import BadRecord, Record
 from flexbert.errors import UserError
 from flexbert.system.progress import activity, phase
 from flexbert.tasks.examples import Examples
@@ -22,6 +24,7 @@ Forward = Callable[..., Any]
 CORRELATIONS = ("spearman", "pearson")
 
 _PAIR = "\0pair"  # the column in which a row keeps its `Pair`
+_TRIPLES = "triples:"
 _MICROBATCH_TOKENS = 8192
 
 
@@ -47,6 +50,8 @@ class PairTask(SupervisedTask):
         """Read pairs, or the first of `splits` that a BEIR folder has."""
         origin, qrels = ", ".join(files), find_qrels(files, splits)
         with phase(f"Reading {qrels or origin}"):
+            if origin.startswith(_TRIPLES):
+                return Rows(origin, (self.row_of(*each) for each in _read_triples(origin.removeprefix(_TRIPLES))))
             if not qrels:
                 return Rows(origin, map(self.with_pair, read_rows(files, self.options, (), keep_others=True)))
             collection = read_beir(qrels)
@@ -106,6 +111,37 @@ class PairTask(SupervisedTask):
                 f"{', '.join(names)}. Set task.metric to one of them."
             )
         return self.options.metric or names[0]
+
+
+def _read_triples(name: str) -> Iterator[tuple[Pair, str]]:
+    """Yield the pairs, and their places, of a folder or hub dataset in ColBERT's format: ids, and tables of texts."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(snapshot_download(name, repo_type="dataset", allow_patterns=["*.colbert.*"]))
+        except (OSError, ValueError) as error:
+            raise UserError(f"{name} is neither a folder nor a dataset that the hub serves ({error!s:.200})") from None
+
+    def lines(file: str) -> Iterator[str]:
+        if not (folder / file).is_file():
+            raise UserError(f"{name} has no {file}. Name data in the format that upstream trains ColBERT on.")
+        with (folder / file).open(encoding="utf-8-sig", newline="\n") as opened:
+            yield from opened
+
+    queries, corpus = (
+        dict(line.strip().partition("\t")[::2] for line in lines(f"{table}.train.colbert.tsv"))
+        for table in ("queries", "corpus")
+    )
+    for number, line in enumerate(lines("triples.train.colbert.jsonl"), 1):
+        place = f"{name}/triples.train.colbert.jsonl, line {number}"
+        try:
+            query, positive, *negatives = map(str, json.loads(line))
+            row = {"query": queries[query], "positive": corpus[positive], "neg": [corpus[each] for each in negatives]}
+        except (ValueError, TypeError, KeyError):
+            raise BadRecord(place, "Write a list of ids that the tables have: [query, positive, negative].") from None
+        yield pair_in(Record(place, row)), place
 
 
 def microbatches_of(

@@ -24,8 +24,8 @@ class Splade(Retriever):
     """Weighs each term by log(1 + relu(its largest masked-LM logit in the text)), and scores by the dot product.
 
     Args:
-        loss: `contrastive`, `kl`, `margin_mse` or `cosent`, or a list of them to add up. By default, it follows from
-            the rows, as for `embedding`.
+        loss: `contrastive`, `listwise`, `kl`, `margin_mse` or `cosent`, or a list of them to add up. By default, it
+            follows from the rows, as for `embedding`.
         scale: What scores are multiplied by in the loss.
         negatives: The most negatives to take from a row; all by default.
         query_prompt: Put before each query.
