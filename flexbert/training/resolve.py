@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from flexbert import registry
 from flexbert.checkpoint.format import Checkpoint, RunDescription, list_checkpoints
@@ -41,6 +42,7 @@ from flexbert.optim.schedules import Schedule
 from flexbert.redact import redact
 from flexbert.system.node import once_per_node
 from flexbert.system.progress import phase
+from flexbert.system.startup import resolve_precision
 from flexbert.tasks.build import ResumedTask, build_corpus_task, open_labelled_data
 from flexbert.tasks.probes import Probe, open_probes
 from flexbert.tasks.task import Task
@@ -290,6 +292,9 @@ def resolve_run(inputs: Inputs, start: Start, world_size: int) -> ResolvedRun:
     """
     if start.checkpoint:
         inputs = _fit_to_checkpoint(inputs, start, start.checkpoint)
+    if inputs.config.device in (None, "gpu") and torch.cuda.is_available():
+        precision = resolve_precision(inputs.config.precision, torch.device("cuda"))
+        inputs = replace(inputs, config=inputs.config.replace(precision=precision))
     config, sources = inputs.config, inputs.train
 
     phases, unseen = data_history(config, sources, start, world_size)

@@ -19,6 +19,7 @@ from flexbert.optim.ema import EMA
 from flexbert.optim.gradients import LossScale
 from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
 from flexbert.system.ranks import is_sharded, placed_like, world_size
+from flexbert.system.startup import supported_precision
 from flexbert.tasks.task import Learner
 from flexbert.training.memory import MicrobatchSize
 from flexbert.training.resolve import ResolvedRun
@@ -83,7 +84,8 @@ class TrainState:
             spared_steps=self.guard.spared_steps(self.clock),
             source_losses=self.source_losses.state_dict(),
         )
-        layout = {"world_size": world_size(), "precision": self.config.precision, "device": self.config.device}
+        precision = supported_precision(self.config.precision, self.device)
+        layout = {"world_size": world_size(), "precision": precision, "device": self.config.device}
         optimizers = {type(self.optimizer).__qualname__: named_state(self.optimizer, self.names)}
         with self.averaged():
             state = {

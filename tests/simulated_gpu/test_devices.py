@@ -14,12 +14,13 @@ import torch.distributed as dist
 
 import flexbert
 from flexbert import cli
+from flexbert.checkpoint.format import open_checkpoint
 from flexbert.training.step import SourceLosses
 from tests.finetune.conftest import write_task
 from tests.finetune.test_baselines import save_encoder
 from tests.simulated_gpu import GPU
 from tests.support.corpus import make_documents, write_dataset
-from tests.support.project import ROOT
+from tests.support.project import ROOT, command
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +31,7 @@ ENTRY_POINTS = {
     "train": ["train", "config.yaml", *QUICK],
     "doctor": ["doctor", "config.yaml", *QUICK],
     "bench": ["bench", "--shape", "tiny", "--documents", "2", "--max-seq-len", "16", "--vocab-size", "99"],
+    "predict": ["predict", "tuned", "eval.jsonl"],
 }
 V100 = GPU("Tesla V100-SXM2-16GB", 70, 15_800, 96)
 
@@ -72,6 +74,8 @@ def without_settings(monkeypatch):
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 def test_every_entry_point_has_the_settings(project, entry_point):
+    if entry_point == "predict":
+        finetune(project)
     project.train(fault=partial(note_the_settings_when_work_starts, entry_point))
     assert json.loads(Path("settings.json").read_text()) == [True, "NO", True]
 
@@ -134,6 +138,40 @@ def test_an_old_driver_never_trains_on_the_cpu_unless_asked(project, simulate):
 def test_a_rank_without_a_gpu_is_named(project, simulate):
     simulate(count=1)
     project.start(*QUICK, ranks=2, absent=[0]).failed(2, "Local rank 1 has no GPU: 1 are visible")
+
+
+def note_the_autocast_type(entry_point):
+    def note(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs[0].is_cuda:
+            dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else torch.float32
+            Path("dtype").write_text(str(dtype))
+
+    torch.nn.modules.module.register_module_forward_pre_hook(note)
+    run_instead(entry_point)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "overrides", "precision", "dtype"),
+    [
+        ("T4", [], "amp_fp16", torch.float16),
+        ("A100", [], "amp_bf16", torch.bfloat16),
+        ("A100", ["precision=fp32"], "fp32", torch.float32),
+    ],
+)
+def test_the_precision_in_force_is_recorded_and_predicts(project, simulate, gpu, overrides, precision, dtype):
+    simulate(gpu)
+    job = finetune(project, *overrides)
+    assert ("Training in amp_fp16" in job.log) == (gpu == "T4")
+    for run in ["tuned"] if overrides else ["tuned", "run"]:
+        state = open_checkpoint(Path(run, "latest-rank0.pt")).state
+        assert state["metadata"]["precision"] == state["flexbert"]["config"]["precision"] == precision
+        assert bool(state["scaler"]["ClosureGradScaler"]) == (gpu == "T4")
+    assert "already finished" in project.train(*QUICK).log  # the configured precision has not changed
+    command("export", "tuned", "exported")
+    for model in ("tuned", "exported"):
+        project.train(fault=partial(note_the_autocast_type, ["predict", model, "eval.jsonl"]))
+        assert Path("dtype").read_text() == str(dtype)
+        Path("dtype").unlink()
 
 
 def test_each_sources_loss_is_the_same_to_the_last_bit_in_every_run(project):

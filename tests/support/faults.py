@@ -60,7 +60,7 @@ def as_on_a_gpu(dtype=torch.float32, then=None):
         self.reads_late = True
         fit(self, eval_first)
 
-    Trainer.fit, modeling.dtype_on = fit_late, lambda device, config: dtype
+    Trainer.fit, modeling.dtype_of = fit_late, lambda precision: dtype
     if then:
         then()
 
