@@ -36,10 +36,10 @@ from flexbert.kernels.select import Kernels
 from flexbert.kernels.trials import seconds, wait_for
 from flexbert.main import train
 from flexbert.model.flops import training_flops
-from flexbert.model.masked_lm import FlexBertForMaskedLM
 from flexbert.optim.adamw import StableAdamW
 from flexbert.system.progress import phase
 from flexbert.system.startup import choose_device, dtype_of, supported_precision
+from flexbert.tasks.heads import FlexBertForMaskedLM
 from flexbert.training.run import Callback, Run
 
 log = logging.getLogger(__name__)
