@@ -9,9 +9,8 @@ from flexbert.checkpoint.rescue import find_unseen, rescue, upstream_layout
 from flexbert.checkpoint.start import Start
 from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
-from flexbert.data.order.changes import carry_on, differences
 from flexbert.data.order.phase import DataPhase, Warmup, batch_size_warmup
-from flexbert.data.order.plan import first_phase
+from flexbert.data.order.plan import carry_on, differences, first_phase
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
 from flexbert.errors import UserError
