@@ -106,7 +106,7 @@ class LinearProbe:
 
     def _features(self, examples: Examples, embed: Embed) -> Tensor:
         sequences = [sequence[0] for example in examples for sequence in example.sequences]
-        return embed(sequences, None if self.task.pools else [example.positions for example in examples])
+        return embed(sequences, None if self.task.pools else [example.positions[:, 0] for example in examples])
 
     def _targets(self) -> np.ndarray:
         """Return [rows of features, outputs]: a regression's values, or else 1 for right and -1 for wrong."""

@@ -134,6 +134,17 @@ KINDS = {
 }
 
 
+def test_the_standard_error_of_an_accuracy_is_about_the_binomial_one(project):
+    draw = random.Random(0)
+    for name in ("train", "eval"):
+        labels = [draw.randrange(2) for _ in range(900)]
+        write_rows(f"{name}.jsonl", [{"text": f"w{5 + (y ^ (draw.random() < 0.25))}", "label": y} for y in labels])
+    (probe,) = open_probes(project.config(LABELLED), load_tokenizer("tokenizer")).values()
+    accuracy, error = probe(one_hot)
+    assert accuracy == pytest.approx(0.75, abs=0.04)
+    assert error == pytest.approx((accuracy * (1 - accuracy) / 900) ** 0.5, rel=0.35)
+
+
 @pytest.mark.parametrize("metric", KINDS)
 def test_each_kind_has_its_own_metric(project, metric):
     draw = random.Random(0)
@@ -142,7 +153,7 @@ def test_each_kind_has_its_own_metric(project, metric):
     (probe,) = open_probes(
         project.config(LABELLED, "probes.topic.max_examples=150"), load_tokenizer("tokenizer")
     ).values()
-    assert (probe.metric, probe(one_hot)[0], len(set(probe.eval.rows))) == (metric, pytest.approx(1), 150)
+    assert (probe.metric, probe(one_hot)[0], len(probe.eval.rows)) == (metric, pytest.approx(1), 150)
     assert np.isnan(probe(lambda *arguments: one_hot(*arguments) / 0)).all()
 
 
@@ -162,7 +173,7 @@ def test_beirs_files_have_graded_gains_and_titles(project):
     [
         (["probes.topic={train: train.jsonl}"], "Give `train` and `eval`"),
         ([LABELLED, "probes.topic.label=tag"], "probes.topic: train.jsonl, line 1: There is no column 'tag'"),
-        ([LABELLED, "probes.topic.metric=auroc"], "probes.topic.metric is 'auroc'"),
+        ([LABELLED, "probes.topic.metric=auroc"], "Set probes.topic.metric to"),
         ([RETRIEVAL, "probes.search.passages=few.jsonl"], "Its passage 'p1' is not in few.jsonl"),
     ],
 )

@@ -33,7 +33,7 @@ def started(project, monkeypatch):
         return 0
 
     monkeypatch.setattr(subprocess, "call", call)
-    monkeypatch.setattr("flexbert.experiments.plots.plot_curves", lambda *arguments: None)
+    monkeypatch.setattr("flexbert.experiments.plots.plot_curves", lambda *arguments, **options: None)
     return names
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from flexbert.config.load import load_config
+from flexbert.data.hashing import digest_of
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
 from flexbert.experiments import jobs
@@ -169,3 +170,12 @@ def test_two_runs_at_one_step_stay_apart_and_what_is_done_is_checked(project, in
     pyarrow.parquet.write_table(pa.Table.from_pylist([SCHEMAS["sst2"](0)]), "sets/sst2/validation-more.parquet")
     assert "the set validation has changed" in command("evaluate", "one", *arguments, code=2)
     assert contents_of("scores") == before
+
+
+def test_the_done_file_of_the_first_release_still_counts(project, in_the_fork_server):
+    write_splits(project.folder / "sets", "sst2")
+    arguments = ["evaluate", "published", "--out", "scores", "--tasks", "sst2", "--seeds", 1, "--data", "sets"]
+    table, folder = command(*arguments), Path("scores/published/sst2/seed1")
+    (folder / "done").write_text(digest_of(((folder / "config.yaml").read_text(), [])))
+    assert command(*arguments) == table and len(in_the_fork_server) == 1
+    assert "other settings" in command(*arguments, "optimizer.lr=1", code=2)

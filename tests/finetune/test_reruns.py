@@ -56,6 +56,22 @@ def test_finetune_checks_its_inputs_and_its_outputs(project):
     assert "best checkpoint is lost" in command(*FINETUNE, "tuned", code=2)
 
 
+def test_patience_starts_to_count_after_the_warmup(project):
+    write_task(project.folder, "pair")
+    arguments = ["finetune", "published", "--train", "train.jsonl", "--eval", "eval.jsonl", "--out", "tuned"]
+    command(
+        *arguments,
+        "--lr",
+        1e-12,
+        "--patience",
+        2,
+        "scheduler.t_warmup=0.1dur",
+        "max_duration=50ba",
+        "eval_interval=1ba",
+    )
+    assert project.step("tuned") == 6  # the score never changes, and the warmup ends with step 5
+
+
 def test_a_second_finetune_leaves_the_first_ones_config(project, monkeypatch):
     write_task(project.folder, "pair")
     Path("published").rename("run")

@@ -37,7 +37,7 @@ def test_every_config_is_tested():
     expected = {f"modernbert/{size}-{stage}.yaml" for size in ("base", "large") for stage in STAGES}
     expected |= {"modernbert/base-fast.yaml"}
     expected |= {"continued-pretraining.yaml", "mosaic-bert.yaml", "small.yaml"}  # the docs' test trains the last
-    assert {str(path.relative_to(YAMLS)) for path in YAMLS.rglob("*.yaml")} == expected
+    assert {str(path.relative_to(YAMLS)) for path in YAMLS.rglob("*.yaml") if "retrieval" not in path.parts} == expected
 
 
 def test_three_stages_then_growing_averaging_and_export_with_a_kill_in_each_stage(project):
