@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from flexbert.config.model import FlexBertConfig
     from flexbert.errors import UserError
     from flexbert.experiments.finetune import finetune
+    from flexbert.inference.embed import embed
     from flexbert.inference.predict import predict
     from flexbert.main import train
     from flexbert.registry import register
@@ -26,6 +27,7 @@ __all__ = [
     "SupervisedTask",
     "Task",
     "UserError",
+    "embed",
     "finetune",
     "load_model",
     "predict",
@@ -44,6 +46,7 @@ _MODULES = {
     "SupervisedTask": "tasks.supervised",
     "Task": "tasks.task",
     "UserError": "errors",
+    "embed": "inference.embed",
     "finetune": "experiments.finetune",
     "load_model": "tasks.load",
     "predict": "inference.predict",

@@ -25,7 +25,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Data": [prepare.prepare, prepare.tokenizer, data.index, data.batch],
     "Models": [inspect.inspect, models.export, models.average],
     "Fine-tuning": [finetune.finetune, evaluate.evaluate],
-    "Inference": [inference.predict],
+    "Inference": [inference.predict, inference.embed, inference.mine],
 }
 
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from flexbert.cli.finetune import AsTrained, Choices, Format, Imports, Label, Text, TextPair, Unanswerable
-from flexbert.cli.options import Allow, Columns, Encoding, Json, Overrides, Quoting, given, is_yaml, split_names
+from flexbert.cli.inference import MicrobatchTokens, Precision, compute_of
+from flexbert.cli.options import Allow, Columns, Encoding, Json, Quoting, given, is_yaml, split_names
 from flexbert.cli.tables import print_table
 from flexbert.errors import FlexBertError, UserError
 
@@ -20,7 +21,10 @@ def evaluate(
             help="A model; a run's folder, for all its checkpoints; or upstream's GLUE YAML.", metavar="CHECKPOINT"
         ),
     ],
-    overrides: Overrides = None,
+    overrides: Annotated[
+        list[str] | None,
+        Argument(help="Changes to the config; or, with --test or --probes, more models.", metavar="[key=value]..."),
+    ] = None,
     out: Annotated[
         Path | None, Option(help="A folder for the runs and results.json. What it holds is not run again.")
     ] = None,
@@ -32,7 +36,14 @@ def evaluate(
     data: Annotated[Path | None, Option(help="Read DATA/TASK/SPLIT.* instead of the hub.")] = None,
     test: Annotated[
         list[str] | None,
-        Option(help="Score a fine-tuned model on this file or BEIR folder, read by the options below."),
+        Option(help="Score a finished model on this file or BEIR folder; or a language model, on plain text."),
+    ] = None,
+    probes: Annotated[Path | None, Option(help="Run the `probes` of this YAML file on the frozen model.")] = None,
+    text_unit: Annotated[
+        str | None, Option(help="For a language model, a text file's documents: line (the default), paragraph or file.")
+    ] = None,
+    mask_rate: Annotated[
+        float | None, Option(min=0.001, max=1, help="The share of tokens that a masked LM predicts; 0.15 by default.")
     ] = None,
     text: Text = None,
     text_pair: TextPair = None,
@@ -49,6 +60,8 @@ def evaluate(
     first_stage: Annotated[
         str | None, Option(help="For a reranker on a BEIR folder: the retriever, or TREC run, that gives candidates.")
     ] = None,
+    precision: Precision = None,
+    microbatch_tokens: MicrobatchTokens = None,
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
@@ -66,13 +79,17 @@ def evaluate(
         max_seq_len=max_seq_len,
     )
     reading |= given(choices=split_names(choices), label_names=split_names(label_names), columns=split_names(columns))
-    reading |= given(unanswerable=unanswerable, first_stage=first_stage)
+    reading |= given(text_unit=text_unit, mask_rate=mask_rate, unanswerable=unanswerable, first_stage=first_stage)
     choosing = given(tasks=tasks, seeds=seeds)
-    if test and (overrides or choosing or data):
-        raise UserError("--test trains nothing, so it takes no --tasks, --seeds, --data or key=value. Remove them.")
-    if test:
+    if test or probes:
+        settings = [each for each in overrides or [] if "=" in each and not Path(each).exists()]
+        if settings or choosing or data:
+            raise UserError("--test trains nothing, so it takes no --tasks, --seeds, --data or key=value. Remove them.")
         import_plug_ins(imports or [], Path.cwd())
-        return _score(checkpoint, test, reading, out, as_json)
+        models, compute = [checkpoint, *(overrides or [])], compute_of(precision, microbatch_tokens)
+        return _score(models, test or [], probes, reading, compute, out, as_json)
+    if precision or microbatch_tokens:
+        raise UserError("--precision and --microbatch-tokens are for --test. For the runs, pass precision=VALUE.")
     if imports:
         overrides = [f"imports={json.dumps(imports)}", *(overrides or [])]
     if reading:
@@ -114,28 +131,60 @@ def _from_upstream(path: Path, overrides: list[str], data: Path | None) -> tuple
     return file.checkpoint, upstream_plans(file, data), Path(folder) if folder else None
 
 
-def _score(checkpoint: str, files: list[str], reading: dict[str, Any], out: Path | None, as_json: bool) -> None:
-    from flexbert.convert.read import read_model
-    from flexbert.inference.predict import Predictor
+def _score(
+    models: list[str],
+    files: list[str],
+    probes: Path | None,
+    reading: dict[str, Any],
+    compute: Any,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Score finished models. The JSON is an object for one model, and a list of them for several."""
+    from flexbert.inference.scores import score_models
     from flexbert.redact import redact
     from flexbert.system.files import check_output, write_output
 
     if out:
         check_output(out / "test.json")
-    scores = Predictor(read_model(checkpoint), files, reading).score()
+    scores = score_models(models, files, probes, reading, compute)
+    named = [redact({"checkpoint": name, "files": files}) | each for name, each in zip(models, scores, strict=True)]
     if out:
         with write_output(out / "test.json") as file:
-            file.write(json.dumps(redact({"checkpoint": checkpoint, "files": files}) | scores, indent=1).encode())
+            file.write(json.dumps(named if len(models) > 1 else named[0], indent=1).encode())
     if as_json:
-        return print(json.dumps(scores))
-    classes, rows = scores.pop("classes"), scores.pop("rows")
-    print_table(["Metric", f"On {rows:,} rows"], [[name, f"{value:.4f}"] for name, value in scores.items()])
-    if classes:
-        shares = ("precision", "recall", "f1")
+        print(json.dumps(named if len(models) > 1 else scores[0]))
+    else:
+        _print_scores(named)
+
+
+def _print_scores(scores: list[dict[str, Any]]) -> None:
+    """Print a column of metrics for each model, and then each model's scores by class."""
+    columns = []
+    for each in scores:
+        metrics = {name: value for name, value in each.items() if isinstance(value, float)}
+        column = dict(metrics)
+        for name in metrics:
+            for bucket in each.get("by_length", []):
+                column[f"{name}, up to {bucket['up_to']:,} tokens"] = bucket[name]
+        for probe, values in each.get("probes", {}).items():
+            column |= {f"{probe}: {name}": value for name, value in values.items()}
+        columns.append(column)
+    names = dict.fromkeys(name for column in columns for name in column)
+    header = [each["checkpoint"] for each in scores]
+    if len(scores) == 1 and "rows" in scores[0]:
+        header = [f"On {scores[0]['rows']:,} rows"]
+    table = [[name, *(f"{column[name]:.4f}" if name in column else "" for column in columns)] for name in names]
+    print_table(["Metric", *header], table)
+
+    for each in scores:
         table = [
-            [name, *(f"{each[key]:.4f}" for key in shares), f"{each['support']:,}"] for name, each in classes.items()
+            [name, *(f"{own[key]:.4f}" for key in ("precision", "recall", "f1")), f"{own['support']:,}"]
+            for name, own in each.get("classes", {}).items()
         ]
-        print_table(["Class", "Precision", "Recall", "F1", "Support"], table)
+        if table:
+            title = "Class" if len(scores) == 1 else f"Class, by {each['checkpoint']}"
+            print_table([title, "Precision", "Recall", "F1", "Support"], table)
 
 
 def _print_means(rows: list[dict[str, Any]]) -> None:

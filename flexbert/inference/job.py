@@ -225,7 +225,7 @@ class Job:
                 if counts is not None:
                     speed.skip(counts["rows"] // share.count)
                     continue
-                for key, results in self.work.process(self._missing_chunks(part, share, versions, speed)):
+                for key, results in self.work.run(self._missing_chunks(part, share, versions, speed)):
                     part.journal.append(key, len(results.records), results.cut, self.format.encode(results))
                     speed.advance(len(results.records))
                 if self.is_sharded:
@@ -236,7 +236,8 @@ class Job:
     ) -> Iterator[tuple[str, list[Record]]]:
         """Read a part to its end, and yield the chunks of this share that no earlier run has finished."""
         finished, keys = part.journal.entries(), []
-        for number, (key, records) in enumerate(in_chunks(row for file in part.files for row in self.work.read(file))):
+        rows = (row for file in part.files for row in self.work.read(file))
+        for number, (key, records) in enumerate(in_chunks(rows, self.work.chunk_rows)):
             keys.append(key)
             if number % share.count == share.number and key in finished:
                 speed.skip(len(records))

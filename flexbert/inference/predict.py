@@ -1,7 +1,6 @@
 """Use a fine-tuned model: label rows, or score it on labelled ones."""
 
 import json
-import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -19,8 +18,6 @@ from flexbert.system.startup import Precision
 from flexbert.tasks.build import task_of_model
 from flexbert.tasks.examples import Example
 from flexbert.tasks.splits import check_inputs
-
-log = logging.getLogger(__name__)
 
 
 def predict(
@@ -43,10 +40,8 @@ def predict(
     given = rows_in_memory(rows)
     if not given:
         return []
-    with TemporaryDirectory() as folder:  # a task finds its columns in a file
-        header = Path(folder) / "rows.jsonl"
-        header.write_text(json.dumps(dict.fromkeys(given[0] if isinstance(given[0], Mapping) else ["text"], "")))
-        predictor = Predictor(model, [str(header)], options, Compute(precision, microbatch_tokens))
+    columns = given[0] if isinstance(given[0], Mapping) else ["text"]
+    predictor = Predictor.for_columns(model, columns, options, Compute(precision, microbatch_tokens))
     return [row for results in predictor.process_in_memory(given) for row in results.rows()]
 
 
@@ -62,18 +57,24 @@ class Predictor(Work):
 
     verb = "Predicting"
 
-    def __init__(
-        self, model: ModelOrName, files: list[str], changes: Mapping[str, Any], compute: Compute | None = None
-    ) -> None:
+    def __init__(self, model: ModelOrName, files: list[str], changes: Mapping[str, Any], compute: Compute) -> None:
         opened = open_model(model)
         stored = opened.stored
         longest = position_limit(config_of(stored)) if stored.hf_config else math.inf
         self.files = files
         self.task = task_of_model(stored, opened.tokenizer, files, changes, longest)
         module = self.task.load_model(stored) if opened.module is None else opened.module
-        super().__init__(
-            Runner(opened, module, self.task, compute or Compute()), self.task.options, self.task.input_columns
-        )
+        super().__init__(Runner(opened, module, self.task, compute), self.task.options, self.task.input_columns)
+
+    @classmethod
+    def for_columns(
+        cls, model: ModelOrName, columns: Iterable[str], changes: Mapping[str, Any], compute: Compute
+    ) -> "Predictor":
+        """Return a predictor for rows in memory that have these columns."""
+        with TemporaryDirectory() as folder:  # a task finds its columns in a file
+            header = Path(folder) / "rows.jsonl"
+            header.write_text(json.dumps(dict.fromkeys(columns, "")))
+            return cls(model, [str(header)], changes, compute)
 
     def process(self, chunks: Iterable[tuple[Tag, list[Record]]]) -> Iterator[tuple[Tag, Results]]:
         task = self.task
@@ -91,9 +92,6 @@ class Predictor(Work):
             ]
             columns = {name: [each[name] for each in found] for name in found[0]}
             yield tag, self.results(records, columns, sum(windows[0].was_cut for windows in windows_by_row))
-
-    def warn_of_cut_rows(self, count: int) -> None:
-        log.warning(f"{count:,} rows were cut to {self.options.max_seq_len} tokens. See --max-seq-len.")
 
     def score(self) -> dict[str, Any]:
         """Return the task's scores on the files, the number of `rows` scored, and the scores of all `classes`."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, get_args
 
 import numpy as np
 import torch
@@ -102,7 +102,13 @@ class Runner:
         else:
             self.device = next(opened.module.parameters()).device
         self.on_gpu = self.device.type == "cuda"
-        self.precision = supported_precision(compute.precision or opened.stored.precision, self.device)
+        if compute.precision not in (None, *get_args(Precision)):
+            raise UserError(
+                f"There is no precision {compute.precision!r}. Choose from {', '.join(get_args(Precision))}."
+            )
+        wanted = compute.precision or opened.stored.precision
+        # Where a GPU has no bf16, fp16 is no stand-in: a model that was trained in bf16 may overflow it.
+        self.precision: Precision = wanted if supported_precision(wanted, self.device) == wanted else "fp32"
         self.microbatch_tokens = compute.microbatch_tokens or (
             _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
         )

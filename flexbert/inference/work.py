@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from flexbert.convert.stored import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, find_inputs
 from flexbert.data.records.record import free_name, select
+from flexbert.data.tokenizer import fast_backend
 from flexbert.errors import UserError
 from flexbert.inference.output import Results
 from flexbert.inference.runner import Runner, Tag
 from flexbert.system.progress import phase
-from flexbert.tasks.rows import columns_in, read_file
+from flexbert.tasks.rows import checked_text, columns_in, read_file
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Work:
     """
 
     verb: str  # for the log, such as "Predicting"
+    prompt = ""  # what the model sees before each text
 
     def __init__(self, runner: Runner, options: TaskConfig, columns: Sequence[str]) -> None:
         self.runner, self.options = runner, options
@@ -44,6 +46,8 @@ class Work:
         self.reading = ReadOptions(
             wanted, (), options.columns, options.encoding, options.format, keeps_others=True, quoting=options.quoting
         )
+        self.chunk_rows = CHUNK_ROWS
+        self._splitter: Splitter | None = None
         self._first_columns: set[str] = set()
         self._new_names: dict[str, str] = {}
 
@@ -52,7 +56,16 @@ class Work:
         raise NotImplementedError
 
     def warn_of_cut_rows(self, count: int) -> None:
-        raise NotImplementedError
+        log.warning(
+            f"{count:,} rows were cut to {self.options.max_seq_len} tokens. See --max-seq-len and --split-long."
+        )
+
+    def split_long_texts(self) -> None:
+        """From now on, read a long text as several rows that each fit the model. `piece` numbers them."""
+        task, columns = self.runner.learner.task, self.reading.wanted
+        if columns != (self.options.text,) or not getattr(task, "truncates", True):
+            raise UserError("--split-long needs a model that cuts texts, and reads one column. Remove it.")
+        self._splitter = Splitter(fast_backend(task.tokenizer), columns[0], self.options.max_seq_len, self.prompt)
 
     def settings(self) -> dict[str, Any]:
         """Return all that decides the results besides the rows, as JSON values, by names for messages."""
@@ -65,6 +78,7 @@ class Work:
             "version of flexbert": version("flexbert"),
             "precision": self.runner.precision,
             "options": self.options.model_dump(mode="json", exclude={"train", "eval"}),
+            "--split-long": bool(self._splitter),
             "columns": sorted(self._first_columns),
         }
 
@@ -80,6 +94,11 @@ class Work:
     def read(self, file: InputFile) -> Iterator[Record]:
         """Yield a file's records with all their columns. A bad one is an error."""
         return read_file(file, self.options.kind, self.reading)
+
+    def run(self, chunks: Iterable[tuple[Tag, list[Record]]]) -> Iterator[tuple[Tag, Results]]:
+        """Yield each chunk's tag with its results, in order, after splitting long texts if that was asked for."""
+        splitter = self._splitter
+        return self.process(((tag, splitter.split(records)) for tag, records in chunks) if splitter else chunks)
 
     def results(self, records: list[Record], columns: dict[str, Any], cut: int) -> Results:
         """Return a chunk's results, with names for the new columns that the input does not use."""
@@ -104,8 +123,9 @@ class Work:
         """Yield the results for rows that `rows_in_memory` has returned."""
         records, wanted = [], self.reading.wanted
         for number, row in enumerate(rows):
-            if isinstance(row, str) and len(wanted) > 1:
-                raise UserError(f"This model reads the columns {', '.join(wanted)}. Give each row as a dict of them.")
+            if isinstance(row, str) and len(wanted) != 1:
+                columns = ", ".join(wanted) or "query, document"
+                raise UserError(f"This model reads several columns. Give each row as a dict of {columns}.")
             record = select(f"rows[{number}]", {wanted[0]: row} if isinstance(row, str) else row, self.reading)
             if isinstance(record, BadRecord):
                 raise record
@@ -116,12 +136,56 @@ class Work:
     def _process_all(self, records: Iterable[Record], total: int | None = None) -> Iterator[Results]:
         cut = 0
         with phase(self.verb, total, "rows") as progress:
-            for _, results in self.process(in_chunks(records)):
+            for _, results in self.run(in_chunks(records, self.chunk_rows)):
                 cut += results.cut
                 progress.advance(len(results.records))
                 yield results
         if cut:
             self.warn_of_cut_rows(cut)
+
+
+class Splitter:
+    """Splits a column's long texts between words, into pieces that each fit a model.
+
+    Args:
+        backend: The model's Rust tokenizer.
+        column: The text's.
+        max_seq_len: The most tokens that the model takes, with its special ones and the prompt.
+        prompt: What the model sees before each piece.
+    """
+
+    def __init__(self, backend: Any, column: str, max_seq_len: int, prompt: str) -> None:
+        self.backend, self.column = backend, column
+        self.room = max_seq_len - len(backend.encode(prompt)) - (2 if prompt else 0)  # a prompt may join differently
+        if self.room < 1:
+            raise UserError(f"max_seq_len is {max_seq_len}, which leaves no room for text. Raise it.")
+
+    def split(self, records: list[Record]) -> list[Record]:
+        """Return a record for each piece, with its number in `piece`. A row's pieces, joined, are its text."""
+        texts = [checked_text(record, self.column, record.values[self.column], allow_empty=True) for record in records]
+        encodings = self.backend.encode_batch(texts, add_special_tokens=False)
+        pieces = []
+        for record, text, encoding in zip(records, texts, encodings, strict=True):
+            if "piece" in record.values:
+                raise BadRecord(record.place, "The column 'piece' would be overwritten. Rename it.")
+            for number, (start, end) in enumerate(pairwise([0, *self._cuts(text, encoding), len(text)])):
+                pieces.append(Record(record.place, record.values | {self.column: text[start:end], "piece": number}))
+        return pieces
+
+    def _cuts(self, text: str, encoding: Any) -> Iterator[int]:
+        """Yield the characters at which pieces start, but for the first. No piece is only white space."""
+        if len(encoding) <= self.room:
+            return
+        offsets, words = encoding.offsets, encoding.word_ids
+        first, start, end_of_text = 0, 0, len(text.rstrip())
+        while len(offsets) - first > self.room:
+            last = first + self.room
+            places = [at for at in range(last, first, -1) if offsets[at][0] >= offsets[at - 1][1]] or [last]
+            first = next((at for at in places if words[at] != words[at - 1]), places[0])
+            cut = offsets[first - 1][1]
+            if cut < end_of_text and text[start:cut].strip():
+                start = cut
+                yield cut
 
 
 def rows_in_memory(rows: Any) -> list[str | Mapping[str, Any]]:
@@ -137,7 +201,7 @@ def rows_in_memory(rows: Any) -> list[str | Mapping[str, Any]]:
     return rows
 
 
-def in_chunks(records: Iterable[Record]) -> Iterator[tuple[str, list[Record]]]:
+def in_chunks(records: Iterable[Record], most_rows: int) -> Iterator[tuple[str, list[Record]]]:
     """Yield the records in chunks, each after its key."""
     records = iter(records)
     for number in count():
@@ -147,7 +211,7 @@ def in_chunks(records: Iterable[Record]) -> Iterator[tuple[str, list[Record]]]:
             chunk.append(record)
             texts.append(text)
             size += min(len(text), _MOST_COUNTED)
-            if len(chunk) == CHUNK_ROWS or size >= CHUNK_CHARACTERS:
+            if len(chunk) == most_rows or size >= CHUNK_CHARACTERS:
                 break
         if not chunk:
             return

@@ -25,6 +25,7 @@ class LanguageModeling(Task):
     def __init__(self, teacher: TeacherConfig | None = None) -> None:
         super().__init__()
         self.teacher_config = teacher
+        self.teacher: Teacher | None = None
 
     def check_config(self, config: RunConfig) -> None:
         model, teacher = config.model, self.teacher_config
@@ -53,7 +54,8 @@ class LanguageModeling(Task):
         return {"the teacher": weights_digest(read_model(teacher.path).weights)} if teacher else {}
 
     def setup(self, model: nn.Module, config: RunConfig) -> None:
-        self.teacher = self.teacher_config and Teacher(self.teacher_config, self.tokenizer, bool(self.is_causal))
+        if self.teacher_config:
+            self.teacher = Teacher(self.teacher_config, self.tokenizer, bool(self.is_causal))
         self.logs_accuracy = not config.model.disable_train_metrics
         self.logs_z_loss = config.model.name != "hf_bert" and config.model.architecture.loss_kwargs.return_z_loss
 

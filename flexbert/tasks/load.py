@@ -21,13 +21,18 @@ from flexbert.tasks.task import Task
 
 
 def load_model(path_or_hub_name: str | Path) -> nn.Module:
-    """Return a model in eval mode.
+    """Return a model in eval mode, with its `tokenizer` and its `labels`.
 
     Args:
         path_or_hub_name: A checkpoint, run folder or export, ours or upstream's; or a Hugging Face encoder, as
             transformers, its Trainer, sentence-transformers or peft saved it.
     """
-    return build_model(read_model(path_or_hub_name))
+    stored = read_model(path_or_hub_name)
+    model = build_model(stored)
+    if stored.hf_config:  # our own classes have these as properties
+        model.tokenizer = tokenizer_from(stored.tokenizer_files) if stored.tokenizer_files else None
+        model.labels = list(stored.labels)
+    return model
 
 
 def build_model(stored: StoredModel) -> Any:

@@ -1,9 +1,7 @@
 """Masked language modeling."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
-
-from torch import nn
 
 from flexbert.config.data import LoaderConfig, Masking
 from flexbert.config.duration import TrainingTime
@@ -47,9 +45,10 @@ class MaskedLM(LanguageModeling):
             if loader and loader.dataset.suppress_masking:
                 raise UserError(f"{name}.dataset.suppress_masking is for causal_lm. Remove it, or set that objective.")
 
-    def setup(self, model: nn.Module, config: RunConfig) -> None:
-        super().setup(model, config)
-        self.masker = masker_for(self.tokenizer)
+    @cached_property
+    def masker(self) -> Masker:
+        """Masks single tokens, for a caller that has no loader."""
+        return masker_for(self.tokenizer)
 
     def follow(self, model: Any, clock: Clock) -> None:
         if not self.causal_until:

@@ -7,11 +7,12 @@ from torch import nn
 
 from flexbert import registry
 from flexbert.convert.stored import StoredModel
+from flexbert.data.tokenizer import Tokenizer
 from flexbert.errors import UserError
 from flexbert.tasks.build import keys_of_model
 from flexbert.tasks.heads import is_fine_tuned
 from flexbert.tasks.retrieval.embedding import Embedding
-from flexbert.tasks.retrieval.retriever import Retriever, open_as
+from flexbert.tasks.retrieval.retriever import Retriever, open_as, task_as
 
 
 def open_retriever(stored: StoredModel, changes: Mapping[str, Any] | None = None) -> tuple[Retriever, nn.Module]:
@@ -21,10 +22,21 @@ def open_retriever(stored: StoredModel, changes: Mapping[str, Any] | None = None
         stored: The model.
         changes: Keys of the task that differ from the model's own, such as `max_seq_len`.
     """
+    kind, keys = _kind_and_keys(stored, changes or {})
+    return open_as(kind, stored, keys)
+
+
+def retriever_task(stored: StoredModel, changes: Mapping[str, Any], tokenizer: Tokenizer) -> Retriever:
+    """Return the task that `open_retriever` does, without building the model."""
+    kind, keys = _kind_and_keys(stored, changes)
+    return task_as(kind, stored, keys, tokenizer)
+
+
+def _kind_and_keys(stored: StoredModel, changes: Mapping[str, Any]) -> tuple[type[Retriever], Mapping[str, Any]]:
     name = keys_of_model(stored).get("kind")
     if not (name or is_fine_tuned(stored.task) or stored.module_files):
-        return open_as(Embedding, stored, {**Embedding.keys_of_plain_encoder(stored), **(changes or {})})
+        return Embedding, {**Embedding.keys_of_plain_encoder(stored), **changes}
     kind = registry.entries("task").get(name or "")
     if not (isinstance(kind, type) and issubclass(kind, Retriever)):
         raise UserError(f"{stored.origin} does not embed texts. Name an embedder, a ColBERT or a SPLADE model.")
-    return open_as(kind, stored, changes)
+    return kind, changes

@@ -26,7 +26,7 @@ from flexbert.data.collate import Collator, stream_layout
 from flexbert.data.order.plan import Plan
 from flexbert.data.pairs import Pair
 from flexbert.data.records import BadRecord, Record
-from flexbert.data.tokenizer import fast_backend, special_ends, tokenizer_from
+from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends, tokenizer_from
 from flexbert.errors import UserError
 from flexbert.model.adapter import TransformersAdapter
 from flexbert.system.files import final_name
@@ -120,9 +120,10 @@ class Retriever(PairTask):
             role: Which of the two.
             prompt: What to put before each text, if not the model's prompt for that role.
         """
-        return [self.fit(ids, role) for ids in self._uncut_ids(texts, role, prompt)]
+        return [self.fit(ids, role) for ids in self.uncut_ids(texts, role, prompt)]
 
-    def _uncut_ids(self, texts: Sequence[str], role: Role, prompt: str | None = None) -> list[np.ndarray]:
+    def uncut_ids(self, texts: Sequence[str], role: Role, prompt: str | None = None) -> list[np.ndarray]:
+        """Return what `token_ids` does, before each text is fitted to the model's length."""
         prompt = self.prompts[role] if prompt is None else prompt
         encodings = self._backend.encode_batch_fast([prompt + text for text in texts])
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
@@ -185,8 +186,8 @@ class Retriever(PairTask):
 
     def encode(self, rows: list[Record]) -> list[list[Example]]:
         found = [pair_of(row) for row in rows]
-        queries = self._uncut_ids([pair.query for pair in found], "query")
-        documents = iter(self._uncut_ids([text for pair in found for text in pair.documents], "document"))
+        queries = self.uncut_ids([pair.query for pair in found], "query")
+        documents = iter(self.uncut_ids([text for pair in found for text in pair.documents], "document"))
         examples = []
         for query, pair in zip(queries, found, strict=True):
             whole = [query, *islice(documents, len(pair.documents))]
@@ -402,12 +403,18 @@ def open_as(kind: type[Retriever], stored: StoredModel, keys: Mapping[str, Any] 
         raise UserError(f"{stored.origin} holds no tokenizer. Put the model's own tokenizer files beside it.")
     tokenizer = tokenizer_from(stored.tokenizer_files)
     stored.check_tokenizer(tokenizer, "Put its own tokenizer back.")
+    task = task_as(kind, stored, keys, tokenizer)
+    return task, task.load_model(stored)
+
+
+def task_as(kind: type[Retriever], stored: StoredModel, keys: Mapping[str, Any] | None, tokenizer: Tokenizer) -> Any:
+    """Return the task that `open_as` does, for a caller that has the tokenizer."""
     keys = {"kind": kind.name, **(kind.keys_of_model(stored) or {}), **(keys or {})}
     task = build_supervised_task(parse(TaskConfig, {**keys, "train": []}, "The task"), tokenizer)
     longest = position_limit(config_of(stored)) if stored.hf_config else task.options.max_seq_len
     if task.options.max_seq_len > longest:
         raise UserError(f"{stored.origin} takes {longest} tokens at most. Lower --max-seq-len.")
-    return task, task.load_model(stored)
+    return task
 
 
 @torch.no_grad()

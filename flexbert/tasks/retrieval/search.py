@@ -82,10 +82,11 @@ class TopK:
         queries: Their vectors.
         k: How many documents to keep for each.
         similarity: The task's method of that name.
+        ceilings: For each query, the highest score to keep. A document above it scores minus infinity.
     """
 
-    def __init__(self, queries: Vectors, k: int, similarity: Similarity) -> None:
-        self.queries, self.k, self.similarity = queries, k, similarity
+    def __init__(self, queries: Vectors, k: int, similarity: Similarity, ceilings: Tensor | None = None) -> None:
+        self.queries, self.k, self.similarity, self.ceilings = queries, k, similarity, ceilings
         self.scores = queries.values.new_empty(queries.texts, 0)  # [queries, up to k], the best first
         self.numbers = self.scores.long()  # of those documents
 
@@ -97,6 +98,8 @@ class TopK:
         for block in query_blocks(np.diff(self.queries.bounds), documents.texts):
             queries = self.queries.take(np.arange(self.queries.texts)[block])
             scores = torch.cat([self.scores[block], self.similarity(queries, documents)], 1)
+            if self.ceilings is not None:
+                scores = scores.masked_fill(scores > self.ceilings[block, None], -torch.inf)
             candidates = torch.cat([self.numbers[block], new_numbers.expand(queries.texts, -1)], 1)
             best = scores.topk(min(self.k, scores.shape[1]))
             kept_scores.append(best.values)
