@@ -84,7 +84,9 @@ def check_inputs(task: SupervisedTask, rows: Rows) -> None:
         if any("{" in column for column in task.input_columns):  # a template's own words would hide its columns'
             text = " ".join(str(row.values[name]) for column in task.input_columns for name in columns_in(column))
         count_text(counts, text, np.array(backend.encode(text, add_special_tokens=False).ids), unknown)
-    check_texts(counts, rows.origin, task.options.allow)
+    # Numbers point to a wrong column, unless the file itself declares a pair of texts by these two names.
+    is_declared = list(task.input_columns) == ["text", "text_pair"] and not task.options.columns
+    check_texts(counts, rows.origin, [*task.options.allow, *(["numbers"] if is_declared else [])])
 
 
 def show_first_example(task: SupervisedTask, examples: Examples) -> None:

@@ -69,7 +69,7 @@ def test_a_tagger_gives_the_same_entities_for_split_words_and_in_the_pipeline():
 
 def test_a_pair_is_separated_and_cut_alike_in_training_and_in_the_export():
     save_byte_level_model()
-    pairs = [("u", "vwxy"), ("uvwx", "y"), ("uv" * 9, "w")]
+    pairs = [("7", "6543"), ("7654", "3"), ("76" * 9, "5")]
     rows = [{"text": first, "text_pair": second, "label": at} for at, (first, second) in enumerate(pairs)] * 6
     said = predictions_after_training(
         rows, "--lr", 1e-3, "--epochs", 1, "--max-seq-len", 12, "--kind", "classification"
