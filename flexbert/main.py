@@ -77,6 +77,7 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
     from flexbert.system.ranks import on_rank_zero, world_size
     from flexbert.training.checks import check_run
     from flexbert.training.devices import connect
+    from flexbert.training.memory import explaining_out_of_memory
     from flexbert.training.modeling import build_learner
     from flexbert.training.resolve import open_inputs, resolve_run
     from flexbert.training.run import Run
@@ -116,7 +117,7 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
 
         with phase("Building the model"):
             learner = build_learner(resolved, device)
-        with phase("Building the trainer"):
+        with phase("Building the trainer"), explaining_out_of_memory(config, has_run_before=start.resumes_itself):
             trainer = Trainer(resolved, learner, device, folder, watchdog.stop, callbacks)
             trainer.restore(start)
         if folder:

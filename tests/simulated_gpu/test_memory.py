@@ -108,7 +108,7 @@ def test_a_size_that_does_not_fit_is_lowered_before_the_first_step(real_size, si
     assert "device_eval_microbatch_size 2000 does not fit" in log and "ran out of" not in log
 
 
-@pytest.mark.parametrize("memory_mib", [2500], ids=["one row"])
+@pytest.mark.parametrize("memory_mib", [300, 2500], ids=["the weights", "one row"])
 def test_what_cannot_fit_is_refused_with_a_fix(real_size, simulate, memory_mib):
     simulate("4090", shapes_only=True, memory_mib=memory_mib)
     start_base(real_size, AUTO, rows=2).failed(2, "device_train_microbatch_size", "gradient_checkpointing: true")
