@@ -61,7 +61,7 @@ def main(
                 # Only now, so that a mistake in the config shows at once, and a slow filesystem is named.
                 with phase("Importing torch"), quick_imports():
                     import flexbert.training.trainer  # noqa: F401
-                    from flexbert.training.devices import disconnect
+                    from flexbert.training.parallel import disconnect
                 run(config, watchdog, callbacks)
                 disconnect()
         except FlexBertError as error:
@@ -76,9 +76,9 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
     from flexbert.checkpoint.start import choose_start
     from flexbert.system.ranks import on_rank_zero, world_size
     from flexbert.training.checks import check_run
-    from flexbert.training.devices import connect
     from flexbert.training.memory import explaining_out_of_memory
     from flexbert.training.modeling import build_learner
+    from flexbert.training.parallel import connect
     from flexbert.training.resolve import open_inputs, resolve_run
     from flexbert.training.run import Run
     from flexbert.training.trackers import check_trackers_are_installed

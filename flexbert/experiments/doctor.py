@@ -25,9 +25,8 @@ from flexbert.system.progress import format_seconds, phase
 from flexbert.system.ranks import gather, local_world_size, rank, sum_over_ranks, world_size
 from flexbert.system.startup import dtype_of, supported_precision
 from flexbert.training.checks import check_run
-from flexbert.training.devices import connect, peer_to_peer_hint
 from flexbert.training.modeling import new_model
-from flexbert.training.parallel import mesh_shape
+from flexbert.training.parallel import connect, mesh_shape, peer_to_peer_hint
 from flexbert.training.resolve import Inputs, open_inputs, resolve_run
 from flexbert.training.trackers import check_trackers_are_installed
 from flexbert.watch.metrics_file import recent_speed

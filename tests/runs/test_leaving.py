@@ -6,7 +6,7 @@ import sys
 import torch.distributed as dist
 
 from flexbert.system.ranks import gather
-from flexbert.training.devices import disconnect
+from flexbert.training.parallel import disconnect
 from tests.support.jobs import Job
 
 
