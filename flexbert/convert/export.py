@@ -120,6 +120,8 @@ class SavableModel(nn.Module):
         stored: StoredModel = model.origin
         settings = {key: stored.task_inputs.get(key) for key in cls.exported_inputs}
         settings = {key: value for key, value in settings.items() if value is not None}
+        if stored.precision != StoredModel.precision:
+            settings["precision"] = stored.precision
         own_keys = {huggingface.TASK_INPUTS: settings} if settings else {}
         if isinstance(model, SavableModel):
             _write_model(model, cls, tokenizer, folder, own_keys)

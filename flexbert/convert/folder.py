@@ -70,7 +70,8 @@ def read_folder(root: Path, origin: str) -> StoredModel:
 
     stored = StoredModel(origin, weights, module_files=module_files)
     stored.task, stored.labels = huggingface.task_of(config, weights)
-    stored.task_inputs = config.get(huggingface.TASK_INPUTS, {})
+    stored.task_inputs = dict(config.get(huggingface.TASK_INPUTS, {}))
+    stored.precision = stored.task_inputs.pop("precision", stored.precision)
     if is_baseline(config):
         stored.hf_config = config
     else:

@@ -112,6 +112,7 @@ def _described(
     stored = StoredModel(origin, weights, tokenizer_files=files, task_inputs=description.get("task_inputs", {}))
     stored.task = description.get("task", stored.task)
     stored.labels = description.get("labels", [])
+    stored.precision = description.get("precision", stored.precision)
     family, options = description["model_name"], description["model_config"]
     if family == "hf_bert":
         stored.hf_config = options

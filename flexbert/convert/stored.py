@@ -44,7 +44,7 @@ class StoredModel:
     task_inputs: dict[str, Any] = field(default_factory=dict)
     surgery: list[str] = field(default_factory=list)  # Composer's algorithms that changed an `hf_bert` model
     module_files: dict[str, bytes] = field(default_factory=dict)  # sentence-transformers' pooling and other modules
-    precision: Precision = "amp_bf16"  # of its training, where a checkpoint records it
+    precision: Precision = "amp_bf16"  # of its training, where that is recorded
 
     @property
     def architecture(self) -> FlexBertConfig:
@@ -80,7 +80,9 @@ class StoredModel:
 
     def save(self, folder: Path) -> None:
         """Write the model to `folder` in our own format."""
-        config = json.dumps({"format_version": FORMAT_VERSION, **self.description()}, indent=1)
+        config = json.dumps(
+            {"format_version": FORMAT_VERSION, **self.description(), "precision": self.precision}, indent=1
+        )
         write_files(folder, {"config.json": config, **self.tokenizer_files})
         save_weights(self.weights, folder)
         self.save_modules(folder)
