@@ -57,6 +57,7 @@ def _from_colbert(values: dict[str, Any], path: Path) -> dict[str, Any]:
         "kind": "colbert",
         "train": f"triples:{values['train_dataset_id']}",
         "eval": sets or [],
+        "text_pair": "positive",
         "max_seq_len": 300,
         "loss": ["listwise", "contrastive"] if settings.use_ib_negatives else "listwise",
         "query_length": settings.query_maxlen,

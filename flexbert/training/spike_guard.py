@@ -96,16 +96,26 @@ class SpikeGuard:
         self.trouble: Trouble | None = None
         self._stage: Any = None
         self._baseline: Baseline | None = None
+        self._source: str | None = None
+        self._other_sources: dict[str, dict[str, Any]] = {}  # their `_levels`
         self._streak: list[tuple[float, float]]  # the loss and norm of each spike in a row, up to now
         self._reset_trends()
 
     def enter(self, stage: Any) -> None:
         """Forget the earlier steps if `stage` has changed, since another mixture or objective has other losses."""
         if stage != self._stage:
-            self._stage = stage
+            self._stage, self._other_sources = stage, {}
             self._reset_trends()
             if self._baseline and not self._baseline.diverged_at:
                 self._baseline.recent = []
+
+    def follow_source(self, source: str | None) -> None:
+        """Where each step has one source, judge the next step by that source's own losses."""
+        if source != self._source:
+            if self._source:
+                self._other_sources[self._source] = self._levels()
+            self._source = source
+            self._load_levels(self._other_sources.pop(source or "", None))
 
     def is_spike(self, loss: Tensor, norm: Tensor) -> Tensor:
         """Return whether the loss or the gradient norm is a spike, as a tensor on the device."""
@@ -222,21 +232,29 @@ class SpikeGuard:
         return steps
 
     def state_dict(self) -> dict[str, Any]:
-        trends = {"loss": asdict(self._loss), "norm": asdict(self._norm)}
-        baseline = self._baseline and asdict(self._baseline)
-        return {**self.log.to_dict(), **trends, "baseline": baseline, "streak": self._streak, "stage": self._stage}
+        sources = {"source": self._source, "other_sources": dict(self._other_sources)} if self._source else {}
+        return {**self.log.to_dict(), **self._levels(), **sources, "streak": self._streak, "stage": self._stage}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the state. It is empty in a checkpoint of upstream or of 0.1.0, and has no baseline in 0.2.0."""
         self.log, self.trouble, self._baseline = SpikeLog(), None, None
+        self._source, self._other_sources = None, {}
         self._reset_trends()
         if not state:
             return
         state = deepcopy(state)
         self.log, self._streak, self._stage = SpikeLog.from_dict(state), state["streak"], state["stage"]
-        self._loss, self._norm = Trend(**state["loss"]), Trend(**state["norm"])
-        if state.get("baseline"):
-            self._baseline = Baseline(**state["baseline"])
+        self._source, self._other_sources = state.get("source"), state.get("other_sources", {})
+        self._load_levels(state)
+
+    def _levels(self) -> dict[str, Any]:
+        baseline = self._baseline and asdict(self._baseline)
+        return {"loss": asdict(self._loss), "norm": asdict(self._norm), "baseline": baseline}
+
+    def _load_levels(self, levels: dict[str, Any] | None) -> None:
+        levels = levels or {"loss": {}, "norm": {}}
+        self._loss, self._norm = Trend(**levels["loss"]), Trend(**levels["norm"])
+        self._baseline = Baseline(**levels["baseline"]) if levels.get("baseline") else None
 
     def _limits(self) -> tuple[float, float]:
         """Return the loss and the log gradient norm above which the next step is a spike."""

@@ -161,6 +161,7 @@ class Trainer:
         norm = metrics["gradient_squares"].sqrt() * scale
         scale_and_clip(trained, scale, norm, self.config.algorithms.gradient_clipping)
         state.guard.enter(self.resolved.stage_at(batch.step, self.task.stage, still_frozen))
+        state.guard.follow_source(self.plan.phase.only_source_at(batch.step))
         spike = state.guard.is_spike(metrics["loss"] / metrics["targets"], norm)
         cancel = ~(metrics["loss"] + norm).isfinite() | (metrics["targets"] == 0) | (metrics["failed"] > 0)
         after = self.resolved.clock_after(before, batch)

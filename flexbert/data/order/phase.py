@@ -68,6 +68,13 @@ class DataPhase:
                 moved[source] += stretch * Fraction(weight) / total
         return {source: cursor + math.floor(moved[source]) for source, cursor in self.cursors.items()}
 
+    def only_source_at(self, step: int) -> str | None:
+        """Return the source of a step, if the sources take turns."""
+        if self.version != ONE_SOURCE_A_STEP:
+            return None
+        before, after = self.cursors_after(step - 1), self.cursors_after(step)
+        return next(source for source in after if after[source] != before[source])
+
     def _cursors_by_turns(self, step: int) -> dict[str, int]:
         """Give whole steps to the sources, anew in each stretch of one batch size and one set of weights."""
         cursors, done = dict(self.cursors), self.steps_before

@@ -63,14 +63,16 @@ class PairCollator:
         task: The retriever.
         read: Returns the pairs that some samples of the plan stand for.
         also_relevant: By a query's key, the keys of its positives in all rows, where it has several rows.
+        is_mixture: Whether the loss of each source is logged.
     """
 
     task: "Retriever"
     read: Callable[[np.ndarray], list[Pair]]
     also_relevant: Mapping[int, Sequence[int]]
+    is_mixture: bool = False
 
     @classmethod
-    def of_shards(cls, task: "Retriever", plan: Plan) -> "PairCollator":
+    def of_shards(cls, task: "Retriever", plan: Plan, is_mixture: bool) -> "PairCollator":
         reader = ShardReader(task, plan.phase.order.max_seq_len)
 
         def read(samples: np.ndarray) -> list[Pair]:
@@ -85,10 +87,11 @@ class PairCollator:
                     found[place] = pair
             return [found[place] for place in range(len(samples))]
 
-        return cls(task, read, {})
+        return cls(task, read, {}, is_mixture)
 
     def __call__(self, samples: np.ndarray, step: int) -> Arrays:
-        return self.arrays(self.read(samples), step) | {"target_sources": samples["source"].astype(np.int64)}
+        sources = {"target_sources": samples["source"].astype(np.int64)} if self.is_mixture else {}
+        return self.arrays(self.read(samples), step) | sources
 
     def filler(self, lengths: np.ndarray) -> Arrays:
         """Return a microbatch of made-up pairs with about these lengths."""

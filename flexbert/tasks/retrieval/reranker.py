@@ -55,6 +55,7 @@ class CandidateSet(Examples):
     collection: Collection
     candidates: list[tuple[str, str]]  # the ids of each example's query and document
     grades: list[float]  # each example's label or score
+    is_ranked: bool  # false for scored pairs, in which few queries have a second candidate
 
 
 @register("task", "reranker")
@@ -215,6 +216,7 @@ class Reranker(PairTask):
             labelled = ((number, each._replace(positions=label), label) for number, each in enumerate(encoded))
             examples = CandidateSet(flat, labelled, None, lambda _: json.dumps(list(graded.values())).encode())
         examples.collection, examples.candidates, examples.grades = collection, list(graded), list(graded.values())
+        examples.is_ranked = isinstance(rows, BeirRows) or len(graded) >= 1.5 * len(collection.queries)
         return examples
 
     def _first_stage(self, rows: BeirRows) -> tuple[Collection, dict[tuple[str, str], float]]:
@@ -249,8 +251,7 @@ class Reranker(PairTask):
         return super().source_digest(source)
 
     def metric_names(self, source: Any) -> Sequence[str]:
-        has_lists = len({query for query, _ in source.candidates}) < len(source.candidates) / 1.5
-        return RANKING_METRICS if has_lists and source.collection.queries else CORRELATIONS
+        return RANKING_METRICS if source.is_ranked else CORRELATIONS
 
     def split_outputs(self, outputs: Tensor, examples: list[Example]) -> list[np.ndarray]:
         ends = np.cumsum([len(example.sequences) for example in examples])
@@ -258,7 +259,7 @@ class Reranker(PairTask):
 
     def score(self, examples: Any, outputs: Outputs) -> dict[str, float]:
         logits = {number: float(output[0]) for number, output in outputs.items()}
-        if self.metric_names(examples) == CORRELATIONS:
+        if not examples.is_ranked:
             return correlations(list(logits.values()), [examples.grades[number] for number in logits])
         rankings = defaultdict[str, dict[str, float]](dict)
         for number, logit in logits.items():
@@ -282,9 +283,11 @@ class Reranker(PairTask):
         return self.with_pair(row, labelled=False)
 
     def predict_row(self, row: Record, windows: list[Example], outputs: list[np.ndarray]) -> dict[str, Any]:
+        """Return the logit of a row's document, or a list of those of its documents."""
         logits = [rounded(logit) for logit in outputs[0]]
-        has_list = any(isinstance(value, list) for value in row.values.values())
-        return {"prediction": logits if has_list or len(logits) > 1 else logits[0]}
+        documents = pair_of(self.unlabelled(row)).documents
+        is_one_cell = len(documents) == 1 and documents[0] in map(str, row.values.values())
+        return {"prediction": logits[0] if is_one_cell else logits}
 
 
 def _has_one_output(stored: StoredModel) -> bool:

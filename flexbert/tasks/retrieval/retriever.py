@@ -224,7 +224,7 @@ class Retriever(PairTask):
                 return [example_pair(source, number) for number in samples["index"].tolist()]
 
             return PairCollator(self, read, self._also_relevant)
-        return PairCollator.of_shards(self, plan)
+        return PairCollator.of_shards(self, plan, loader.is_mixture)
 
     def learn_from_sources(self, sources: Mapping[str, Any]) -> None:
         """Choose the losses, and check that some source has the prompts that the model is saved with."""
