@@ -1,5 +1,6 @@
 """Commands that run a finished model over files."""
 
+import os
 import sys
 from collections.abc import Callable
 from enum import Enum
@@ -164,9 +165,8 @@ def _run(build_work: Callable[[], "Work"], inputs: list[str], out: Path | None, 
     from flexbert.inference.job import Job, Share
     from flexbert.inference.output import JsonLines
 
-    worker = Share.of_this_process()
-    if not out and (shards or worker.count > 1):
-        raise UserError("Shards, several ranks and job arrays need an output. Name it with --out.")
+    if not out and (shards or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+        raise UserError("Shards and several ranks need an output. Name it with --out.")
     if split and out and out.suffix.lower() == ".npy":
         raise UserError("An .npy file cannot say which row a piece is of. With --split-long, write .parquet.")
     job = Job(out, inputs, shards) if out else None
@@ -177,7 +177,7 @@ def _run(build_work: Callable[[], "Work"], inputs: list[str], out: Path | None, 
         for results in work.process_files(inputs):
             sys.stdout.write(JsonLines().encode(results).decode())
         return
-    counts = job.run(work, worker)
+    counts = job.run(work, Share.of_this_process())
     if counts:
         if counts["cut"]:
             work.warn_of_cut_rows(counts["cut"])

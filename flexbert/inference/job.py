@@ -10,11 +10,13 @@ hash of its place and its rows, so a result is never used for rows that have cha
     .OUT.progress/PART/keys.json      the keys of all its chunks, once a worker has read it to the end
     .OUT.progress/PART/shards/        for a folder of shards: the part's own, which replace its logs
 
-The worker that finds all parts finished writes the output, and removes that folder.
+Each worker does its own share, and then any that no living worker has taken, so none depends on another's starting.
+The one that finds all parts finished writes the output, and removes that folder.
 """
 
 import json
 import logging
+import math
 import os
 import shutil
 import time
@@ -45,8 +47,7 @@ from flexbert.system.files import (
     write_output,
     writing,
 )
-from flexbert.system.locks import locked
-from flexbert.system.processes import array_task
+from flexbert.system.locks import Held, Lock, locked
 from flexbert.system.progress import Phase, format_count, format_seconds, phase
 from flexbert.system.remote import open_url
 
@@ -67,7 +68,8 @@ class Share(NamedTuple):
     @classmethod
     def of_this_process(cls) -> "Share":
         """Return this process's place among all ranks of all tasks of a Slurm array."""
-        task, tasks = array_task()
+        tasks = int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1))
+        task = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) % tasks
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         return cls(task * ranks + rank, tasks * ranks)
 
@@ -121,6 +123,13 @@ class Part:
                 write_json(self.folder / "versions.json", versions)
             return versions
 
+    def has_finished(self, share: Share) -> bool:
+        """Return whether all chunks of a share are known to be finished, without reading the files."""
+        keys = self.stored("keys")
+        if keys is None:
+            return False
+        return self.journal.entries().keys() >= set(keys[share.number :: share.count]) or self.shards.exists()
+
     def all_entries(self) -> list[Entry] | None:
         """Return the entries of all chunks in order, or None if some are missing."""
         keys = self.stored("keys")
@@ -157,7 +166,7 @@ class Job:
             check_output(out, inputs)
 
     def run(self, work: Work, worker: Share) -> Counter[str] | None:
-        """Do one worker's share. Return the counts of `rows` and `cut` rows if the output is whole, or else None."""
+        """Work as one of the workers. Return the counts of `rows` and of `cut` rows once the output is whole."""
         self.work, files = work, work.open(self.inputs)
         self.settings = work.settings() | {"--shards": self.is_sharded, "format_version": FORMAT_VERSION}
         self.parts = []
@@ -178,7 +187,8 @@ class Job:
                 return counts
             self._begin()
         try:
-            self._do_share(shares_of_parts(len(self.parts), worker))
+            for offset in range(worker.count):
+                self._take_share(Share((worker.number + offset) % worker.count, worker.count))
         except OSError:  # the progress folder is gone if the other workers have finished the job
             with locked(self.lock_path):
                 if not self._earlier_counts():
@@ -215,16 +225,32 @@ class Job:
             self.progress.mkdir(exist_ok=True)
             write_json(path, self.settings)
 
-    def _do_share(self, shares: dict[int, Share]) -> None:
-        with phase(self.work.verb, unit="rows") as progress:
-            speed = _Speed(progress, [(self.parts[number], share) for number, share in shares.items()])
-            for number, share in shares.items():
+    def _take_share(self, worker: Share) -> None:
+        """Do one worker's share, unless another process is at it. A lone worker waits for that process."""
+        lock = Lock(self.progress / f"share-{worker.number}-of-{worker.count}")
+        try:
+            lock.acquire(patience=0 if worker.count > 1 else math.inf)
+        except Held:
+            return
+        try:
+            unfinished = []
+            for number, share in shares_of_parts(len(self.parts), worker).items():
                 part = self.parts[number]
                 versions = part.begin()
-                counts = part.counts(self.is_sharded)
-                if counts is not None:
-                    speed.skip(counts["rows"] // share.count)
-                    continue
+                if not part.has_finished(share):
+                    unfinished.append((part, share, versions))
+                elif self.is_sharded:
+                    self._write_shards(part)
+            if unfinished:
+                self._compute(unfinished, f", share {worker.number + 1} of {worker.count}" if worker.count > 1 else "")
+        finally:
+            lock.release()
+
+    def _compute(self, shares: list[tuple[Part, Share, list[str]]], label: str) -> None:
+        """Compute the missing chunks of these shares of parts, whose files have these versions."""
+        with phase(self.work.verb + label, unit="rows") as progress:
+            speed = _Speed(progress, [(part, share) for part, share, _ in shares])
+            for part, share, versions in shares:
                 for key, results in self.work.run(self._missing_chunks(part, share, versions, speed)):
                     part.journal.append(key, len(results.records), results.cut, self.format.encode(results))
                     speed.advance(len(results.records))
@@ -265,7 +291,7 @@ class Job:
         for part in self.parts:
             own = part.counts(self.is_sharded)
             if own is None:
-                log.info(f"This share is done. The last worker to finish writes {self.out}.")
+                log.info(f"Other workers have the rest. The last to finish writes {self.out}.")
                 return None
             counts += own
         for part in self.parts:

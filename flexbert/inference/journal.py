@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flexbert.errors import FlexBertError
-from flexbert.system.files import writing
+from flexbert.system.files import suppress_missing, writing
 
 _HEADER = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<I")  # of the header and the chunk
@@ -45,7 +45,7 @@ class Journal:
         """Return the complete entries of all logs, by key. Only their headers are read."""
         found = {}
         for log in sorted(self.folder.glob("*.log")):
-            with log.open("rb", buffering=0) as file:
+            with suppress_missing(), log.open("rb", buffering=0) as file:
                 start, log_size = 0, os.fstat(file.fileno()).st_size
                 while start + _HEADER.size <= log_size:
                     key, rows, cut, content_size = _HEADER.unpack(os.pread(file.fileno(), _HEADER.size, start))

@@ -21,6 +21,7 @@ from flexbert.inference import job
 from flexbert.inference.job import Share, shares_of_parts
 from flexbert.inference.journal import Journal
 from flexbert.inference.runner import Runner, pack_by_tokens
+from flexbert.system.locks import locked
 from tests import simulated_gpu
 from tests.inference.conftest import LABELS, logits_by_transformers, read_rows, write_corpus, write_rows
 from tests.inference.processes import die_at_file_operation, start
@@ -142,19 +143,20 @@ def test_an_interrupted_job_computes_no_row_twice_and_a_finished_one_none(comput
     assert sum(computed) == 2 * len(rows)
 
 
-def test_the_tasks_of_an_array_divide_the_rows_in_any_order(monkeypatch, computed):
+def test_a_task_of_an_array_takes_each_share_that_no_other_is_at(monkeypatch, computed):
     rows = write_corpus()
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "5")
-    for task in (3, 0, 4, 1, 2):
-        assert not Path("array.parquet").exists()
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "3")
+    Path(".array.parquet.progress").mkdir()
+    with locked(Path(".array.parquet.progress/share-0-of-5")):  # as if that task were running
+        assert "Other workers have the rest" in command(*PREDICT, "array.parquet", both=True)
+    assert 0.7 * len(rows) < sum(computed) < len(rows) and not Path("array.parquet").exists()
+    for task in (5, 1):  # the second starts when all is done
         monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
         command(*PREDICT, "array.parquet")
-    command(*PREDICT, "array.parquet")  # a task that starts late
     assert sum(computed) == len(rows) and not hidden_files()
-    assert "need an output" in command(*PREDICT[:-1], code=2)
-    monkeypatch.delenv("SLURM_ARRAY_TASK_ID")
-    command(*PREDICT, "alone.parquet")
-    assert Path("array.parquet").read_bytes() == Path("alone.parquet").read_bytes()
+    command(*PREDICT, "of-its-own.parquet")  # as where each task has its own files
+    assert Path("array.parquet").read_bytes() == Path("of-its-own.parquet").read_bytes()
 
 
 def test_a_bad_row_and_a_changed_file_are_named_and_only_changed_rows_are_computed_again(computed):
