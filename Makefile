@@ -4,8 +4,10 @@ INSTALL := $(BIN)/uv pip install --compile-bytecode
 
 WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer xopen
 CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py tests/runs/test_leaving.py
+FAST_TESTS ?= tests/config tests/optim tests/model tests/data/test_line.py tests/data/test_batches.py tests/data/test_masking.py \
+	tests/finetune/test_labels.py tests/finetune/test_scores.py tests/release/test_formats.py tests/release/test_surface.py
 
-.PHONY: setup demo test test-gpu test-simulated-gpu test-lowest test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
+.PHONY: setup demo test test-fast test-gpu test-simulated-gpu test-lowest test-torch2.7 test-torch2.11 test-torch2.14 test-transformers4 lint format docs
 
 setup: .venv/installed
 
@@ -52,6 +54,9 @@ demo: setup
 test: setup .venv-streaming/installed .venv/flash-attn/downloaded
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+test-fast: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(FAST_TESTS)
+
 test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no GPU')"
 	$(BIN)/pytest tests/kernels tests/model -m "not gpu"
@@ -77,6 +82,7 @@ test-transformers4: .venv-streaming/installed
 
 docs: setup
 	$(BIN)/python -m docs.reference
+	$(BIN)/python -m tests.release.test_surface
 
 lint: setup
 	$(BIN)/ruff check .

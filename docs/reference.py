@@ -1,14 +1,20 @@
 """Writes config.md and config.schema.json from the config's own classes. Run it with `make docs`."""
 
+import inspect
 import json
+import re
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
+import flexbert.training.trainer  # noqa: F401  (so that every built-in entry is registered)
+from flexbert import registry
 from flexbert.config.model import FlexBertConfig
+from flexbert.config.plugins import keys_of_entry
 from flexbert.config.recipe import Recipe
 from flexbert.config.run import RunConfig
 from flexbert.config.section import Section
+from flexbert.tasks.supervised import SupervisedTask
 
 INTRODUCTION = """\
 # Config reference
@@ -57,13 +63,15 @@ def inner_sections(key, field):
     return [FlexBertConfig] if key == "model_config" else sections_in(field.annotation)
 
 
-def pages(section, path, title, titles):
+def pages(section, path, title, titles, summary="", meanings=None):
     """The table of a section, then those of the sections within it. `titles` says under which key each is shown."""
     fields = {field.alias or name: field for name, field in section.model_fields.items()}
-    lines = [f"## {title}", "", "| Key | Value | Default | Meaning |", "| --- | --- | --- | --- |"]
+    lines, is_new = [f"## {title}", *["", summary] * bool(summary)], set()
+    lines += ["", "| Key | Value | Default | Meaning |", "| --- | --- | --- | --- |"] * bool(fields)
     for key, field in fields.items():
-        meaning = " ".join((field.description or "").split())
+        meaning = " ".join((field.description or "" if meanings is None else meanings[key]).split())
         if inner := [each for each in inner_sections(key, field) if each.model_fields]:
+            is_new.add(key if inner[0] not in titles else None)
             anchor = titles.setdefault(inner[0], f"{path}{key}").replace(".", "")
             meaning = f"{meaning} [Its keys](#{anchor}).".strip()
         lines.append(f"| `{key}` | {type_of(field.annotation)} | {default_of(field)} | {meaning} |")
@@ -72,13 +80,34 @@ def pages(section, path, title, titles):
     yield "\n".join(lines) + "\n"
     for key, field in fields.items():
         for inner in inner_sections(key, field):
-            if titles.get(inner) == f"{path}{key}":
+            if key in is_new and titles.get(inner) == f"{path}{key}":
                 yield from pages(inner, f"{path}{key}.", f"`{path}{key}`", titles)
 
 
+def entries():
+    """Each built-in task, callback and logger: the path of its keys, its name, its class and its keys."""
+    for kind in ("task", "callback", "logger"):
+        for name, entry in sorted(registry.BUILT_IN[kind].items()):
+            path = (
+                f"{kind}s.{name}." if kind != "task" else "task." if issubclass(entry, SupervisedTask) else "objective."
+            )
+            yield path, name, entry, keys_of_entry(kind, name)
+
+
+def entry_pages(titles):
+    """An entry's summary and the meaning of its keys come from its docstring."""
+    for path, name, entry, keys in entries():
+        summary, _, arguments = inspect.getdoc(entry).partition("Args:")
+        meanings = dict(re.findall(r"^    (\w+): (.*(?:\n        .*)*)", arguments, re.M))
+        title = {"task.": f"task.kind: {name}", "objective.": f"objective.name: {name}"}.get(path, path[:-1])
+        yield from pages(keys, path, f"`{title}`", titles, summary.strip(), meanings)
+
+
 def markdown():
+    titles = {}
+    top = list(pages(RunConfig, "", "Top level", titles))
     recipe = pages(Recipe, "", "A recipe for `flexbert prepare`", {})
-    return "\n".join([INTRODUCTION, *pages(RunConfig, "", "Top level", {}), *recipe])
+    return "\n".join([INTRODUCTION, *top, *entry_pages(titles), *recipe])
 
 
 def schema():

@@ -1,4 +1,4 @@
-"""Sections that choose a registered entry. A plug-in's keys are checked against its signature."""
+"""Sections that choose a registered entry. An entry's keys are the arguments of its signature."""
 
 import inspect
 import runpy
@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib import import_module, invalidate_caches
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
-from pydantic import ConfigDict, Field, GetCoreSchemaHandler, create_model, model_validator
+from pydantic import ConfigDict, Field, GetCoreSchemaHandler, create_model
 from pydantic_core import core_schema
 
 from flexbert.config.section import Section, Switches, parse, suggest
 from flexbert.errors import UserError
-from flexbert.registry import BUILT_IN, PLUG_INS, entries, is_built_in
+from flexbert.registry import BUILT_IN, PLUG_INS, build, entries, is_built_in
 
 _CHECKED_TYPES = {"int": int, "float": float, "bool": bool, "str": str}
 
@@ -39,31 +39,24 @@ class ObjectiveConfig(Choice):
 
 
 class _Arguments(Section):
-    """A plug-in's keyword arguments. Those that the config leaves out keep the plug-in's own defaults."""
+    """The keyword arguments of a registry entry."""
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
 
-class PluggableSwitches(Switches):
-    """Named entries of one kind: ours are the fields, and plug-ins are the extra keys."""
+class NamedEntries(Switches):
+    """A section whose keys are the names of registry entries, each with its own keys: `callbacks` or `loggers`."""
 
     model_config = ConfigDict(extra="allow")
-    kind: ClassVar[str]
+    has_entry_keys = True
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _check_plug_ins(cls, values: Any, validate: Any) -> Any:
-        if not isinstance(values, dict):
-            return validate(values)
-        values = cls._blank_means_defaults(values)  # type: ignore[operator]
-        for name in values:
-            check_name(cls.kind, name, cls.model_fields)
-        checked = {
-            name: check_keys(cls.kind, name, values[name]).arguments for name in values if name in PLUG_INS[cls.kind]
-        }
-        section: Any = validate({name: options for name, options in values.items() if name not in checked})
-        section.model_extra.update(checked)
-        return section
+    def checked(self, kind: str) -> "NamedEntries":
+        """Return a copy in which each entry's keys are checked, and have their defaults filled in."""
+        return self.replace(**{name: check_keys(kind, name, keys, f"{kind}s.{name}").stored for name, keys in self})
+
+    def build(self, kind: str) -> dict[str, Any]:
+        """Return an instance of each entry, by the name that its state is stored under."""
+        return {f"{kind} {name}": build(kind, name, check_keys(kind, name, keys).arguments) for name, keys in self}
 
 
 @dataclass(frozen=True)
@@ -93,7 +86,7 @@ class Pluggable:
 
 
 def import_plug_ins(modules: Any, folder: Path) -> None:
-    """Each is a module's name or a .py file, looked for beside the config and in the current folder too."""
+    """Import modules by name, and run .py files. Both are also looked for in `folder` and in the current one."""
     homes = [folder.resolve(), Path.cwd()]
     sys.path += [str(home) for home in homes if str(home) not in sys.path]
     invalidate_caches()  # a notebook may have just written the module
@@ -138,24 +131,36 @@ def check_keys(kind: str, name: str, values: Any, section: str = "", other_keys:
     try:
         check_name(kind, name, BUILT_IN[kind])
     except ValueError as error:
-        raise UserError(f"{section}: {error}") from None
-    parameters = list(inspect.signature(entries(kind)[name]).parameters.values())[kind == "optimizer" :]
-    named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
-    unchecked = _without(values, named) if isinstance(values, dict) else {}
-    if unchecked and not any(each.kind == each.VAR_KEYWORD for each in parameters):
+        raise UserError(str(error)) from None
+    keys = keys_of_entry(kind, name)
+    fields = {str(field.alias): attribute for attribute, field in keys.model_fields.items()}
+    unchecked = _without(values, [*fields, *keys.no_effect]) if isinstance(values, dict) else {}
+    takes_any = any(
+        each.kind == each.VAR_KEYWORD for each in inspect.signature(entries(kind)[name]).parameters.values()
+    )
+    if unchecked and not takes_any:
         key = next(iter(unchecked))
-        raise UserError(f"The {kind} {name}: Unknown key '{key}'. {suggest(str(key), [*named, *other_keys])}")
+        raise UserError(f"The {kind} {name}: Unknown key '{key}'. {suggest(str(key), [*fields, *other_keys])}")
 
-    is_ours = is_built_in(kind, name)  # a plug-in's defaults may be any objects, so they stay its own
-    fields: dict[str, Any] = {}
-    for number, each in enumerate(named.values()):  # by alias, since an argument may have the name of a method
-        default = ... if each.default is each.empty else each.default if is_ours else None
-        fields[f"argument{number}"] = _type_of(each), Field(default, alias=each.name)
-    keys = create_model(name, __base__=_Arguments, **fields)
     checked = parse(keys, _without(values, unchecked) if unchecked else values, f"The {kind} {name}", section)
-    stored = checked.model_dump(mode="json", by_alias=True, exclude_unset=not is_ours)
-    arguments = {key: getattr(checked, field) for key, field in zip(named, fields, strict=True) if key in stored}
-    return EntryKeys(arguments | unchecked, stored | unchecked)
+    stored = checked.model_dump(mode="json", by_alias=True, exclude_unset=not is_built_in(kind, name))
+    return EntryKeys({key: getattr(checked, fields[key]) for key in stored} | unchecked, stored | unchecked)
+
+
+def keys_of_entry(kind: str, name: str) -> type[Section]:
+    """Return a section that has a key for each argument of an entry, and accepts the entry's `no_effect` keys."""
+    entry, fields = entries(kind)[name], dict[str, Any]()
+    parameters = list(inspect.signature(entry).parameters.values())[kind == "optimizer" :]  # which gets the model
+    for number, each in enumerate(parameters):  # by alias, since an argument may have the name of a method
+        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            default = each.default if is_built_in(kind, name) else None  # a plug-in's may be any object
+            fields[f"argument{number}"] = (
+                _type_of(each),
+                Field(... if each.default is each.empty else default, alias=each.name),
+            )
+    keys = create_model(name, __base__=_Arguments, **fields)
+    keys.no_effect = getattr(entry, "no_effect", frozenset())
+    return keys
 
 
 def _without(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:

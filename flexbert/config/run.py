@@ -24,7 +24,6 @@ from flexbert.config.data import LoaderConfig
 from flexbert.config.duration import Duration, TrainingTime
 from flexbert.config.limits import check_number
 from flexbert.config.model_section import GrowthConfig, ModelSection
-from flexbert.config.monitoring import CallbacksConfig, LoggersConfig
 from flexbert.config.optimization import (
     EVERY_OPTIMIZERS_KEYS,
     AlgorithmsConfig,
@@ -33,7 +32,7 @@ from flexbert.config.optimization import (
     SchedulerConfig,
     SpikeGuardConfig,
 )
-from flexbert.config.plugins import ObjectiveConfig, Pluggable
+from flexbert.config.plugins import NamedEntries, ObjectiveConfig, Pluggable
 from flexbert.config.section import Section, Switch
 from flexbert.config.task import Names, ProbeConfig, TaskConfig
 
@@ -196,8 +195,10 @@ class RunConfig(Section):
     """How often to log a line."""
     python_log_level: str | None = None
     """The level of Composer's own log, in a run that uses its algorithms."""
-    callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
-    loggers: LoggersConfig = Field(default_factory=LoggersConfig)
+    callbacks: NamedEntries = Field(default_factory=NamedEntries)
+    """Callbacks by name, each with its own keys, such as [`speed_monitor`](#callbacksspeed_monitor)."""
+    loggers: NamedEntries = Field(default_factory=NamedEntries)
+    """Loggers by name, each with its own keys: [`wandb`](#loggerswandb), `tensorboard`, `mlflow` or a plug-in."""
 
     _arguments: _Arguments = _Arguments()
 

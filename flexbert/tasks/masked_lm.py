@@ -44,6 +44,13 @@ class MaskedLM(LanguageModeling):
                 raise UserError(f"{name}.dataset.mlm_probability: This key is required. Add it to the file.")
             if loader and loader.dataset.suppress_masking:
                 raise UserError(f"{name}.dataset.suppress_masking is for causal_lm. Remove it, or set that objective.")
+        for name, loader in zip(("train_loader", "eval_loader"), config.loaders_in_use, strict=False):
+            corpus = loader.dataset
+            lowest_rate = min(corpus.masking_rate(at) for at in (0, *(change.at for change in corpus.schedule)))
+            if lowest_rate * config.global_train_batch_size * corpus.max_seq_len < 1:
+                raise UserError(f"{name}.dataset.mlm_probability is so low that a batch has no targets. Raise it.")
+            if corpus.mask_replace_prob + corpus.random_replace_prob == 0:
+                raise UserError(f"{name}.dataset shows every target as it is. Raise its mask_replace_prob.")
 
     @cached_property
     def masker(self) -> Masker:

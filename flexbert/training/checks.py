@@ -14,7 +14,6 @@ from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
 from flexbert.convert.read import from_checkpoint
 from flexbert.errors import UserError
 from flexbert.optim.schedules import Schedule
-from flexbert.tasks.masked_lm import MaskedLM
 from flexbert.training.rerun import check_rerun
 from flexbert.training.resolve import ResolvedRun
 
@@ -61,7 +60,7 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
 
 
 def _has_something_to_learn(run: ResolvedRun) -> Iterator[Problem]:
-    """Every step and evaluation needs targets, and some step a learning rate."""
+    """Some step needs a learning rate above 0."""
     clocks = run.clocks
     is_one_step = clocks.end.step == clocks.start.step + 1 == 1
     if is_one_step and isinstance(run.schedule, Schedule) and run.schedule(clocks.start) < 1e-6:
@@ -70,15 +69,6 @@ def _has_something_to_learn(run: ResolvedRun) -> Iterator[Problem]:
             "The run has only one step, and the warmup gives that a learning rate of 0, so it would learn nothing. "
             "Train longer, use a smaller batch, or set scheduler.t_warmup=0ba.",
         )
-    if not isinstance(run.inputs.task, MaskedLM):
-        return
-    for name, loader in zip(("train_loader", "eval_loader"), run.config.loaders_in_use, strict=False):
-        corpus = loader.dataset
-        tokens = run.config.global_train_batch_size * corpus.max_seq_len
-        if min(corpus.masking_rate(at) for at in (0, *(change.at for change in corpus.schedule))) * tokens < 1:
-            yield Problem(None, f"{name}.dataset.mlm_probability is so low that a batch has no targets. Raise it.")
-        if corpus.mask_replace_prob + corpus.random_replace_prob == 0:
-            yield Problem(None, f"{name}.dataset shows every target as it is. Raise its mask_replace_prob.")
 
 
 def _stages_fit(run: ResolvedRun) -> Iterator[Problem]:

@@ -4,9 +4,10 @@ import gc
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from flexbert.optim.adamw import DecoupledAdamW
@@ -14,8 +15,10 @@ from flexbert.optim.gradients import share_of_norm
 from flexbert.registry import register
 from flexbert.system.ranks import copies_of, sum_over_ranks, world_size
 from flexbert.training.run import Callback, Run
-from flexbert.training.state import TrainState
-from flexbert.training.step import QueuedStep
+
+if TYPE_CHECKING:
+    from flexbert.training.state import TrainState
+    from flexbert.training.step import QueuedStep
 
 HOUR = 3600
 
@@ -23,24 +26,29 @@ HOUR = 3600
 class Monitor(Callback):
     """A callback that adds metrics to each step's record."""
 
-    def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
+    def measure(self, step: int, state: "TrainState") -> dict[str, Tensor]:
         """Return metrics as tensors on the device. It runs after the update, while the gradients exist."""
         return {}
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         """Return metrics as numbers. It runs when the step is logged."""
         return {}
 
 
 @register("callback", "speed_monitor")
 class SpeedMonitor(Monitor):
-    """Logs throughput over a window of steps, and the hours spent."""
+    """Logs throughput over a window of steps, and the hours spent.
 
-    def __init__(self, window_size: int, gpu_flops_available: float | None) -> None:
+    Args:
+        window_size: The steps to average over.
+        gpu_flops_available: A device's peak FLOP/s, for the MFU of a GPU that flexbert does not know.
+    """
+
+    def __init__(self, window_size: PositiveInt = 1, gpu_flops_available: PositiveFloat | None = None) -> None:
         self.window: deque[tuple[float, ...]] = deque(maxlen=window_size + 1)  # a job's first step is slow
         self.evaluating = 0.0
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         self._reported_at = time.monotonic()
         self.window.append((state.seconds, step.after.step, step.after.samples, step.after.tokens))
         hours = {"train": state.seconds, "val": self.evaluating, "total": state.seconds + self.evaluating}
@@ -69,7 +77,7 @@ class SpeedMonitor(Monitor):
 class RateMonitor(Monitor):
     """Logs each parameter group's learning rate."""
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         name, groups = type(state.optimizer).__name__, state.optimizer.param_groups
         return {f"lr-{name}/group{number}": group["lr"] for number, group in enumerate(groups)}
 
@@ -78,7 +86,7 @@ class RateMonitor(Monitor):
 class MemoryMonitor(Monitor):
     """Logs what torch's allocator holds on the GPU, in GB."""
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         if state.device.type != "cuda":
             return {}
         found = torch.cuda.memory_stats()
@@ -96,7 +104,7 @@ class RuntimeEstimator(Monitor):
 
     _first: tuple[float, float] | None = None
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         now, done = time.monotonic(), step.after.done
         then, done_then = self._first = self._first or (now, done)
         left = (now - then) * max(0, 1 - done) / HOUR
@@ -106,12 +114,17 @@ class RuntimeEstimator(Monitor):
 @register("callback", "log_grad_norm")
 @dataclass
 class GradientNorms(Monitor):
-    """Logs the L1 and L2 norms of the whole gradient, after clipping."""
+    """Logs the L1 and L2 norms of the whole gradient, after clipping.
 
-    log_optimizer_metrics: bool
-    batch_log_interval: int
+    Args:
+        log_optimizer_metrics: `false` turns the callback off.
+        batch_log_interval: The steps between measurements.
+    """
 
-    def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
+    log_optimizer_metrics: bool = True
+    batch_log_interval: PositiveInt = 10
+
+    def measure(self, step: int, state: "TrainState") -> dict[str, Tensor]:
         if not self.log_optimizer_metrics or step % self.batch_log_interval:
             return {}
         gradients = [parameter.grad for parameter in state.names if parameter.grad is not None]
@@ -121,10 +134,15 @@ class GradientNorms(Monitor):
 
 @register("callback", "optimizer_monitor")
 class OptimizerMonitor(GradientNorms):
-    """Logs each parameter's gradient norm; with `decoupled_adamw`, also those of its weights, moment and update."""
+    """Logs each parameter's gradient norm.
+
+    Args:
+        log_optimizer_metrics: With `decoupled_adamw`, also log the norms of its weights, moment and update.
+        batch_log_interval: The steps between measurements.
+    """
 
     @torch.no_grad()
-    def measure(self, step: int, state: TrainState) -> dict[str, Tensor]:
+    def measure(self, step: int, state: "TrainState") -> dict[str, Tensor]:
         if step % self.batch_log_interval:
             return {}
         optimizer, squares = state.optimizer, dict[str, Tensor]()
@@ -142,9 +160,13 @@ class OptimizerMonitor(GradientNorms):
 @register("callback", "scheduled_gc")
 @dataclass
 class ScheduledGarbageCollector(Callback):
-    """Collects garbage at the same steps on all ranks, so that none waits for another."""
+    """Collects garbage at the same steps on all ranks, so that none waits for another.
 
-    batch_interval: int
+    Args:
+        batch_interval: The steps between full collections.
+    """
+
+    batch_interval: PositiveInt = 100_000
 
     def on_start(self, run: Run) -> None:
         gc.disable()
@@ -161,7 +183,7 @@ class ScheduledGarbageCollector(Callback):
 class LoaderMonitor(Monitor):
     """Logs how long the step waited for its batch."""
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         waited = round(step.waited * 1e9)
         return {"throughput/batch_serve_time_ns": waited, "throughput/batch_serve_time_ms": waited / 1e6}
 
@@ -169,11 +191,15 @@ class LoaderMonitor(Monitor):
 @register("callback", "packing_efficiency")
 @dataclass
 class PackingEfficiency(Monitor):
-    """Logs the share of computed tokens that are real."""
+    """Logs the share of computed tokens that are real.
 
-    log_interval: int
+    Args:
+        log_interval: The steps between measurements.
+    """
 
-    def figures(self, step: QueuedStep, state: TrainState) -> dict[str, float]:
+    log_interval: PositiveInt = 10
+
+    def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
         if step.batch.step % self.log_interval:
             return {}
         computed = sum(len(each.packing.position_ids) for each in step.batch.microbatches())

@@ -9,10 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-import flexbert.training.trackers  # noqa: F401  (it registers its entries)
-from flexbert import registry
 from flexbert.config.data import DEFAULT_SOURCE
-from flexbert.config.plugins import PluggableSwitches
+from flexbert.config.plugins import NamedEntries
 from flexbert.data.order.plan import Plan
 from flexbert.errors import FlexBertError, UserError
 from flexbert.model.flops import peak_flops, training_flops
@@ -35,12 +33,12 @@ class Reporter:
 
     def __init__(self, run: Run, state: TrainState, plan: Plan, given: Sequence[Callback] = ()) -> None:
         self.run, self.state, self.plan = run, state, plan
-        callbacks = _build(run.config.callbacks)
+        callbacks = _build(run.config.callbacks, "callback")
         for callback in given:
             name = type(callback).__qualname__
             callbacks[f"{name} {len(callbacks)}" if name in callbacks else name] = _checked(callback, name)
         loggers: dict[str, Callback] = {}
-        on_rank_zero(lambda: loggers.update(_build(run.config.loggers)))
+        on_rank_zero(lambda: loggers.update(_build(run.config.loggers, "logger")))
         self.callbacks, self.loggers, self.by_name = (
             list(callbacks.values()),
             list(loggers.values()),
@@ -52,8 +50,8 @@ class Reporter:
         self._file: MetricsFile | None = None
         self._step: QueuedStep | None = None
         self._initial: dict[str, float] = {}
-        monitor = run.config.callbacks.speed_monitor
-        self._peak_flops = (monitor and monitor.gpu_flops_available) or peak_flops(state.device, state.learner.dtype)
+        stated = dict(run.config.callbacks).get("speed_monitor", {}).get("gpu_flops_available")
+        self._peak_flops = stated or peak_flops(state.device, state.learner.dtype)
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -122,7 +120,7 @@ class Reporter:
         }
         self._step, self._initial = step, {}
         for monitor in self.monitors:
-            run.metrics |= monitor.figures(step, self.state)
+            run.metrics |= monitor.metrics(step, self.state)
         for callback in self.callbacks:
             callback.after_step(run)
 
@@ -176,10 +174,8 @@ class Reporter:
         return speed
 
 
-def _build(section: PluggableSwitches) -> dict[str, Callback]:
-    entries = section.enabled().items()
-    built = {f"{section.kind} {name}": registry.build(section.kind, name, dict(options)) for name, options in entries}
-    return {name: _checked(callback, name) for name, callback in built.items()}
+def _build(section: NamedEntries, kind: str) -> dict[str, Callback]:
+    return {name: _checked(callback, name) for name, callback in section.build(kind).items()}
 
 
 def _checked(callback: Any, name: str) -> Callback:

@@ -46,6 +46,7 @@ from flexbert.system.startup import resolve_precision
 from flexbert.tasks.build import ResumedTask, build_corpus_task, open_labelled_data
 from flexbert.tasks.probes import Probe, open_probes
 from flexbert.tasks.task import Task
+from flexbert.training import monitors, trackers  # noqa: F401  (they register their entries)
 from flexbert.training.hf_bert import load_hf_config
 from flexbert.training.pretrained import find_tokenizer, open_pretrained, own_checkpoint, resolve_architecture
 from flexbert.watch.spikes import SpikeLog
@@ -259,6 +260,7 @@ class Clocks:
 
 def open_inputs(config: RunConfig) -> Inputs:
     """Open the pretrained model, the tokenizer and the data, build the task, and resolve the architecture."""
+    config = config.replace(callbacks=config.callbacks.checked("callback"), loggers=config.loggers.checked("logger"))
     config, pretrained = open_pretrained(config)
     tokenizer = find_tokenizer(config, pretrained)
     with phase("Opening the data"):

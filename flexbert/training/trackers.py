@@ -10,6 +10,7 @@ import time
 import uuid
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ import psutil
 
 from flexbert.checkpoint.format import WANDB_ID_NAME
 from flexbert.config.run import RunConfig
+from flexbert.config.task import Names
 from flexbert.errors import UserError, import_extra, is_outage, summarize
 from flexbert.redact import redact
 from flexbert.registry import BUILT_IN, PLUG_INS, register
@@ -51,9 +53,6 @@ class Tracker(Callback):
     module = ""
     extra = ""
     advice = ""
-
-    def __init__(self, **options: Any) -> None:
-        self.options = options
 
     def connect(self, run: Run) -> None:
         """Open the service's run. Every job of one training run must get the same one."""
@@ -180,9 +179,27 @@ class Tracker(Callback):
 
 
 @register("logger", "wandb")
+@dataclass(eq=False)
 class WandB(Tracker):
-    """Weights & Biases."""
+    """Logs to Weights & Biases, as one run across restarts.
 
+    Args:
+        project: The W&B project.
+        entity: The W&B user or team that owns the project.
+        group: The W&B group to put the run in.
+        name: The run's name; `run_name` by default.
+        tags: The run's tags.
+        init_kwargs: Further arguments of `wandb.init`.
+    """
+
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: Names | None = None
+    init_kwargs: dict[str, Any] | None = None
+
+    no_effect = frozenset({"log_artifacts", "rank_zero_only"})
     title, module, extra = "W&B", "wandb", "wandb"
     advice = "Log in, check loggers.wandb, or set WANDB_MODE=offline."
 
@@ -200,9 +217,9 @@ class WandB(Tracker):
         self._next_row = self.run.step
 
     def _init(self, run: Run, run_id: str) -> Any:
-        given = {key: value for key, value in self.options.items() if value is not None and key != "init_kwargs"}
-        arguments = {"name": run.config.run_name, **given, "id": run_id, "resume": "allow"}
-        return self.library.init(**arguments | self.options["init_kwargs"])
+        arguments = {"project": self.project, "entity": self.entity, "group": self.group, "tags": self.tags}
+        arguments |= {"name": self.name or run.config.run_name, "id": run_id, "resume": "allow"}
+        return self.library.init(**arguments | (self.init_kwargs or {}))
 
     def send(self, rows: list[Row]) -> None:
         # W&B drops a row whose own number is not new. After a rollback those run ahead, so charts go by `step`.
@@ -232,14 +249,22 @@ class WandB(Tracker):
 
 
 @register("logger", "tensorboard")
+@dataclass(eq=False)
 class TensorBoard(Tracker):
-    """TensorBoard's event files."""
+    """Writes TensorBoard's event files.
 
+    Args:
+        log_dir: Events go in its subfolder `run_name`. By default they go to `tensorboard` in `save_folder`.
+    """
+
+    log_dir: str | None = None
+
+    no_effect = frozenset({"flush_interval", "rank_zero_only"})
     title, module, extra = "TensorBoard", "torch.utils.tensorboard", "tensorboard"
     advice = "Check loggers.tensorboard.log_dir."
 
     def connect(self, run: Run) -> None:
-        log_dir = self.options["log_dir"]
+        log_dir = self.log_dir
         self.folder = os.path.join(log_dir, run.config.run_name) if log_dir else (run.folder or Path()) / "tensorboard"
         self._open(self.first_step)
 
@@ -261,19 +286,32 @@ class TensorBoard(Tracker):
 
 
 @register("logger", "mlflow")
+@dataclass(eq=False)
 class MLflow(Tracker):
-    """MLflow."""
+    """Logs to MLflow, as one run across restarts.
+
+    Args:
+        tracking_uri: The server or database. By default `MLFLOW_TRACKING_URI`, or else MLflow's local store.
+        experiment_name: The experiment, which is created if it does not exist.
+        run_name: The run's name in MLflow; the top-level `run_name` by default.
+        tags: The run's tags.
+    """
+
+    tracking_uri: str | None = None
+    experiment_name: str = "flexbert"
+    run_name: str | None = None
+    tags: dict[str, str] | None = None
 
     title, module, extra = "MLflow", "mlflow", "mlflow"
     advice = "Check loggers.mlflow.tracking_uri."
 
     def connect(self, run: Run) -> None:
-        options, run_id = self.options, self.run_id
-        self.client = client = self.library.MlflowClient(options["tracking_uri"])
-        known = client.get_experiment_by_name(options["experiment_name"])
-        experiment = known.experiment_id if known else client.create_experiment(options["experiment_name"])
+        run_id = self.run_id
+        self.client = client = self.library.MlflowClient(self.tracking_uri)
+        known = client.get_experiment_by_name(self.experiment_name)
+        experiment = known.experiment_id if known else client.create_experiment(self.experiment_name)
         found = client.search_runs([experiment], f"tags.flexbert_run = '{run_id}'")
-        name, tags = options["run_name"] or run.config.run_name, options["tags"] | {"flexbert_run": run_id}
+        name, tags = self.run_name or run.config.run_name, (self.tags or {}) | {"flexbert_run": run_id}
         tracked = found[0] if found else client.create_run(experiment, tags=tags, run_name=name)
         self.id = tracked.info.run_id
         client.update_run(self.id, "RUNNING")

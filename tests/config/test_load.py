@@ -16,7 +16,6 @@ from tests.support.project import CONFIG
         ("model.model_config.qk_norm=true", "model.model_config: Unknown key 'qk_norm'"),
         ("model.model_config.hiden_size=8", "Did you mean 'hidden_size'"),
         ("train_loader.dataset.shufle=true", "train_loader.dataset: .* Did you mean 'shuffle'"),
-        ("callbacks.speed_moniter={}", "Did you mean 'speed_monitor'"),
         ("optimizer.name=sgd", "optimizer: Unknown optimizer 'sgd'. Choose from .*adamw"),
         ("global_train_batch_size=many", "global_train_batch_size: .*integer"),
         ("max_duration=5 tokens", "max_duration: '5 tokens' is not a duration"),

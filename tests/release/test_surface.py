@@ -1,6 +1,7 @@
-"""surface.txt lists what users may rely on. A line may be added, and never changed or removed."""
+"""surface.txt lists what the docs and `--help` show, so that a review sees it change. `make docs` writes it."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import typer
 
 import flexbert
-from docs.reference import sections_in
+from docs.reference import entries, sections_in
 from flexbert import cli
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.recipe import Recipe
@@ -18,7 +19,8 @@ from flexbert.errors import ExitCode
 from tests.support.project import ROOT, command
 
 COMMANDS = typer.main.get_command(cli.app).commands
-THE_TRAINERS = ("__init__", "collator", "rough_targets", "scores")
+DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/extending.md").read_text()))))
+SURFACE = Path(__file__).with_name("surface.txt")
 
 
 def keys_of(section, path):
@@ -33,8 +35,8 @@ def surface():
     for name in flexbert.__all__:
         value = getattr(flexbert, name)
         yield f"python {name}"
-        if name in ("Callback", "Objective"):
-            methods = {key: each for key, each in vars(value).items() if callable(each) and key not in THE_TRAINERS}
+        if name in ("Callback", "Objective", "SupervisedTask", "Task", "UserError"):
+            methods = {key: each for key, each in vars(value).items() if callable(each) and key in DOCUMENTED}
             yield from (
                 f"python {name} {key} {' '.join(inspect.signature(methods[key]).parameters)}" for key in methods
             )
@@ -51,13 +53,15 @@ def surface():
     yield from (f"exit {code.value} {code.name}" for code in ExitCode)
     yield from keys_of(RunConfig, "key ")
     yield from keys_of(FlexBertConfig, "key model.model_config.")
+    for path, _, _, keys in entries():
+        yield from [f"key {path[:-1]}", *keys_of(keys, f"key {path}")]
     yield from keys_of(Recipe, "recipe ")
 
 
 def test_the_public_surface_is_what_is_promised():
-    promised, found = set(Path(__file__).with_name("surface.txt").read_text().splitlines()), set(surface())
-    assert not promised - found, "these are promised"
-    assert not found - promised, "add these to surface.txt"
+    promised, found = set(SURFACE.read_text().splitlines()), set(surface())
+    assert not promised - found, "keep these; or add the upgrade step to CHANGELOG.md, and run make docs"
+    assert not found - promised, "run make docs"
 
 
 def test_help_imports_nothing_heavy():
@@ -90,3 +94,7 @@ def test_a_missing_extra_names_its_install_line(tmp_path, monkeypatch, module, a
     Path("run").mkdir()
     Path("run/metrics.jsonl").write_text('{"step": 1, "loss": 1.0}\n')
     assert line in command(*arguments, code=2)
+
+
+if __name__ == "__main__":
+    SURFACE.write_text("".join(f"{line}\n" for line in sorted(set(surface()))))

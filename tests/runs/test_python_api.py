@@ -173,6 +173,8 @@ def test_a_scheduler_and_a_logger_have_state_and_a_users_name_wins(project):
         (["optimizer=null", "optimizer={name: sgd, lr: 1, momentun: 1}"], "Did you mean 'momentum'"),
         (["optimizer=null", "optimizer={name: sgd, lr: fast}"], "lr: Input should be a valid number"),
         (["callbacks.qeue={}"], "Did you mean 'queue'"),
+        (["callbacks.speed_moniter={}"], "Did you mean 'speed_monitor'"),
+        (["loggers.wandb.projct=x"], "Did you mean 'project'"),
         (["callbacks.queue.size=1"], "Unknown key 'size'"),
         (["callbacks.queue={}"], "cannot hold state.callback queue.seen, which is a deque"),
         (["optimizer.nesterov=true"], "Unknown key 'nesterov'"),
