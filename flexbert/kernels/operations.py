@@ -19,6 +19,7 @@ from flexbert.kernels.attention import AfterRope, AttentionOptions, alibi_slopes
 from flexbert.kernels.cross_entropy import cross_entropy_chunk, linear_cross_entropy
 from flexbert.kernels.layers import Linear, Projection
 from flexbert.kernels.packing import Packing
+from flexbert.kernels.reference import Rope
 from flexbert.kernels.sdpa import sdpa
 from flexbert.kernels.trials import Trial, dropout_error
 
@@ -57,11 +58,11 @@ class Operation:
         lengths: list[int],
         device: torch.device,
         dtype: torch.dtype,
-        rope: reference.Rope = reference.rope,
+        rope: Rope | None = None,
     ) -> Trial:
-        """Return a trial with this model's shapes, on documents of `lengths`. Attention is tried with `rope`."""
+        """Return a trial with this model's shapes, on documents of `lengths`. Attention uses `rope`, if given."""
         kinds_of_layer = list(dict.fromkeys(self.layers(config)))
-        return self.build_trial(_TrialBuilder(config, kinds_of_layer, lengths, device, dtype, rope))
+        return self.build_trial(_TrialBuilder(config, kinds_of_layer, lengths, device, dtype, rope or reference.rope))
 
     def candidates(
         self, config: FlexBertConfig, device: torch.device, dtype: torch.dtype, wide: bool = False
@@ -110,7 +111,7 @@ class _TrialBuilder:
         lengths: list[int],
         device: torch.device,
         dtype: torch.dtype,
-        rope: reference.Rope,
+        rope: Rope,
     ) -> None:
         self.config, self.layers, self.device, self.dtype, self.chosen_rope = config, layers, device, dtype, rope
         self.tokens, self.width = sum(lengths), config.hidden_size
