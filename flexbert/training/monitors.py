@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from flexbert.optim.adamw import DecoupledAdamW
-from flexbert.optim.gradients import share_of_norm
+from flexbert.optim.optimizer import share_of_norm
 from flexbert.registry import register
 from flexbert.system.ranks import copies_of, sum_over_ranks, world_size
 from flexbert.training.run import Callback, Run

@@ -16,8 +16,7 @@ from flexbert.config.changes import changes_between, with_defaults
 from flexbert.config.timeline import Clock
 from flexbert.errors import UserError
 from flexbert.optim.ema import EMA
-from flexbert.optim.gradients import LossScale
-from flexbert.optim.optimizer import build_optimizer, hyperparameters, load_named_state, named_state
+from flexbert.optim.optimizer import LossScale, build_optimizer, hyperparameters, load_named_state, named_state
 from flexbert.system.ranks import is_sharded, placed_like, world_size
 from flexbert.system.startup import supported_precision
 from flexbert.tasks.task import Learner

@@ -17,9 +17,8 @@ from flexbert.data.batch import StepBatch
 from flexbert.data.hashing import key_of
 from flexbert.data.loader import Loader, RankBatches, Steps
 from flexbert.errors import ExitCode, FlexBertError
-from flexbert.optim.gradients import scale_and_clip, share_of_norm
 from flexbert.optim.groups import Thaw
-from flexbert.optim.optimizer import update
+from flexbert.optim.optimizer import scale_and_clip, share_of_norm, update
 from flexbert.system.files import write_json
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import fail_together, gather, on_rank_zero, rank, sum_over_ranks, world_size

@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flexbert import FlexBertForMaskedLM
 from flexbert.config.optimization import OptimizerConfig
 from flexbert.optim import adamw
-from flexbert.optim.gradients import LossScale
 from flexbert.optim.groups import parameter_roles
-from flexbert.optim.optimizer import build_optimizer, update
+from flexbert.optim.optimizer import LossScale, build_optimizer, update
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SETTINGS = {"lr": 0.05, "betas": (0.9, 0.98), "eps": 1e-6, "weight_decay": 5e-4}
