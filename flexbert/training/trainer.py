@@ -27,13 +27,13 @@ from flexbert.training.evaluation import BestScores, Evaluator
 from flexbert.training.kernels import resolve_kernels
 from flexbert.training.memory import DryRun, MicrobatchSize, release_memory
 from flexbert.training.modeling import cost_model
+from flexbert.training.monitors import SlowRanks
 from flexbert.training.parallel import Parallel
 from flexbert.training.reporting import Reporter
 from flexbert.training.resolve import ResolvedRun
 from flexbert.training.rollback import roll_back
 from flexbert.training.rope_schedule import RopeSchedule
 from flexbert.training.run import Callback, Run
-from flexbert.training.slow_ranks import SlowRanks
 from flexbert.training.spike_guard import Trouble
 from flexbert.training.state import TrainState
 from flexbert.training.step import DeviceTimer, QueuedStep, RankStep, StepFlags, StepMetrics, Stopped

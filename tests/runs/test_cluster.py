@@ -18,7 +18,7 @@ import torch
 
 from flexbert.checkpoint.saver import Saver, snapshot
 from flexbert.system.progress import activity
-from flexbert.training import slow_ranks
+from flexbert.training import monitors
 from flexbert.training.reporting import Reporter
 from tests.support import faults, jobs
 from tests.support.jobs import free_port, wait_until
@@ -123,9 +123,9 @@ def test_a_slow_rank_is_named_in_the_log_and_the_status_and_blamed(project, tmp_
     ids=["slow", "a little slow", "one hiccup", "more work"],
 )
 def test_which_of_64_ranks_count_as_slow(monkeypatch, steps, factor, tokens, named):
-    monkeypatch.setattr(slow_ranks, "gather", lambda host: [f"node{rank // 8}" for rank in range(64)])
+    monkeypatch.setattr(monitors, "gather", lambda host: [f"node{rank // 8}" for rank in range(64)])
     monkeypatch.setattr(activity, "slow_ranks", [])
-    watch, chance, node = slow_ranks.SlowRanks(), np.random.default_rng(0), np.arange(64) // 8 == 3
+    watch, chance, node = monitors.SlowRanks(), np.random.default_rng(0), np.arange(64) // 8 == 3
     for step in range(40):
         seconds = chance.normal(1, 0.03, 64) * np.where(node & (step in steps), factor, 1)
         watch.add(seconds.tolist(), np.where(node, tokens, 1).tolist(), 3 * seconds.max())
