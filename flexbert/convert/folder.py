@@ -323,7 +323,7 @@ def _compare_with_transformers(
     ids = list(range(length)) if tokenizer is None else fast_backend(tokenizer).encode(PROBE_TEXT * 16).ids
     input_ids = torch.tensor(ids[:length]) % ours.vocab_size
     found = encoder(input_ids, Packing.of_lengths(torch.tensor([len(input_ids)])))
-    expected = theirs(input_ids[None]).last_hidden_state[0]
+    expected = theirs(input_ids[None], torch.ones_like(input_ids)[None]).last_hidden_state[0]
     error = ((found - expected).norm() / expected.norm()).item()
     if error > _TOLERANCE:
         unread = ", ".join(huggingface.unread_keys(config)) or "none"
