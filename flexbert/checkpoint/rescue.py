@@ -1,4 +1,4 @@
-"""Going on from an upstream checkpoint, which holds no data position."""
+"""Resume from an upstream checkpoint, which holds no data position, without repeating the documents it has seen."""
 
 import logging
 import shutil
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 def rescue(
     config: RunConfig, sources: Sources, checkpoint: Checkpoint, wanted: DataPhase
 ) -> tuple[DataPhase, UnseenDocuments]:
-    """The phase that starts with the documents that upstream had yet to use in its epoch."""
+    """Work out which documents upstream had yet to use in its epoch. Return a data phase that starts with them."""
     if config.train_loader.dataset.streaming or list(sources) != [DEFAULT_SOURCE] or wanted.order.epoch_limit:
         raise UserError(
             f"{checkpoint.path} holds no data position, and upstream's order cannot be worked out with streaming: "
@@ -46,7 +46,7 @@ def rescue(
         counts_padding=config.count_padding_tokens,
     )
     index = sources[DEFAULT_SOURCE].index
-    folder = _home(config)
+    folder = _folder_for_unseen(config)
     path = folder / f"upstream-epoch-{digest_of([asdict(run), index.meta.fingerprint])}.rest"
     with writing(path):
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def rescue(
 
 
 def upstream_layout(checkpoint: Checkpoint) -> tuple[int, int]:
-    """Its number of ranks and its microbatch size."""
+    """Return the number of ranks and the microbatch size that an upstream checkpoint was trained with."""
     metadata = checkpoint.state.get("metadata", {})
     if "world_size" not in metadata:
         raise UserError(f"{checkpoint.path} does not say how many ranks wrote it. Set reset_data: true.")
@@ -76,10 +76,10 @@ def upstream_layout(checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 def find_unseen(config: RunConfig, checkpoint: Checkpoint, data_phase: DataPhase) -> UnseenDocuments | None:
-    """The file that a phase names, if it is still there. A run in a new folder takes a copy."""
+    """Open the file of unseen documents that a phase names, if it is still there. A new run folder gets a copy."""
     if not data_phase.rest:
         return None
-    own = _home(config) / data_phase.rest["name"]
+    own = _folder_for_unseen(config) / data_phase.rest["name"]
     beside = checkpoint.path.parent / data_phase.rest["name"]
     if beside.exists() and not own.exists() and own.parent.is_dir():
         with beside.open("rb") as original, atomic_write(own) as copy:
@@ -87,5 +87,5 @@ def find_unseen(config: RunConfig, checkpoint: Checkpoint, data_phase: DataPhase
     return next((UnseenDocuments.open(path) for path in (own, beside) if path.exists()), None)
 
 
-def _home(config: RunConfig) -> Path:
+def _folder_for_unseen(config: RunConfig) -> Path:
     return config.run_folder or cache_folder() / "rescues"

@@ -24,7 +24,7 @@ class Timeline:
         return str(self.end) if self.end == self.max_duration else f"{self.max_duration}, which is {self.end}"
 
     def resolve(self, duration: Duration) -> Duration:
-        """In steps, samples or tokens."""
+        """Convert epochs, or a fraction of the run, into steps, samples or tokens."""
         if duration.unit not in ("ep", "dur"):
             return duration
         whole = self.epoch if duration.unit == "ep" else self.end
@@ -33,7 +33,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Clock:
-    """What has been trained."""
+    """How many steps, samples, tokens and epochs have been trained."""
 
     timeline: Timeline
     step: int = 0
@@ -44,10 +44,11 @@ class Clock:
 
     @property
     def done(self) -> float:
-        """The share of the run."""
+        """The fraction of the run that has been trained, from 0 to 1."""
         return self.elapsed(self.timeline.end.unit) / max(1, self.timeline.end.value)
 
     def elapsed(self, unit: str) -> int:
+        """Return the count of steps (`ba`), samples (`sp`) or tokens (`tok`)."""
         return {"ba": self.step, "sp": self.samples, "tok": self.tokens}[unit]
 
     def has_reached(self, time: Duration) -> bool:
@@ -55,24 +56,26 @@ class Clock:
         return self.elapsed(time.unit) >= time.value
 
     def after(self, step: int, samples: int, tokens: int, epoch: int) -> "Clock":
+        """Return the clock after the step `step`, which trained this many samples and tokens and ended in `epoch`."""
         counts = (step, self.samples + samples, self.tokens + tokens)
         epoch_start = self.epoch_start if epoch == self.epoch else counts
         return replace(self, step=step, samples=counts[1], tokens=counts[2], epoch=epoch, epoch_start=epoch_start)
 
     def crossed(self, interval: Duration, since: "Clock") -> bool:
-        """Whether a multiple of the interval lies between the two. Being stateless, it is the same after a resume."""
+        """Return whether a multiple of `interval` has passed since the earlier clock, so that an event is due."""
         if not interval.value or interval.unit == "sec":
             return False
         every = self.timeline.resolve(interval)
         return since.elapsed(every.unit) // max(1, every.value) < self.elapsed(every.unit) // max(1, every.value)
 
     def counters(self) -> dict[str, int]:
+        """Return the counts under Composer's names, such as `batch` and `token_in_epoch`."""
         counts = dict(zip(_COUNTERS, (self.step, self.samples, self.tokens), strict=True))
         starts = zip(_COUNTERS, self.epoch_start, strict=True)
         return {"epoch": self.epoch, **counts, **{f"{name}_in_epoch": counts[name] - start for name, start in starts}}
 
     def to_timestamp(self, seconds: float) -> dict[str, Any]:
-        """As Composer stores it."""
+        """Return the clock as the `Timestamp` of a Composer checkpoint, with `seconds` of training time."""
         iteration = {"iteration": 0, "epoch_in_iteration": self.epoch, "token_in_iteration": self.tokens}
         times = dict.fromkeys(("iteration_wct", "epoch_wct", "batch_wct"), timedelta())
         return {**self.counters(), **iteration, **times, "total_wct": timedelta(seconds=seconds)}

@@ -24,7 +24,7 @@ def is_for_benchmarks(values: Container[Any]) -> bool:
 
 
 def translated(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A config of any other kind stays as it is."""
+    """Translate one of upstream's fine-tuning configs into ours. Any other config is returned as it is."""
     if is_for_benchmarks(values):
         raise UserError(f"{path} lists benchmark tasks, as upstream's glue.py does. Run: flexbert evaluate {path}")
     if "train_dataset_id" in values and "model_name_or_path" in values:
@@ -84,7 +84,7 @@ def _from_colbert(values: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _from_classification(values: dict[str, Any]) -> dict[str, Any]:
-    """The data is named in upstream's script, and not in the file."""
+    """Translate a config of `sequence_classification.py`. That script names the data itself, so QNLI is the default."""
     values, model = dict(values), dict(values.get("model") or {})
     train, evaluation = (dict(values.get(name) or {}) for name in ("train_loader", "eval_loader"))
     task = values.get("task") or {}
@@ -110,7 +110,7 @@ def _from_classification(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_from(model: dict[str, Any], checkpoint: str | None, tokenizer: str | None) -> dict[str, Any]:
-    """The `model` section, with upstream's head where the file does not choose one."""
+    """Return our `model` section for upstream's, with upstream's head unless the file chooses one."""
     model = {"name": "mosaic_bert", "tokenizer_name": tokenizer, **model}
     options = model.get("model_config") or {}
     if checkpoint:
@@ -168,7 +168,7 @@ class BenchmarkFile(Section):
 
     @property
     def checkpoint(self) -> str | None:
-        """Upstream looks in its folder of downloads first, and its generated files rely on that."""
+        """The checkpoint to fine-tune. As in upstream, a copy in the folder of downloads comes first."""
         if not (named := self.starting_checkpoint_load_path):
             return None
         if named.startswith("<"):
@@ -177,5 +177,6 @@ class BenchmarkFile(Section):
         return str(copy) if copy.exists() else named
 
     def warm_start_of(self, task: str) -> str | None:
+        """Return the task whose fine-tuned model this one starts from, as RTE starts from MNLI's."""
         firsts = (first for first, later in (self.round_2_task_names or {}).items() if task in later)
         return next((first for first in firsts if first in self.tasks), None)

@@ -29,14 +29,14 @@ _OPTIMIZATION: dict[str, type[Section]] = {"optimizer": OptimizerConfig, "schedu
 
 
 def references_in(value: Any) -> set[str]:
-    """The top-level keys that `${name}`, `{name}` or a resolver's argument refers to."""
+    """Return the top-level keys that `${name}`, `{name}` or a resolver's argument refers to."""
     if isinstance(value, dict | list):
         return set().union(*map(references_in, value.values() if isinstance(value, dict) else value))
     return set(re.findall(r"[{:,]\s*['\"]?\.*([\w-]+)", value)) if isinstance(value, str) and "{" in value else set()
 
 
 def aliased_keys(source: bytes) -> set[str]:
-    """The top-level keys that hold an `&anchor` which an `*alias` uses."""
+    """Return the top-level keys that hold an `&anchor` which an `*alias` uses."""
     homes, used, key, depth, at_the_top = {}, set(), "", 0, 0
     for event in yaml.parse(source, TEXT_LOADER):
         if depth == 1 and isinstance(event, yaml.NodeEvent) and (at_the_top := at_the_top + 1) % 2:
@@ -50,6 +50,7 @@ def aliased_keys(source: bytes) -> set[str]:
 
 
 def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> None:
+    """Refuse a top-level key that nothing reads and that looks like a mistake, saying which key was probably meant."""
     if key.split(".")[0] in KNOWN_KEYS:
         raise UserError(f"{origin}: Nothing reads '{key}'. In a file, nest each of its parts under the one before.")
     if close := get_close_matches(key.lower(), [*KNOWN_KEYS, "extends"], n=1, cutoff=0.8):
@@ -63,6 +64,7 @@ def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> Non
 
 
 def _home_of(key: str, sections: dict[str, type[Section]]) -> str | None:
+    """Return the dotted path of the section that has a key of this name, if any does."""
     homes = {
         option: f"{name}.{option}"
         for name, section in reversed(sections.items())

@@ -189,7 +189,7 @@ def masker_for(tokenizer: Tokenizer, options: Masking | None = None) -> Masker:
     return Masker(len(tokenizer), tokenizer.mask_token_id, {*tokenizer.all_special_ids, *added}, options, words)
 
 
-def settle_special_tokens(tokenizer: Tokenizer, stated: dict[str, int]) -> None:
+def resolve_special_tokens(tokenizer: Tokenizer, stated: dict[str, int]) -> None:
     """Check the token ids that a config states against the tokenizer.
 
     Args:

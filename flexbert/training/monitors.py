@@ -66,13 +66,13 @@ class SpeedMonitor(Monitor):
         self._reported_at = time.monotonic()
         self.window.append((state.seconds, step.after.step, step.after.samples, step.after.tokens))
         hours = {"train": state.seconds, "val": self.evaluating, "total": state.seconds + self.evaluating}
-        figures = {f"time/{name}": spent / HOUR for name, spent in hours.items()}
+        values = {f"time/{name}": spent / HOUR for name, spent in hours.items()}
         if len(self.window) == self.window.maxlen:
             seconds, *counts = (last - first for first, last in zip(self.window[0], self.window[-1], strict=True))
             for name, count in zip(("batches", "samples", "tokens"), counts, strict=True):
-                figures[f"throughput/{name}_per_sec"] = count / seconds
-                figures[f"throughput/device/{name}_per_sec"] = count / seconds / world_size()
-        return figures
+                values[f"throughput/{name}_per_sec"] = count / seconds
+                values[f"throughput/device/{name}_per_sec"] = count / seconds / world_size()
+        return values
 
     def on_start(self, run: Run) -> None:
         self._reported_at = time.monotonic()

@@ -12,7 +12,7 @@ from flexbert.config.model_section import DEFAULT_PRETRAINED
 from flexbert.config.run import RunConfig
 from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import StoredModel
-from flexbert.data.tokenizer import Tokenizer, load_tokenizer, settle_special_tokens, tokenizer_from
+from flexbert.data.tokenizer import Tokenizer, load_tokenizer, resolve_special_tokens, tokenizer_from
 from flexbert.errors import UserError
 from flexbert.system.hub import from_the_hub
 from flexbert.system.progress import phase
@@ -77,7 +77,7 @@ def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> 
             name = name or config.model.pretrained_name
             files = None if Path(name).expanduser().is_dir() else _stored_tokenizer(config)
         tokenizer = tokenizer_from(files) if files else load_tokenizer(str(name))
-    settle_special_tokens(tokenizer, config.stated_token_ids)
+    resolve_special_tokens(tokenizer, config.stated_token_ids)
     return tokenizer
 
 
