@@ -130,14 +130,17 @@ def run_out_of_memory(step, tokens, on_rank=None, when="forward"):
     def fail(*unused):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has 1.00 GiB free. More.")
 
-    def after_forward(module, inputs, output):
-        if isinstance(module, FlexBertModel) and len(inputs[0]) > tokens:
-            if when == ("forward" if module.training else "evaluation"):
+    def forward(self, input_ids, *args, **options):  # not a global hook, under which Linears are not fused
+        output = original(self, input_ids, *args, **options)
+        if len(input_ids) > tokens:
+            if when == ("forward" if self.training else "evaluation"):
                 fail()
-            if when == "backward" and module.training:
+            if when == "backward" and self.training:
                 output.register_hook(fail)
+        return output
 
-    faults.before_step(step, lambda _: torch.nn.modules.module.register_module_forward_hook(after_forward), on_rank)
+    original = FlexBertModel.forward
+    faults.before_step(step, lambda _: setattr(FlexBertModel, "forward", forward), on_rank)
 
 
 def stored_sizes(run="run"):
