@@ -12,6 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import flexbert
+from flexbert import registry
 from flexbert.config.duration import Duration
 from flexbert.config.load import load_config
 from flexbert.config.timeline import Clock, Timeline
@@ -22,6 +24,7 @@ from flexbert.data.pairs import Pair, pair_in
 from flexbert.data.records import Record
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.training.spike_guard import SpikeGuard
+from tests import simulated_gpu
 from tests.retrieval.conftest import make_rows, write_config, write_rows
 from tests.support import faults
 from tests.support.project import ROOT, command
@@ -85,6 +88,26 @@ def test_a_killed_run_on_gpus_resumes_exactly(project, sharding):
         pytest.skip("needs two GPUs")
     sizes = ["device_train_microbatch_size=2", "max_duration=5ba"]
     assert_resumes_exactly(project, write_config("config"), "device=gpu", *sizes, *sharding, ranks=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["embedding", "splade", "colbert", "reranker"])
+def test_on_a_gpu_a_step_has_the_cpus_loss_and_never_waits(project, simulate, monkeypatch, kind):
+    config = write_config("config", kind, eval=write_rows("dev.jsonl", make_rows(5, 2, seed=1)))
+    settings = ["device_train_microbatch_size=4", "max_duration=2ba"]
+    task, waits = registry.entries("task")[kind], []
+    forward_backward = task.forward_backward
+
+    def recorded(self, step):
+        with simulated_gpu.record_waits() as found:
+            forward_backward(self, step)
+        waits.append(list(found))
+
+    flexbert.train(config, *settings, "device=cpu", "save_folder=cpu")
+    monkeypatch.setattr(task, "forward_backward", recorded)
+    flexbert.train(config, *settings, "device=gpu", "save_folder=gpu")
+    assert project.column("loss", "gpu") == pytest.approx(project.column("loss", "cpu"), rel=0.05)
+    assert waits[-1] == []
 
 
 @pytest.fixture
