@@ -170,7 +170,8 @@ def _run(build_work: Callable[[], "Work"], inputs: list[str], out: Path | None, 
     if split and out and out.suffix.lower() == ".npy":
         raise UserError("An .npy file cannot say which row a piece is of. With --split-long, write .parquet.")
     job = Job(out, inputs, shards) if out else None
-    work = build_work()
+    with quick_imports():  # it imports transformers
+        work = build_work()
     if split:
         work.split_long_texts()
     if not job:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,23 +15,33 @@ from flexbert.errors import UserError
 
 class ExportFormat(str, Enum):
     transformers = "transformers"
+    onnx = "onnx"
     flexbert = "flexbert"
 
 
 def export(
     checkpoint: Model,
     out: Annotated[Path, Argument(help="A new folder.", metavar="OUT")],
-    format: Annotated[ExportFormat, Option(help="flexbert is for load_model alone.")] = ExportFormat.transformers,
+    format: Annotated[
+        ExportFormat, Option(help="onnx adds a graph to transformers' folder; flexbert is for load_model alone.")
+    ] = ExportFormat.transformers,
     tokenizer: Annotated[str | None, Option(help="The tokenizer, if not the one in the checkpoint.")] = None,
+    int8: Annotated[bool, Option("--int8", help="With --format onnx, add a graph with int8 matmuls.")] = False,
     imports: Imports = None,
 ) -> None:
     """Write a folder for transformers, and check its logits. It is a standard ModernBERT wherever it can be."""
     from flexbert.config.plugins import import_plug_ins
     from flexbert.convert.export import save_model
+    from flexbert.convert.onnx import add_onnx, require_onnx
     from flexbert.convert.read import read_model
     from flexbert.data.tokenizer import load_tokenizer, portable_files, tokenizer_from
     from flexbert.tasks.load import export_model
 
+    is_onnx = format == ExportFormat.onnx
+    if is_onnx:
+        require_onnx()
+    elif int8:
+        raise UserError("--int8 is for an ONNX graph. Pass --format onnx too.")
     import_plug_ins(imports or [], Path.cwd())
     stored = read_model(checkpoint)
     named = load_tokenizer(tokenizer) if tokenizer else None
@@ -40,8 +51,10 @@ def export(
         save_model(replace(stored, tokenizer_files=portable_files(named)) if named else stored, out)
         print(f"Wrote {out}, for flexbert.load_model.")
     elif named or stored.tokenizer_files:
-        error = export_model(stored, named or tokenizer_from(stored.tokenizer_files), out)
-        print(f"Wrote {out}. Loaded by transformers, its logits are within {error:.1e} of the checkpoint's.")
+        add = partial(add_onnx, int8=int8) if is_onnx else None
+        error = export_model(stored, named or tokenizer_from(stored.tokenizer_files), out, add)
+        libraries = "transformers and onnxruntime" if is_onnx else "transformers"
+        print(f"Wrote {out}. Loaded by {libraries}, its logits are within {error:.1e} of the checkpoint's.")
     else:
         raise UserError(f"{stored.origin} holds no tokenizer. Name one with --tokenizer.")
 

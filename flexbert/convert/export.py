@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from importlib.resources import files
@@ -16,41 +17,19 @@ from torch import Tensor, nn
 from flexbert.config.model import FlexBertConfig
 from flexbert.convert import huggingface, remote_code
 from flexbert.convert.baseline import position_limit, quiet_transformers
+from flexbert.convert.card import usage_in_transformers, write_card
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel, save_weights
 from flexbert.data.identity import PROBE_TEXT
 from flexbert.data.tokenizer import Tokenizer, fast_backend, load_tokenizer, portable_files, tokenizer_from
 from flexbert.errors import FlexBertError, UserError
 from flexbert.model.encoder import FlexBertModel
-from flexbert.system.files import atomic_folder, final_name, write_files
+from flexbert.system.files import atomic_folder, write_files
 from flexbert.system.ranks import is_sharded
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # of the largest output
-_FIRST_VERSIONS = {
-    "ModernBertDecoder": "4.54",
-    "ModernBertForQuestionAnswering": "4.51",
-    "ModernBertForMultipleChoice": "4.55",
-}
-_CARD = """---
-library_name: transformers
-tags: [{family}]
----
-
-# {name}
-
-A {description} with {parameters:,} parameters, exported by flexbert. It needs transformers {version} or later.
-
-```python
-from transformers import AutoTokenizer, {auto_class}
-
-tokenizer = AutoTokenizer.from_pretrained("{name}"{trust})
-model = {auto_class}.from_pretrained("{name}"{trust})
-```
-
-Before you publish it, describe its training data, licence and evaluation here.
-"""
 
 
 class SavableModel(nn.Module):
@@ -133,12 +112,12 @@ class SavableModel(nn.Module):
             longest = position_limit(model.config)
         if tokenizer:
             longest = (cls.truncates and stored.task_inputs.get("max_seq_len")) or longest
-            write_files(folder, portable_files(tokenizer, longest, _has_token_types(model)))
-            _compare_tokenizers(tokenizer, load_tokenizer(str(folder)), _has_token_types(model))
+            write_files(folder, portable_files(tokenizer, longest, has_token_types(model)))
+            _compare_tokenizers(tokenizer, load_tokenizer(str(folder)), has_token_types(model))
         stored.save_modules(folder)
         config = json.loads((folder / "config.json").read_bytes())
-        write_files(folder, {"README.md": _model_card(final_name(folder.name), model, cls, config)})
-        return compare_outputs(model, _open_in_transformers(folder, cls, config), cls)
+        write_card(folder, stored, usage_in_transformers(folder, stored, cls.transformers_suffix))
+        return compare_outputs(model, open_in_transformers(folder, config), cls)
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Write the model and its tokenizer to `folder`, for transformers and `flexbert.load_model`.
@@ -151,7 +130,8 @@ class SavableModel(nn.Module):
         out.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=out) as scratch, torch.random.fork_rng([]):  # new models draw random weights
             model = self._copy_on_cpu()
-            model.origin = self.origin or StoredModel("The model", {})
+            # The weights may have changed since they were loaded, so a checkpoint's scores are not theirs.
+            model.origin = replace(self.origin, checkpoint=None) if self.origin else StoredModel("The model", {})
             tokenizer = tokenizer_from(model.origin.tokenizer_files) if model.origin.tokenizer_files else None
             new = Path(scratch) / out.resolve().name
             new.mkdir()
@@ -196,7 +176,7 @@ def compare_outputs(model: Any, written: Any, head: type[SavableModel]) -> float
         "input_ids": torch.randint(config.vocab_size, (2, length), generator=torch.Generator().manual_seed(0)),
         "attention_mask": (positions < torch.tensor([[length], [length // 3 + 1]])).long(),
     }
-    if _has_token_types(model):
+    if has_token_types(model):
         inputs["token_type_ids"] = (positions > length // 4) * inputs["attention_mask"]
     expected, found = (head.comparable_outputs(each, inputs) for each in (model, written))
     error = (found - expected).abs().max().item()
@@ -208,20 +188,20 @@ def compare_outputs(model: Any, written: Any, head: type[SavableModel]) -> float
     return error
 
 
-def _compare_tokenizers(tokenizer: Tokenizer, written: Tokenizer, has_token_types: bool) -> None:
+def _compare_tokenizers(tokenizer: Tokenizer, written: Tokenizer, with_types: bool) -> None:
     """Raise an error unless transformers' usual calls give the ids that we train on: for a text, a pair and words."""
     backend, words = fast_backend(tokenizer), PROBE_TEXT.split()
     for texts, is_split in (([PROBE_TEXT], False), ([PROBE_TEXT, words[0]], False), ([words], True)):
         expected = backend.encode(*texts, is_pretokenized=is_split)
         found = written(*texts, is_split_into_words=is_split, verbose=False)
-        if found["input_ids"] != expected.ids or (has_token_types and found["token_type_ids"] != expected.type_ids):
+        if found["input_ids"] != expected.ids or (with_types and found["token_type_ids"] != expected.type_ids):
             raise FlexBertError(
                 "The export's tokenizer gives other ids than the model's, so nothing was written. This is a fault in "
                 "flexbert or in this version of transformers: please report it."
             )
 
 
-def _has_token_types(model: Any) -> bool:
+def has_token_types(model: Any) -> bool:
     return getattr(model.config, "num_token_types", getattr(model.config, "type_vocab_size", 0)) > 1
 
 
@@ -247,24 +227,9 @@ def _write_model(
     save_weights(weights, folder)
 
 
-def _open_in_transformers(folder: Path, head: type[SavableModel], config: dict[str, Any]) -> Any:
+def open_in_transformers(folder: Path, config: dict[str, Any]) -> Any:
     """Load an export. Our modeling file is imported from the package, to leave no copy in transformers' cache."""
-    if remote_code.is_ours(config):
-        model_class = getattr(import_module(f"{__package__}.{remote_code.MODULE}"), config["architectures"][0])
-    else:
-        model_class = getattr(import_module("transformers"), f"AutoModel{head.transformers_suffix}")
+    module = f"{__package__}.{remote_code.MODULE}" if remote_code.is_ours(config) else "transformers"
+    model_class = getattr(import_module(module), config["architectures"][0])
     with quiet_transformers():
         return model_class.from_pretrained(folder)
-
-
-def _model_card(name: str, model: Any, head: type[SavableModel], config: dict[str, Any]) -> str:
-    architecture = config["architectures"][0]
-    return _CARD.format(
-        name=name,
-        family=config["model_type"],
-        description=architecture,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        auto_class=f"AutoModel{head.transformers_suffix}",
-        version=next((version for start, version in _FIRST_VERSIONS.items() if architecture.startswith(start)), "4.48"),
-        trust=", trust_remote_code=True" if remote_code.is_ours(config) else "",
-    )

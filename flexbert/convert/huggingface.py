@@ -210,6 +210,7 @@ def config_for(
         "model_type": "modernbert",
         "architectures": [_class_name(config, head)],
         "norm_eps": config.norm_kwargs.eps,
+        "layer_norm_eps": config.norm_kwargs.eps,  # which vLLM reads
         "norm_bias": config.norm_kwargs.bias,
         "global_rope_theta": config.rotary_emb_base,
         "local_rope_theta": local_base if local_base > 0 else config.rotary_emb_base,
@@ -220,6 +221,8 @@ def config_for(
         **token_ids(config, tokenizer),
         **label_names(config, head, labels),
     }
+    if head.has_labels:  # text-embeddings-inference takes 1 unless it is stated
+        theirs["num_labels"] = len(theirs["id2label"])
     if config.causal_mask:
         theirs["model_type"] = DECODER
         theirs["local_attention"] += 2  # see _decoder_config_from

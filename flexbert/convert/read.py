@@ -58,6 +58,7 @@ def from_checkpoint(checkpoint: Checkpoint, ignored_options: Collection[str] = (
         run = checkpoint.saved.run
         stored = _described(str(checkpoint.path), run.model, checkpoint.weights, run.tokenizer)
         stored.surgery = [name for name in ("alibi", "gated_linear_units") if run.config["algorithms"].get(name)]
+        stored.checkpoint = checkpoint.path
         stored.precision = run.config["precision"]
         return stored
     return _from_upstream(checkpoint, ignored_options)

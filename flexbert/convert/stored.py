@@ -45,6 +45,7 @@ class StoredModel:
     surgery: list[str] = field(default_factory=list)  # Composer's algorithms that changed an `hf_bert` model
     module_files: dict[str, bytes] = field(default_factory=dict)  # sentence-transformers' pooling and other modules
     precision: Precision = "amp_bf16"  # of its training, where that is recorded
+    checkpoint: Path | None = None  # the checkpoint of ours that it was read from, for its model card
 
     @property
     def architecture(self) -> FlexBertConfig:

@@ -250,6 +250,7 @@ class Job:
         """Compute the missing chunks of these shares of parts, whose files have these versions."""
         with phase(self.work.verb + label, unit="rows") as progress:
             speed = _Speed(progress, [(part, share) for part, share, _ in shares])
+            self.work.runner.on_progress = speed.show
             for part, share, versions in shares:
                 for key, results in self.work.run(self._missing_chunks(part, share, versions, speed)):
                     part.journal.append(key, len(results.records), results.cut, self.format.encode(results))
@@ -268,6 +269,7 @@ class Job:
             if number % share.count == share.number and key in finished:
                 speed.skip(len(records))
             elif number % share.count == share.number:
+                speed.chunk_rows = len(records)
                 yield key, records
         _check_unchanged(part, versions)
         write_json(part.folder / "keys.json", keys)
@@ -363,8 +365,9 @@ class _Speed:
     """Shows a worker's rows a second, and an estimate of the time that it has left."""
 
     def __init__(self, progress: Phase, shares: list[tuple[Part, Share]]) -> None:
-        self.progress = progress
-        self.started, self.computed, self.total = time.monotonic(), 0, 0.0
+        self.progress, self.started = progress, time.monotonic()
+        self.total, self.skipped, self.computed = 0.0, 0, 0
+        self.chunk_rows = 0  # of the chunk that is being computed
         sizes = [(file.size or 0) / share.count for part, share in shares for file in part.files]
         if any(sizes):
             largest = max((file for part, _ in shares for file in part.files), key=lambda file: file.size or 0)
@@ -373,17 +376,22 @@ class _Speed:
 
     def skip(self, rows: int) -> None:
         """Count rows that an earlier run finished."""
+        self.skipped += rows
         self.progress.advance(rows)
         if not self.computed:
             self.started = time.monotonic()
 
     def advance(self, rows: int) -> None:
-        self.progress.advance(rows)
+        """Count the rows of a finished chunk."""
         self.computed += rows
-        rate, left = self.computed / (time.monotonic() - self.started), self.total - self.progress.done
-        self.progress.detail = f"{format_count(rate) if rate >= 10 else f'{rate:.2g}'} rows/s"
-        if left > 0:
-            self.progress.detail += f", about {format_seconds(left / rate)} left"
+        self.show(0)
+
+    def show(self, share_of_chunk: float) -> None:
+        computed = self.computed + share_of_chunk * self.chunk_rows
+        self.progress.done = self.skipped + int(computed)
+        rate, left = computed / (time.monotonic() - self.started), self.total - self.progress.done
+        speed = f"{format_count(rate) if rate >= 10 else f'{rate:.2g}'} rows/s"
+        self.progress.detail = f"{speed}, about {format_seconds(left / rate)} left" if left > 0 else speed
 
 
 def _rows_per_byte(file: InputFile) -> float:

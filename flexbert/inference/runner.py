@@ -1,9 +1,10 @@
 """Run a model on tokenized examples: packed by tokens, and a chunk ahead of the host on a GPU."""
 
+import gc
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -79,6 +80,7 @@ def open_model(model: ModelOrName) -> OpenedModel:
 def set_up_process() -> None:
     """Give this rank its share of the cores, and keep freed memory. It is for commands, which own their process."""
     keep_compiler_caches_apart()
+    gc.set_threshold(100_000)  # a chunk's rows are many small objects, none of them in a cycle
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // local_world_size())))
     if not torch.cuda.is_available():
@@ -113,6 +115,7 @@ class Runner:
             _GPU_MICROBATCH_TOKENS if self.on_gpu else _CPU_MICROBATCH_TOKENS
         )
         self.learner = Learner(model, task, dtype_of(self.precision)).to(self.device)
+        self.on_progress: Callable[[float], None] | None = None  # a CPU tells it what share of a chunk is done
         log.info(f"Running {self.origin} on {self.device} in {self.precision}.")
 
     def run(
@@ -138,14 +141,18 @@ class Runner:
 
     def _launch(self, forward: Forward, examples: list[Example]) -> "_Launched":
         """Start the forward passes, and the copies of their outputs to the host. It does not wait for the device."""
-        groups = pack_by_tokens(np.array([example.length for example in examples]), self.microbatch_tokens)
+        lengths = np.array([example.length for example in examples])
+        groups = pack_by_tokens(lengths, self.microbatch_tokens)
         arrays = [forward.model_inputs([examples[number] for number in group]) for group in groups]
         packed = StepBatch.pack(arrays, [len(group) for group in groups])
-        outputs = []
+        outputs, tokens_done = [], 0
         with self._evaluating():
             for batch in (packed.pin_memory() if self.on_gpu else packed).microbatches():
                 output = self.learner(batch, self.device, forward.outputs)
                 outputs.append(output.to("cpu", non_blocking=self.on_gpu))
+                tokens_done += len(batch.packing.position_ids)
+                if self.on_progress and not self.on_gpu:
+                    self.on_progress(tokens_done / lengths.sum())
         copied = torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
         return _Launched(examples, groups, outputs, copied)
 

@@ -1,5 +1,6 @@
 """Build a stored model so that it runs, and export it as its head says."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,17 @@ def build_model(stored: StoredModel) -> Any:
     return model.eval()
 
 
-def export_model(stored: StoredModel, tokenizer: Tokenizer, out: Path) -> float:
-    """Write a new folder for transformers, and return the largest difference of its outputs from the model's."""
+def export_model(
+    stored: StoredModel, tokenizer: Tokenizer, out: Path, add: Callable[[Path], float] | None = None
+) -> float:
+    """Write a new folder for transformers, and return the largest difference of its outputs from the model's.
+
+    Args:
+        stored: The model.
+        tokenizer: The tokenizer to write beside it.
+        out: The folder.
+        add: Adds files before the folder appears, and returns the largest difference of their outputs.
+    """
 
     def write(stored: StoredModel) -> float:
         model = build_model(stored)
@@ -59,7 +69,8 @@ def export_model(stored: StoredModel, tokenizer: Tokenizer, out: Path) -> float:
 
     task: Any = registry.entries("task").get(stored.task_inputs.get("kind", ""))
     with atomic_folder(out) as folder:
-        return (task if hasattr(task, "export") else Task).export(stored, folder, write)
+        error = (task if hasattr(task, "export") else Task).export(stored, folder, write)
+        return max(error, add(folder)) if add else error
 
 
 def _head_of(stored: StoredModel) -> Any:

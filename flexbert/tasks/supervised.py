@@ -170,7 +170,9 @@ class SupervisedTask(Task):
     def encode(self, rows: list[Record]) -> list[list[Example]]:
         """Tokenize rows. Each gives one example, or one for each of its windows."""
         texts = [self.texts(row) for row in rows]
-        encodings = iter(self._backend.encode_batch([text for own in texts for text in own]))
+        may_read_offsets = type(self).examples_of is not SupervisedTask.examples_of  # which take a fifth of the time
+        encode_batch = self._backend.encode_batch if may_read_offsets else self._backend.encode_batch_fast
+        encodings = iter(encode_batch([text for own in texts for text in own]))
         return [self.examples_of(row, [next(encodings) for _ in own]) for row, own in zip(rows, texts, strict=True)]
 
     def examples_of(self, row: Record, encodings: list[Any]) -> list[Example]:

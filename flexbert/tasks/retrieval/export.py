@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flexbert.convert import card
 from flexbert.convert.baseline import quiet_transformers
+from flexbert.convert.stored import StoredModel
 from flexbert.errors import FlexBertError
 
 log = logging.getLogger(__name__)
@@ -18,29 +20,20 @@ log = logging.getLogger(__name__)
 SAMPLE_TEXTS = ("Which river flows through Köln?", "The Rhine, at 1,230 km, flows through Cologne. " * 12)
 
 _TOLERANCE = 1e-3  # of the largest output
-_CARD = """---
-library_name: sentence-transformers
----
-
-# {name}
-
-Exported by flexbert.
-
-```python
-from sentence_transformers import {library_class}
-
-model = {library_class}("{name}"{trust})
-{usage}
-```
-
-Before you publish it, describe its training data, licence and evaluation here.
-"""
+_PIPELINE_TAGS = {"CrossEncoder": "text-ranking", "SparseEncoder": "feature-extraction"}
 
 
-def write_card(folder: Path, name: str, library_class: str, usage: str) -> None:
-    trust = ", trust_remote_code=True" if any(folder.glob("*.py")) else ""
-    card = _CARD.format(name=name, library_class=library_class, usage=usage, trust=trust)
-    (folder / "README.md").write_text(card, "utf-8")
+def write_card(folder: Path, stored: StoredModel, library_class: str, call: str) -> None:
+    """Write the model card. `call` is the Python expression that scores `documents` for a `query` with `model`."""
+    lines = [
+        f"from sentence_transformers import {library_class}\n",
+        f"model = {library_class}({card.opening_arguments(folder)})",
+        'query = "Which river flows through Cologne?"',
+        'documents = ["The Rhine flows through Cologne.", "Vienna lies on the Danube."]',
+        f"print({call})",
+    ]
+    tag = _PIPELINE_TAGS.get(library_class, "sentence-similarity")
+    card.write_card(folder, stored, card.Usage("sentence-transformers", tag, "\n".join(lines)))
 
 
 def check_in_library(

@@ -26,7 +26,7 @@ from flexbert.data.records import BadRecord, Record
 from flexbert.data.tokenizer import tokenizer_from
 from flexbert.errors import UserError
 from flexbert.registry import register
-from flexbert.system.files import final_name, write_json
+from flexbert.system.files import write_json
 from flexbert.system.progress import phase
 from flexbert.tasks.build import build_supervised_task
 from flexbert.tasks.examples import Example, Examples, padded_indices
@@ -117,7 +117,7 @@ class Reranker(PairTask):
         config[huggingface.TASK_INPUTS] = {"kind": cls.name, "max_seq_len": stored.task_inputs["max_seq_len"]}
         config["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
         write_json(folder / "config.json", config)
-        export.write_card(folder, final_name(folder.name), "CrossEncoder", "ranking = model.rank(query, documents)")
+        export.write_card(folder, stored, "CrossEncoder", "model.rank(query, documents)")
 
         options = TaskConfig(kind=cls.name, train=[], max_seq_len=stored.task_inputs["max_seq_len"])
         task: Any = build_supervised_task(options, tokenizer_from(stored.tokenizer_files))

@@ -29,7 +29,6 @@ from flexbert.data.records import BadRecord, Record
 from flexbert.data.tokenizer import Tokenizer, fast_backend, special_ends, tokenizer_from
 from flexbert.errors import UserError
 from flexbert.model.adapter import TransformersAdapter
-from flexbert.system.files import final_name
 from flexbert.tasks.build import build_supervised_task
 from flexbert.tasks.examples import Example, Examples
 from flexbert.tasks.heads import MODELS
@@ -292,8 +291,8 @@ class Retriever(PairTask):
         task, model = open_as(cls, stored)
         weights = {name: tensor for name, tensor in stored.weights.items() if not name.startswith("task_head.")}
         error = write(replace(stored, weights=weights, module_files=task.module_files(model)))
-        usage = "scores = model.similarity(model.encode_query(queries), model.encode_document(documents))"
-        export.write_card(folder, final_name(folder.name), cls.library_class, usage)
+        usage = "model.similarity(model.encode_query([query]), model.encode_document(documents))"
+        export.write_card(folder, stored, cls.library_class, usage)
 
         def in_library(opened: Any) -> list[Tensor]:
             methods = opened.encode_query, opened.encode_document
