@@ -54,6 +54,11 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
             log.warning(f"Nothing uses the top-level key '{key}'.")
         else:
             check_unused_key(str(key), values[key], path, in_file=key in keys_in_file)
+            if key in overridden and "unused_settings" not in str(values.get("allow")):
+                raise UserError(
+                    f"Nothing in {path} uses '{key}', so overriding it would change nothing. Give the full key, "
+                    "such as optimizer.lr; or, to pass it anyway, add 'allow=[unused_settings]'."
+                )
 
     settings = {key: value for key, value in values.items() if key in KNOWN_KEYS}
     remember_secrets(OmegaConf.to_container(written), settings)

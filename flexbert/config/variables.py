@@ -1,4 +1,4 @@
-"""Top-level keys that flexbert does not read. Each is a variable, or else a mistake that must not pass in silence."""
+"""Check the top-level keys that flexbert does not read: each must be a variable, and not a misplaced setting."""
 
 import logging
 import re
@@ -50,6 +50,7 @@ def aliased_keys(source: bytes) -> set[str]:
 
 
 def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> None:
+    """Raise if a top-level key that nothing refers to looks like a setting. Otherwise, warn."""
     """Refuse a top-level key that nothing reads and that looks like a mistake, saying which key was probably meant."""
     if key.split(".")[0] in KNOWN_KEYS:
         raise UserError(f"{origin}: Nothing reads '{key}'. In a file, nest each of its parts under the one before.")

@@ -120,6 +120,11 @@ class TrainState:
         self._restore_optimizer(checkpoint)
         if self.ema:
             self.ema.load_state_dict(dict(checkpoint.state.get("algorithms", [])).get("EMA", {}))
+            resumed = (
+                self.clock if start.reset_time else Clock.from_timestamp(self.clock.timeline, checkpoint.timestamp)
+            )
+            if not resumed.has_reached(self.ema.start):
+                self.ema.other = {}  # this config starts its average later
         if start.reset_time:
             log.info(f"Starting a new stage from {checkpoint.path}, with the clock at zero")
             return

@@ -1,15 +1,24 @@
 """A setting is applied or refused, and a run that cannot work is refused before its first step."""
 
+import json
+import os
+import random
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import flexbert
 from flexbert.checkpoint.format import open_checkpoint
+from flexbert.config.changes import changes_between, flatten
+from flexbert.config.duration import Duration
+from flexbert.config.load import load_config
+from flexbert.config.run import RunConfig
+from flexbert.convert.stored import weights_digest
 from flexbert.errors import FlexBertError, UserError
 from tests.support.corpus import make_documents, write_dataset
-from tests.support.project import command, contents_of
+from tests.support.project import Project, command, contents_of
 
 QUICK = ["train_loader.num_workers=0", "device_train_microbatch_size=8", "allow=[]", "max_duration=6ba"]
 QUICK += ["train_loader.batch_size_warmup_min_size=null", "train_loader.batch_size_warmup_tokens=null"]
@@ -55,6 +64,7 @@ def refusal(*overrides):
         ("optimizer.name=adamw optimizer.weight_decay=100", "takes 30% off"),
         (f"{DATASET}.streams.a.local=data/validation {DATASET}.split=null data_local=long", "local is long"),
         ("model.model_config.hidden_size=128000 model.model_config.num_hidden_layers=999", "memory cannot hold"),
+        ("learning_rate=0.1", "overriding it would change nothing"),
         ("save_interval=5000", "Write 5000ba for steps"),
     ],
 )
@@ -148,3 +158,96 @@ def test_a_run_whose_last_update_ruins_it_does_not_finish(project, factor, cause
         with pytest.raises(FlexBertError, match=cause) as error:
             train(f"spike_guard.action={action}", callbacks=[Ruin()])
         assert error.value.exit_code == 6 and max(project.checkpoints()) == 4
+
+
+# A property of every key.
+
+BASE = [
+    *QUICK,
+    "allow=[short_run]",
+    "model.model_config.num_hidden_layers=2",
+    "scheduler={t_warmup: 5ba, t_decay: 2ba}",
+    "train_loader.batch_size_warmup_global_min_size=4",
+    "train_loader.batch_size_warmup_tokens=500tok",
+    "algorithms={gradient_clipping: {clipping_type: norm, clipping_threshold: 1}, ema: {half_life: 2ba}}",
+    "eval_interval=2ba",
+    "save_interval=3ba",
+    "max_duration=8ba",
+]
+STARTS = {"new": [], "load_path": ["load_path=begun"], "resume": []}
+NO_EFFECT = {  # the keys that change nothing in the run that BASE gives, by the reason
+    "for GPUs or speed": r"precision|(residual|reduce)_dtype|compile_model|kernels|fa2$|deterministic|cuda_graphs",
+    "upstream's, with no effect there": r"head_pred_dropout|loss_function|ignore_index|streaming",
+    "for other heads": r"num_labels|target_(mean|std)|pooling_type|head_class_",
+    "for other models": r"allow_embedding_resizing|max_position_embeddings|num_initial_layers|init_cutoff_factor",
+    "the same with two layers": r"global_attn_every_n_layers|local_attn_rotary_emb_base",
+    "for mixtures": r"temperature|one_source_a_step",
+    "for another schedule": r"scheduler\.(t_cosine|t_cooldown|alpha_s|\w+_schedule)",
+    "for spikes": r"spike_guard",
+    "the same on this data": r"\.masking$|eval_subset_num_batches",
+    "allows a change to the optimizer": r"restart_override",
+}
+NO_EFFECT_AT = {"new": r"load_weights_only|reset_time", "load_path": r"model_config\.init_", "resume": r"eval_first"}
+
+
+def other_values(config):
+    """For each key that holds a switch, a number, a duration or one of some names: other values that it can take."""
+    schema = RunConfig.model_json_schema()
+    names = {}
+    for section in (schema, *schema["$defs"].values(), flexbert.FlexBertConfig.model_json_schema()):
+        for key, field in section.get("properties", {}).items():
+            names.setdefault(key, set()).update(*(each.get("enum", []) for each in (field, *field.get("anyOf", []))))
+    settings = config.to_dict()
+    settings["model"]["model_config"] = config.model.architecture.to_dict()
+    for key, value in flatten(settings).items():
+        choices = sorted(names.get(key.split(".")[-1], set()) - {value}, key=str) if isinstance(value, str) else []
+        if isinstance(value, bool):
+            yield key, [not value]
+        elif isinstance(value, int | float):
+            yield key, [2 * value if value > 0 else 2] if isinstance(value, int) else [value / 2 or 0.25]
+        elif re.fullmatch(r"[\d.]+(ba|dur|tok)", str(value)):
+            yield key, [f"{int(Duration.parse(value).value) + 4}ba"]
+        elif choices:
+            yield key, choices
+
+
+def outcome(start, name, *overrides):
+    """All that the run computed."""
+    if start == "resume":
+        shutil.copytree("begun", name, symlinks=True)
+    flexbert.train("config.yaml", *BASE, *STARTS[start], f"save_folder={name}", *overrides)
+    records = [json.loads(line) for line in Path(name, "metrics.jsonl").read_text().splitlines()]
+    numbers = [{key: each[key] for key in each if not re.search("seconds?$|^time$", key)} for each in records]
+    return numbers, weights_digest(open_checkpoint(Path(name)).weights)
+
+
+@pytest.mark.parametrize("start", STARTS)
+def test_a_changed_key_takes_effect_or_is_refused_or_is_declared_to_have_none(tmp_path, monkeypatch, start):
+    """It tries a seeded sample of the keys. FLEXBERT_KEYS=REGEX tries all that match."""
+    monkeypatch.chdir(Project(tmp_path).folder)
+
+    class Pause(flexbert.Callback):
+        def after_step(self, run):
+            run.stop_requested = run.step == 3
+
+    flexbert.train("config.yaml", *BASE, "save_folder=begun", callbacks=[Pause()])
+    config, draw = load_config("config.yaml", BASE), random.Random(start)
+    changes = [(key, draw.choice(values)) for key, values in other_values(config)]
+    changes = [
+        (key, value) for key, value in changes if key not in ("device", "model.use_pretrained")
+    ]  # need a GPU, the hub
+    wanted = os.environ.get("FLEXBERT_KEYS")
+    changes = [each for each in changes if re.search(wanted, each[0])] if wanted else draw.sample(changes, 8)
+    unchanged, ignored = outcome(start, "unchanged"), []
+    for number, (key, value) in enumerate(changes):
+        try:
+            found = outcome(start, f"run{number}", f"{key}={value}")
+        except UserError:
+            continue
+        shown = flatten(json.loads(command("inspect", f"run{number}", "--json"))["config"])
+        assert shown[key] == value, key
+        is_declared = not changes_between({key: None}, {key: value})  # it is about speed, logging or saving
+        is_declared |= any(re.search(keys, key) for keys in (*NO_EFFECT.values(), NO_EFFECT_AT[start]))
+        if found == unchanged and not is_declared:
+            ignored.append(f"{key}={value}")
+    assert not ignored, " ".join(ignored)

@@ -144,8 +144,8 @@ def plant(spikes=(), damage=(), nans=()):
         if batch.step in damage or batch.step in nans:
             next(self.run.model.parameters()).data.mul_(1000 if batch.step in damage else torch.nan)
 
-    def forward_badly(self, microbatch):
-        means = forward(self, microbatch)
+    def forward_badly(self, *arguments):
+        means = forward(self, *arguments)
         return {**means, "loss": means["loss"] * factor}
 
     Trainer.train_step, Parallel.__call__ = step_badly, forward_badly
