@@ -114,7 +114,7 @@ def os_error_in(error: BaseException) -> OSError | None:
 
 
 def explain(error: BaseException) -> FlexBertError | None:
-    """Return the message and exit code for any error, or None if it looks like a bug and needs its traceback."""
+    """Return `error` as a `FlexBertError` with a message and exit code, or None if it looks like a bug."""
     if isinstance(error, UserError) and is_outage(error):
         return Outage(f"{error}\nThe cause is an outage, so running again may help.")
     if isinstance(error, FlexBertError):
@@ -154,7 +154,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def how_to_install(extra: str) -> str:
-    """Return advice that lists the extra's own packages, which works however flexbert was installed."""
+    """Return a sentence with the pip command that installs the packages of one of flexbert's extras."""
     from importlib.metadata import requires
 
     lines = (line.partition(";") for line in requires("flexbert") or [])

@@ -71,7 +71,10 @@ def main(
 
 
 def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] = ()) -> "Run":
-    """Resolve the run, build its trainer, restore its checkpoint, and train. Call it on all ranks."""
+    """Resolve the run, build its trainer, restore its checkpoint, and train. Call it on all ranks.
+
+    A run that has already finished is returned with its saved weights, and nothing is trained.
+    """
     from flexbert.checkpoint.remote import run_folder_of
     from flexbert.checkpoint.start import choose_start
     from flexbert.system.ranks import on_rank_zero, world_size

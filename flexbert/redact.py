@@ -28,7 +28,7 @@ def redact(value: Any) -> Any:
     variable with a name such as `HF_TOKEN`. The last is shown as `${oc.env:HF_TOKEN}`, and the others as `***`.
     `remember_secrets` adds those of a config.
     """
-    return _redact(value, "", _from_config | _from_environment())
+    return _redact(value, "", _from_config | _secrets_in_environment())
 
 
 def remember_secrets(written: Any, resolved: Mapping[str, Any]) -> None:
@@ -56,6 +56,7 @@ def remember_secrets(written: Any, resolved: Mapping[str, Any]) -> None:
 
 
 def _redact(value: Any, key: str, secrets: dict[str, str]) -> Any:
+    """Return `value`, the content of `key`, with each secret replaced by its placeholder in `secrets` or by `***`."""
     if isinstance(value, Mapping):
         return {name: _redact(each, str(name), secrets) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -74,7 +75,8 @@ def _is_secret_key(key: str) -> bool:
     return bool(_SECRET_KEY.search(key)) and not _TOKENIZER_KEY.search(key)
 
 
-def _from_environment() -> dict[str, str]:
+def _secrets_in_environment() -> dict[str, str]:
+    """Map the value of each environment variable with a secret-like name to its `${oc.env:NAME}` placeholder."""
     return {
         value: f"${{oc.env:{name}}}"
         for name, value in os.environ.items()

@@ -35,14 +35,15 @@ def register(kind: str, name: str) -> Callable[[Factory], Factory]:
 
 
 def entries(kind: str) -> Mapping[str, Callable[..., Any]]:
-    """Return the entries of one kind. A user's wins, so that a name that a later release takes changes no run."""
+    """Return the registered classes and functions of one kind, by name. A plug-in overrides a built-in of its name."""
     return ChainMap(PLUG_INS[kind], BUILT_IN[kind])
 
 
 def is_built_in(kind: str, name: str) -> bool:
+    """Return whether no plug-in is registered under this name."""
     return name not in PLUG_INS[kind]
 
 
 def build(kind: str, name: str, options: Mapping[str, Any], *given: Any) -> Any:
-    """Call an entry with the `given` arguments, and with its section's keys."""
+    """Call the class or function registered as `name`, as `entry(*given, **options)`."""
     return entries(kind)[name](*given, **options)

@@ -65,7 +65,9 @@ class RunFolder:
             self._lock.release()
 
     def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
-        """Move to `superseded/` whatever training on from `step` would replace, or would later resume by mistake.
+        """Move checkpoints later than `step` to `superseded/`, so that none is overwritten or resumed by mistake.
+
+        For a new run, the earlier run's checkpoints and results go there too. A damaged last one is renamed.
 
         Args:
             step: The step that the run goes on from.
@@ -90,7 +92,7 @@ class RunFolder:
                 "to go on from there, choose another save_folder, or set save_overwrite: true."
             )
         is_new_run = step == 0
-        if loaded and self._is_elsewhere(loaded):  # so the rest are another run's, which rotation would remove
+        if loaded and self._is_outside_folder(loaded):  # so the rest are another run's, which rotation would remove
             is_new_run = True
             if any(0 < saved_at < step for saved_at, _ in saved) and not overwrite:
                 raise UserError(
@@ -110,9 +112,9 @@ class RunFolder:
         self.tidy()
 
     def discard_later_checkpoints(self, step: int) -> None:
-        """Delete the checkpoints that a rollback to `step` has undone. One that rotation may not remove is moved."""
+        """Delete the checkpoints after `step`, for a rollback. Protected or foreign ones move to `superseded/`."""
         for saved_at, path in list_checkpoints(self.path):
-            if saved_at > step and path.resolve() not in self._spared and _is_ours(path):
+            if saved_at > step and path.resolve() not in self._spared and _was_saved_by_flexbert(path):
                 path.unlink()
         self.set_aside_later_checkpoints(step, None, overwrite=True)
 
@@ -127,14 +129,14 @@ class RunFolder:
         last = next(metrics_file.read_backwards(self.path), {})
         return path.exists() and path.stat().st_size > 0 and last.get("done", 1) >= 1
 
-    def _is_elsewhere(self, checkpoint: Path) -> bool:
+    def _is_outside_folder(self, checkpoint: Path) -> bool:
         return not checkpoint.parent.resolve().is_relative_to(self.path.resolve())
 
     def saved_steps(self) -> list[int]:
         return [step for step, _ in list_checkpoints(self.path)]
 
     def first_whole(self, steps: list[int]) -> tuple[Checkpoint, str | None] | None:
-        """Return the first undamaged checkpoint of these steps, with its URL if it is a copy of a remote one."""
+        """Return the first undamaged checkpoint of `steps` and its URL (None if local), or None if all are damaged."""
         for step in steps:
             path, url = self._find(step)
             try:
@@ -144,6 +146,7 @@ class RunFolder:
         return None
 
     def _find(self, step: int) -> tuple[Path, str | None]:
+        """Return the local path of the checkpoint of `step`, and its URL, which is None in a local folder."""
         return dict(list_checkpoints(self.path))[step], None
 
     def _set_aside(self, paths: list[Path], copies: Sequence[Path] = ()) -> None:
@@ -159,17 +162,17 @@ class RunFolder:
                 path.replace(target / path.name)
 
     def spare(self, path: Path) -> None:
-        """Never remove the checkpoint at `path` in rotation."""
+        """Protect the checkpoint at `path` from being deleted as too old."""
         self._spared.add(path.resolve())
 
     def save(self, name: str, content: dict[str, Any]) -> None:
-        """Write a checkpoint that a run can resume from, and rotate the older ones."""
+        """Write a checkpoint that a run can resume from, update the `latest` link, and delete old checkpoints."""
         self.write(name, content)
         self._spared_steps = content["state"]["flexbert"]["spared_steps"]
         self.tidy()
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        """Write a checkpoint, with no rotation."""
+        """Write a checkpoint atomically, deleting no older one. Raise if another job has taken the folder's lock."""
         if self._has_locked and not self._lock.is_held:
             raise UserError(f"Another job has taken over {self.path} while this one was suspended, so this one ends.")
         with atomic_write(self.path / name) as file:
@@ -183,12 +186,17 @@ class RunFolder:
         else:
             (self.path / LATEST_NAME).unlink(missing_ok=True)
         for path in self._too_old(saved, self.keep):
-            if path.resolve() not in self._spared and _is_ours(path):
+            if path.resolve() not in self._spared and _was_saved_by_flexbert(path):
                 path.unlink()
             else:
                 self.spare(path)
 
     def _too_old(self, saved: list[tuple[int, Name]], keep: int) -> list[Name]:
+        """Return the checkpoints to delete from `saved`, a list of (step, name) with the oldest first.
+
+        The newest `keep` stay (all if it is negative), as do those that the spike guard may roll back to. That of step
+        0 may go whatever `keep` is, once there is a later one.
+        """
         steps = [step for step, _ in saved]
         spared = {max(0, bisect_right(steps, step) - 1) for step in self._spared_steps}
         older = saved[: -max(1, keep)] if keep >= 0 else []
@@ -204,7 +212,7 @@ def free_superseded_name(is_taken: Callable[[str], bool]) -> str:
 
 
 class _ReportingWriter(io.RawIOBase):
-    """Tells the watchdog that a slow save is still moving."""
+    """A file wrapper that writes 16 MiB at a time, and reports each as progress to the watchdog."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
@@ -225,7 +233,7 @@ def _is_damaged(path: Path) -> bool:
     return False
 
 
-def _is_ours(path: Path) -> bool:
+def _was_saved_by_flexbert(path: Path) -> bool:
     try:
         return bool(Checkpoint.open(path).saved)
     except FlexBertError:

@@ -83,7 +83,7 @@ class SavedState:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "SavedState":
-        """Read what any release stored. Every migration belongs here."""
+        """Build the state from a checkpoint's `state["flexbert"]`, with defaults for the fields that it lacks."""
         phases = [DataPhase.from_dict(phase) for phase in stored["eras"]]
         digests, pinned = stored.get("inputs", {}), stored.get("pinned", {})
         run = RunDescription(stored["config"], stored["model"], stored["tokenizer"], phases, digests, pinned)
@@ -99,15 +99,15 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, *, verify: bool = False) -> "Checkpoint":
-        """Open a file, with its tensors memory-mapped. Pass `verify` to check them too, before they are used."""
-        checkpoint = cls(path, _state_in(load_plain_values(path, verify), path))
+        """Open a file, with its tensors memory-mapped. `verify` also checks their checksums, which reads all of it."""
+        checkpoint = cls(path, _extract_state(load_plain_values(path, verify), path))
         if "flexbert" in checkpoint.state:
             check_format(str(path), checkpoint.state["flexbert"]["format_version"], FORMAT_VERSION)
         return checkpoint
 
     @cached_property
     def saved(self) -> SavedState | None:
-        """Our part of the state, or None if upstream wrote the file."""
+        """What flexbert stores beside Composer's state, or None if another program wrote the file."""
         return SavedState.from_dict(self.state["flexbert"]) if "flexbert" in self.state else None
 
     @property
@@ -117,6 +117,7 @@ class Checkpoint:
 
     @property
     def timestamp(self) -> dict[str, Any]:
+        """Composer's counters, such as `batch` and `token`. It raises if the file holds only weights."""
         if "timestamp" not in self.state:
             raise UserError(f"{self.path} holds only weights. Set load_weights_only: true.")
         return self.state["timestamp"]["Timestamp"]
@@ -131,12 +132,12 @@ class Checkpoint:
 
 
 def load_plain_values(path: Path, verify: bool) -> Any:
-    """Load what `torch.save` wrote. The file's checksums are checked: those of the tensors only with `verify`."""
+    """Load what `torch.save` wrote, running no code from it. The tensors' checksums are checked only with `verify`."""
     try:
         with path.open("rb") as file:
             is_from_before_zip = path.suffix == ".bin" and file.read(1) == pickle.PROTO
             if not is_from_before_zip:
-                _check_archive(file, verify)
+                _verify_checksums(file, verify)
         with torch.serialization.safe_globals(_plain_types()):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=not is_from_before_zip)
     except FileNotFoundError:
@@ -153,7 +154,8 @@ def load_plain_values(path: Path, verify: bool) -> Any:
         raise FlexBertError(f"Cannot read {path}: {error.strerror}. Check its filesystem.") from None
 
 
-def _check_archive(file: IO[bytes], with_tensors: bool) -> None:
+def _verify_checksums(file: IO[bytes], with_tensors: bool) -> None:
+    """Raise `BadZipFile` if a CRC in a `torch.save` file is wrong. Tensor data is read only `with_tensors`."""
     with zipfile.ZipFile(file) as archive:
         if not any(entry.CRC for entry in archive.infolist()):  # torch can be told to compute none
             return
@@ -169,6 +171,7 @@ def checkpoint_name(epoch: int, step: int) -> str:
 
 
 def step_of(name: str) -> int | None:
+    """Return the step in a file name such as `ep0-ba100-rank0.pt`, or None for any other name."""
     return int(match[2]) if (match := _NAME.fullmatch(name)) else None
 
 
@@ -178,7 +181,7 @@ def list_checkpoints(folder: Path) -> list[tuple[int, Path]]:
 
 
 def whole_checkpoints(folder: Path, *, verify: bool) -> Iterator[Checkpoint]:
-    """Yield a run's undamaged checkpoints, newest first. A kill may have left the `latest` link behind."""
+    """Yield a run's undamaged checkpoints, newest first, by listing the folder: the `latest` link may be stale."""
     for _, path in reversed(list_checkpoints(folder)):
         try:
             yield Checkpoint.open(path, verify=verify)
@@ -195,7 +198,7 @@ def open_checkpoint(path: Path, *, verify: bool = False) -> Checkpoint:
     raise UserError(f"{path} holds no whole checkpoint. Name a run's save_folder, or a .pt file.")
 
 
-def _state_in(content: Any, path: Path) -> dict[str, Any]:
+def _extract_state(content: Any, path: Path) -> dict[str, Any]:
     """Return the Composer state in a loaded file, with our names for its parameters."""
     if isinstance(content, dict) and content and all(map(torch.is_tensor, content.values())):
         content = {"state": {"model": content}}  # a bare state dict

@@ -28,7 +28,7 @@ class History(NamedTuple):
 
 
 def data_history(config: RunConfig, sources: Sources, start: Start, world_size: int) -> History:
-    """Return the data settings of the run so far, ending with those of the steps to come.
+    """Return the run's data phases (ranges of steps with the same data settings). The last is the upcoming one.
 
     Args:
         config: The run's config.
@@ -36,14 +36,14 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
         start: The checkpoint that it starts from, and the options for that.
         world_size: The number of ranks, which decides the batch-size warmup of a new run.
     """
-    warmup = _warmup(config, world_size, config.device_train_microbatch_size)
+    warmup = _build_batch_size_warmup(config, world_size, config.device_train_microbatch_size)
     batch_size, subset = config.global_train_batch_size, config.train_subset_num_batches
     wanted = first_phase(config.train_loader, sources, batch_size, warmup, subset)
     checkpoint = start.checkpoint
     if checkpoint is None or (start.weights_only and start.reset_data is not False):
         return History([wanted])
     if not checkpoint.saved:
-        return _after_upstream(config, sources, start, checkpoint, wanted)
+        return _history_from_upstream(config, sources, start, checkpoint, wanted)
 
     phases, cursors = list(checkpoint.saved.run.phases), checkpoint.saved.cursors
     last = phases[-1].moved_to(checkpoint.step, cursors)
@@ -54,7 +54,7 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
         wanted = replace(wanted, warmup=last.warmup)  # it was worked out for the first start's devices
 
     if start.reset_time and start.reset_data is None:
-        last = _without_other_data(last, wanted)
+        last = _drop_stale_cursors(last, wanted)
     unseen = None
     if start.reset_data or not last.cursors:
         log.info("The data starts from its beginning.")
@@ -71,8 +71,11 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
     return History(phases, unseen)
 
 
-def _without_other_data(last: DataPhase, wanted: DataPhase) -> DataPhase:
-    """Return `last` without the cursors that mean nothing to a new stage: of other content, or of another shuffle."""
+def _drop_stale_cursors(last: DataPhase, wanted: DataPhase) -> DataPhase:
+    """Return the last data phase without the read positions of sources whose content or shuffle differs in `wanted`.
+
+    Those sources start from their beginning. If the two phases have no source in common, all do.
+    """
     is_same_order = differences(last, wanted).keys() - _CUTTING_KEYS <= {f"data {name}" for name in last.cursors}
     fingerprints = {
         name: each for name, each in last.fingerprints.items() if wanted.fingerprints.get(name, each) == each
@@ -84,21 +87,25 @@ def _without_other_data(last: DataPhase, wanted: DataPhase) -> DataPhase:
     return replace(last, fingerprints=fingerprints, cursors=cursors, windows=windows, rest=rest)
 
 
-def _after_upstream(
+def _history_from_upstream(
     config: RunConfig, sources: Sources, start: Start, checkpoint: Checkpoint, wanted: DataPhase
 ) -> History:
-    """Return the history of a run that starts from upstream's checkpoint, which records no data position."""
+    """Return the data phases of a run that starts from upstream's checkpoint, which records no data position.
+
+    Unless the data is reset, `rescue` works out which documents upstream had not used yet.
+    """
     if start.continued:
         wanted = replace(wanted, steps_before=checkpoint.step, position=checkpoint.timestamp["token"])
     if not start.renews_warmup and config.train_loader.batch_size_warmup_tokens:
-        wanted = replace(wanted, warmup=_warmup(config, *upstream_layout(checkpoint)))
+        wanted = replace(wanted, warmup=_build_batch_size_warmup(config, *upstream_layout(checkpoint)))
     if start.reset_data or (start.reset_time and start.reset_data is None):
         return History([wanted])
     phase, unseen = rescue(config, sources, checkpoint, wanted)
     return History([phase], unseen)
 
 
-def _warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> Warmup:
+def _build_batch_size_warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> Warmup:
+    """Return the batch-size warmup schedule for this number of ranks and microbatch size, or `()` if there is none."""
     loader, full = config.train_loader, config.global_train_batch_size
     smallest, tokens = loader.batch_size_warmup_min_size, loader.batch_size_warmup_tokens
     if tokens and not smallest and (overall := loader.batch_size_warmup_global_min_size):
@@ -115,6 +122,10 @@ def _warmup(config: RunConfig, world_size: int, microbatch_size: int | str) -> W
 
 
 def _check_same_data(stored: DataPhase, wanted: DataPhase, start: Start, config: RunConfig) -> None:
+    """Raise if the data or its order differs from the checkpoint's.
+
+    With `reset_data: false` or `reset_time`, the keys that only cut documents into samples may differ.
+    """
     found = differences(stored, wanted)
     can_go_on = set(found) <= _CUTTING_KEYS
     if not found or (can_go_on and (start.reset_data is False or start.reset_time)):

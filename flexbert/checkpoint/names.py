@@ -40,7 +40,10 @@ def is_from_transformers(weights: dict[str, Any]) -> bool:
 
 
 def from_transformers(theirs: dict[str, Any], is_tied: bool = True) -> dict[str, Any]:
-    """Return the weights of a ModernBERT or its decoder under our names. If `is_tied`, one table serves as both."""
+    """Return the weights of transformers' ModernBERT or its decoder under our names, with Q, K and V fused.
+
+    If `is_tied`, a language model's missing embedding or decoder weight is filled in from the other.
+    """
     weights = {_our_name(name): tensor for name, tensor in theirs.items() if not name.endswith(_BUFFERS)}
     for fused in [name.replace(".q_proj.", ".Wqkv.") for name in weights if ".q_proj." in name]:
         weights[fused] = torch.cat([weights.pop(name) for name in qkv_names(fused) if name in weights])
@@ -57,6 +60,7 @@ def qkv_names(fused: str) -> list[str]:
 
 
 def _our_name(name: str) -> str:
+    """Translate a parameter's name in transformers' ModernBERT to ours."""
     name = re.sub(r"^(model\.)*", "", name).replace("lm_head.", "head.")
     return re.sub(r"^(?=embeddings|layers|final_norm)", "bert.", name).replace("bert.layers.", "bert.encoder.layers.")
 

@@ -39,9 +39,9 @@ def remote_checkpoints(entries: Iterable[str]) -> list[tuple[int, str]]:
 
 
 def fetch(remote: Remote, entries: dict[str, Entry], name: str, folder: Path) -> Path:
-    """Download the file `name` into `folder`, unless the copy there has the store's version. Return its path.
+    """Download the file `name` into `folder`, unless the copy there is up to date. Return its path.
 
-    The `.rest` files that a rescued run keeps beside its checkpoints come with it. `entries` is the remote's listing.
+    `entries` is the remote's listing. Any `.rest` files (the documents that an upstream run had not used) come too.
     """
     rest_files = [each for each in entries if each.endswith(".rest") and "/" not in each]
     with writing(folder):
@@ -67,10 +67,12 @@ def _is_current(copy: Path, entry: Entry) -> bool:
 
 
 def _stamp(copy: Path, entry: Entry) -> list[int | str]:
+    """Return the remote file's size and version and the local copy's size and mtime, to detect a change in either."""
     return [entry.size, entry.version, copy.stat().st_size, copy.stat().st_mtime_ns]
 
 
 def _read_versions(folder: Path) -> dict[str, list[int | str]]:
+    """Return what `record_version` stored for each downloaded file in `folder`; `{}` if missing or damaged."""
     with suppress_missing(), suppress(ValueError):
         return json.loads((folder / _VERSIONS_NAME).read_bytes())
     return {}
@@ -113,7 +115,7 @@ class RemoteRunFolder(RunFolder):
         self.load_path = load_path
 
     def lock(self) -> None:
-        """Lock the local folder, and bring it in line with the remote one."""
+        """Lock the local folder, set aside checkpoints that were never uploaded, and download the run's other files."""
         super().lock()
         entries = self.remote.listing()
         never_uploaded = [path for _, path in list_checkpoints(self.path) if path.name not in entries]
@@ -138,7 +140,7 @@ class RemoteRunFolder(RunFolder):
         for name in later:
             self.remote.move(name, f"{target}/{name}")
 
-    def _is_elsewhere(self, checkpoint: Path) -> bool:
+    def _is_outside_folder(self, checkpoint: Path) -> bool:
         return False  # every local file is a copy, so its place says nothing of which run wrote it
 
     def discard_later_checkpoints(self, step: int) -> None:
@@ -147,6 +149,7 @@ class RemoteRunFolder(RunFolder):
         super().discard_later_checkpoints(step)
 
     def save(self, name: str, content: dict[str, Any]) -> None:
+        """Save locally, upload the checkpoint with the run's other files, and delete remote ones that are too old."""
         super().save(name, content)
         entries = self.remote.listing()
         note = self.path / ".note"
@@ -161,17 +164,18 @@ class RemoteRunFolder(RunFolder):
         entries = self.remote.listing()
         if name in entries:  # a restart on this node then needs no download
             record_version(self.path / name, entries[name])
-        self._rotate(entries, newest=name)
+        self._remove_old_remote_checkpoints(entries, newest=name)
 
     def saved_steps(self) -> list[int]:
         return [step for step, _ in remote_checkpoints(self.remote.listing())]
 
     def _find(self, step: int) -> tuple[Path, str | None]:
+        """Download the checkpoint of `step` if needed, and return its local path and its URL."""
         entries = self.remote.listing()
         name = dict(remote_checkpoints(entries))[step]
         return fetch(self.remote, entries, name, self.path), self.remote / name
 
-    def _rotate(self, entries: dict[str, Entry], newest: str) -> None:
+    def _remove_old_remote_checkpoints(self, entries: dict[str, Entry], newest: str) -> None:
         saved = remote_checkpoints([*entries.keys() - {newest}, newest])
         self._remove(self._too_old(saved, self.remote_keep), entries)
 

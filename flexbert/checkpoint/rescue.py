@@ -76,7 +76,10 @@ def upstream_layout(checkpoint: Checkpoint) -> tuple[int, int]:
 
 
 def find_unseen(config: RunConfig, checkpoint: Checkpoint, data_phase: DataPhase) -> UnseenDocuments | None:
-    """Open the file of unseen documents that a phase names, if it is still there. A new run folder gets a copy."""
+    """Open the file that lists the documents an upstream run had not used, if `data_phase` names one that exists.
+
+    If the file is only beside the checkpoint, it is copied to this run's folder.
+    """
     if not data_phase.rest:
         return None
     own = _folder_for_unseen(config) / data_phase.rest["name"]
@@ -88,4 +91,5 @@ def find_unseen(config: RunConfig, checkpoint: Checkpoint, data_phase: DataPhase
 
 
 def _folder_for_unseen(config: RunConfig) -> Path:
+    """Return where the list of documents that upstream had not used is kept: the run's folder, or the cache."""
     return config.run_folder or cache_folder() / "rescues"

@@ -30,10 +30,14 @@ class Buffers:
         self._kept: dict[tuple[Any, ...], torch.Tensor] = {}
 
     def lender(self, make: Callable[..., torch.Tensor] = torch.empty) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return a function that hands out, for one snapshot, a different buffer shaped like each tensor given."""
+        """Return a function that gives a reusable host buffer with its argument's shape and dtype.
+
+        Use one such function for each snapshot: it never gives the same buffer twice. `make` allocates missing ones.
+        """
         lent: Counter[tuple[Any, ...]] = Counter()
 
         def lend(like: torch.Tensor) -> torch.Tensor:
+            """Return the next unused host buffer with the shape and dtype of `like`, allocating it if needed."""
             lent[kind := (like.dtype, like.shape)] += 1
             if (key := (*kind, lent[kind])) not in self._kept:
                 self._kept.setdefault(key, make(like.shape, dtype=like.dtype, pin_memory=like.is_cuda))
@@ -48,6 +52,7 @@ def snapshot(state: Mapping[str, Any], buffers: Buffers | None = None) -> dict[s
     tensors: dict[int, torch.Tensor | None] = {}  # tied weights stay tied
 
     def copy(value: Any, path: str) -> Any:
+        """Copy nested state to the host, or raise on a type that cannot be stored. `path` names it in errors."""
         if type(value) in _PLAIN_TYPES:
             return value
         if torch.is_tensor(value):
@@ -105,6 +110,7 @@ class Saver:
         """Start writing the snapshot `state` as the checkpoint `name`. `first` runs before it, and must succeed."""
 
         def store() -> None:
+            """Write the checkpoint, on the background thread. A weights-only one deletes no older checkpoint."""
             started, activity.writing = time.monotonic(), str(self.folder.path / name)
             try:
                 if first:

@@ -38,33 +38,42 @@ class Start:
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
+        """The opened checkpoint, downloaded first if this node lacks it. None if the run starts without one."""
         if self.url and self.path and not self.path.exists():  # this node shares no filesystem with rank 0
             local_copy(self.url, self.path.parent)
         return Checkpoint.open(self.path) if self.path else None
 
     @property
     def continued(self) -> Checkpoint | None:
-        """The checkpoint whose clock goes on."""
+        """The checkpoint, if its step and token counts carry on in this run; None if they start from zero."""
         return None if self.weights_only or self.reset_time else self.checkpoint
 
     @property
     def renews_warmup(self) -> bool:
+        """Whether the batch-size warmup is computed for this job's ranks, instead of the checkpoint's."""
         return self.reset_time or self.restart_override
 
     def is_in(self, folder: Path | None) -> bool:
+        """Return whether the checkpoint is directly inside `folder`."""
         return bool(self.path and folder and self.path.resolve().parent == folder.resolve())
 
     @property
     def step(self) -> int:
+        """The number of steps already trained, which is 0 unless the checkpoint's counts carry on."""
         return self.continued.step if self.continued else 0
 
 
 def is_asked_to_resume(config: RunConfig) -> bool:
+    """Return whether `autoresume` is set, or Slurm has requeued this job."""
     return config.autoresume or int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
 
 
 def should_resume(config: RunConfig) -> bool:
-    """Return whether to start from the run's own newest checkpoint. A finished run does, to be compared with it."""
+    """Return whether to start from the run's own newest checkpoint.
+
+    That is so if the run is asked to resume, or if it has finished and neither `save_overwrite` nor a `load_path` that
+    names it asks to train again.
+    """
     if is_asked_to_resume(config):
         return True
     if not config.run_folder or config.save_overwrite:
@@ -91,7 +100,7 @@ def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True
     if remote:
         fetch_newest(remote, config.run_folder)
     resume = resume or should_resume(config)
-    newest = _newest_own(config.run_folder, verify) if resume and config.run_folder else None
+    newest = _find_resume_checkpoint(config.run_folder, verify) if resume and config.run_folder else None
     if newest and not _is_first_start_from(newest, config):
         return resume_from(newest, config, remote / newest.path.name if remote else None)
     if config.load_path:
@@ -107,7 +116,8 @@ def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True
     return Start()
 
 
-def _newest_own(folder: Path, verify: bool) -> Checkpoint | None:
+def _find_resume_checkpoint(folder: Path, verify: bool) -> Checkpoint | None:
+    """Return the newest undamaged checkpoint after step 0 in the run's folder, or None. Raise if all are lost."""
     if newest := next(whole_checkpoints(folder, verify=verify), None):
         return newest if step_of(newest.path.name) else None  # that of step 0 is only for a rollback
     if list_checkpoints(folder) or os.path.lexists(folder / LATEST_NAME):
@@ -127,7 +137,10 @@ def _is_first_start_from(newest: Checkpoint, config: RunConfig) -> bool:
 
 
 def resume_from(newest: Checkpoint, config: RunConfig, url: str | None) -> Start:
-    """Return the start of a run from its own checkpoint. `reset_data` applies once, when it has newly been set."""
+    """Return the start of a run from its own checkpoint, which is a copy of `url` if that is given.
+
+    `reset_data` and `restart_override` apply only if the checkpoint's config did not have them yet.
+    """
     earlier = newest.config
     return Start(
         newest.path,

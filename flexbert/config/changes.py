@@ -38,7 +38,7 @@ class Provenance(NamedTuple):
     digests: dict[str, str | None]  # of each input, by a name for messages; None where it is unknown
 
     def changes_since(self, earlier: "Provenance") -> dict[str, str]:
-        """Return each difference in words, by its dotted key or by the input's name."""
+        """Return a message for each changed setting or input that affects the result, by dotted key or input name."""
         changes = changes_between(earlier.settings, self.settings)
         for name, digest in self.digests.items():
             if digest and earlier.digests.get(name) not in (None, digest):
@@ -46,7 +46,7 @@ class Provenance(NamedTuple):
         return changes
 
     def require_same(self, earlier: "Provenance", state: str, fix: str) -> None:
-        """Raise unless the earlier run's results stand for this one.
+        """Raise a `UserError` if a setting or an input that affects the result differs from the earlier run's.
 
         Args:
             earlier: What those results were made from.
@@ -59,7 +59,7 @@ class Provenance(NamedTuple):
 
 
 def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return stored settings with the defaults of the keys that their release did not have."""
+    """Return stored settings with defaults for the keys they lack. If they do not validate, return them as is."""
     with suppress(UserError):  # they name a plug-in that has not been imported
         return parse(RunConfig, settings, "A checkpoint").to_dict()
     return settings
@@ -92,23 +92,26 @@ def changes_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, st
     """Return each change of a setting that affects the result, in words, by its dotted key."""
     before, now = redact(before), redact(now)  # a checkpoint holds no secret to compare with
     return {
-        key: f"{key} was {_shown(old)} and is now {_shown(new)}"
-        for key, old, new in _differing(before, now, ())
+        key: f"{key} was {_format_setting(old)} and is now {_format_setting(new)}"
+        for key, old, new in _find_differences(before, now, ())
         if not _HARMLESS.fullmatch(key) and (key, old, new) != _NEW_DEFAULT
     }
 
 
 def listed_changes(changes: list[str]) -> str:
+    """Join the first five descriptions of changes for a message, and count the rest."""
     return "; ".join(changes[:5]) + (f"; and {len(changes) - 5} more" if len(changes) > 5 else "")
 
 
-def _differing(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
+def _find_differences(old: Any, new: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the dotted key, old value and new value of each difference between two nested dicts."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _differing(old.get(key), new.get(key), (*path, str(key)))
+            yield from _find_differences(old.get(key), new.get(key), (*path, str(key)))
     elif old != new:
         yield ".".join(path), old, new
 
 
-def _shown(value: Any) -> str:
+def _format_setting(value: Any) -> str:
+    """Format a setting for a message: "unset" for None, "set" for a section, else its first 60 characters."""
     return "unset" if value is None else "set" if isinstance(value, dict) else f"{value!s:.60}"

@@ -24,7 +24,8 @@ DEFAULT_SOURCE = "default"
 _WEIGHTS = {"share", "proportion", "repeat", "choose"}
 
 
-def _byte_count(size: object) -> object:
+def _parse_byte_size(size: object) -> object:
+    """Convert a size such as `500mb` to bytes, in powers of 1,024. Any other type is returned as it is."""
     if not isinstance(size, str):
         return size
     if not (match := re.fullmatch(r"(\d+\.?\d*) ?([kmgtp]?)b?", size.lower())):
@@ -62,13 +63,14 @@ class StreamConfig(Location):
     """How many of its documents make one epoch of the mixture."""
 
     def given(self, keys: Container[str]) -> dict[str, Any]:
+        """Return the values of those `keys` that the config sets on this stream, leaving out nulls."""
         return {
             key: value for key in self.model_fields_set if key in keys and (value := getattr(self, key)) is not None
         }
 
     @model_serializer(mode="wrap")
     def _leave_out_defaults(self, serialize: Any) -> dict[str, Any]:
-        """Every checkpoint holds the config, which may have thousands of these."""
+        """Serialize only the keys that differ from their defaults. A config may have thousands of streams."""
         fields = StreamConfig.model_fields
         return {key: value for key, value in serialize(self).items() if value != fields[key].default}
 
@@ -104,7 +106,7 @@ class Masking(Section):
     """The share that are shown as a random token. The rest are shown as they are."""
 
     @model_validator(mode="after")
-    def _check_shares(self) -> "Masking":
+    def _check_replace_probs_sum_to_at_most_one(self) -> "Masking":
         if self.mask_replace_prob + self.random_replace_prob > 1 + 1e-9:
             raise ValueError("mask_replace_prob and random_replace_prob add up to more than 1. Lower one.")
         return self
@@ -136,7 +138,7 @@ class DatasetConfig(Masking, ReadingOrder, Location):
     """Either value reads the data in the same way and order. It says how upstream read it, for a rescue."""
     check_tokenizer: bool = True
     """`false` trains on the data even if it seems to be from another tokenizer."""
-    cache_limit: Annotated[PositiveInt, BeforeValidator(_byte_count)] | None = None
+    cache_limit: Annotated[PositiveInt, BeforeValidator(_parse_byte_size)] | None = None
     """The most fetched or unpacked data to keep for each stream, such as `500gb`."""
     mlm_probability: Probability = 0.0
     """The share of ordinary tokens that become targets. `masked_lm` requires it."""
@@ -149,12 +151,14 @@ class DatasetConfig(Masking, ReadingOrder, Location):
 
     @property
     def locations(self) -> dict[str, Location]:
+        """Each stream's location by name, with unset keys taken from the dataset. Without streams, the dataset's."""
         if not self.streams:
             return {DEFAULT_SOURCE: self}
         shared = self.model_dump(include=set(Location.model_fields))
         return {name: Location(**shared | stream.given(shared)) for name, stream in self.streams.items()}
 
     def masking_rate(self, position: int) -> float:
+        """Return the `mlm_probability` that the schedule gives once `position` tokens have been trained."""
         rate = self.mlm_probability
         for change in self.schedule:
             if change.at <= position and change.mlm_probability is not None:
@@ -163,6 +167,7 @@ class DatasetConfig(Masking, ReadingOrder, Location):
 
     @model_validator(mode="after")
     def _check_sources(self) -> "DatasetConfig":
+        """Raise if a stream has neither `local` nor `remote`, or if both separator token ids are set."""
         if self.eos_token_id is not None and self.bos_token_id is not None:
             raise ValueError("Set eos_token_id or bos_token_id, not both.")
         if lost := [name for name, location in self.locations.items() if not (location.local or location.remote)]:
@@ -171,6 +176,7 @@ class DatasetConfig(Masking, ReadingOrder, Location):
 
     @model_validator(mode="after")
     def _check_weights(self) -> "DatasetConfig":
+        """Raise if the streams mix kinds of sampling weight, or if all their weights are zero."""
         weights = [each.given(_WEIGHTS) for each in (self.streams or {}).values()]
         relative = {("share" in given, "proportion" in given) for given in weights}
         if len(relative) > 1 or any(len(given) > 1 for given in weights):
@@ -183,6 +189,7 @@ class DatasetConfig(Masking, ReadingOrder, Location):
 
     @model_validator(mode="after")
     def _check_schedule(self) -> "DatasetConfig":
+        """Raise if the schedule is out of order, or its `shares` name an unknown stream or are all zero."""
         streams = self.streams or {}
         if [each.at for each in self.schedule] != sorted({each.at for each in self.schedule}):
             raise ValueError("List the schedule's changes in the order of their `at`, each once.")
@@ -228,6 +235,7 @@ class LoaderConfig(Section):
 
     @property
     def dataset(self) -> DatasetConfig:
+        """The `dataset` section. It raises a `UserError` in a fine-tuning config, which has none."""
         if self.corpus is None:
             raise UserError("This config fine-tunes on a `task`, and this needs a corpus. Use a pretraining config.")
         return self.corpus
@@ -245,6 +253,7 @@ class LoaderConfig(Section):
 
     @property
     def half_a_warmup(self) -> str | None:
+        """A warning if the batch-size warmup has only one of its start size and its length; else None."""
         smallest = self.batch_size_warmup_min_size or self.batch_size_warmup_global_min_size
         if bool(smallest) == bool(self.batch_size_warmup_tokens):
             return None

@@ -21,6 +21,7 @@ class Duration:
 
     @classmethod
     def parse(cls, text: object) -> "Duration":
+        """Parse a text such as `100ba`. A bare integer means epochs, and wall time (`1h30m`) gets the unit `sec`."""
         if isinstance(text, Duration):
             return text
         if type(text) is int and text >= 0:
@@ -47,13 +48,14 @@ class Duration:
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
         return core_schema.no_info_plain_validator_function(
-            _with_its_unit,
+            _parse_requiring_unit,
             json_schema_input_schema=core_schema.union_schema([core_schema.str_schema(), core_schema.int_schema()]),
             serialization=core_schema.to_string_ser_schema(),
         )
 
 
-def _with_its_unit(value: object) -> Duration:
+def _parse_requiring_unit(value: object) -> Duration:
+    """Parse a duration in a config, refusing a bare positive integer, which Composer would read as epochs."""
     if type(value) is int and value > 0:
         raise ValueError(
             f"{value} has no unit. Write {value}ba for steps, {value}tok for tokens or {value}ep for epochs."
@@ -61,13 +63,14 @@ def _with_its_unit(value: object) -> Duration:
     return Duration.parse(value)
 
 
-def _not_wall_time(duration: Duration) -> Duration:
+def _refuse_wall_time(duration: Duration) -> Duration:
     if duration.unit == "sec":
         raise ValueError("Wall time would differ between restarts. Use tok, ba, sp, ep or dur.")
     return duration
 
 
-def _token_count(value: object) -> object:
+def _parse_token_count(value: object) -> object:
+    """Convert a text such as `3_000tok` to its number, refusing other units. A bare number is returned as it is."""
     if not isinstance(value, str) or value.isdigit():
         return value
     duration = Duration.parse(value)
@@ -76,5 +79,5 @@ def _token_count(value: object) -> object:
     return duration.value
 
 
-TrainingTime = Annotated[Duration, AfterValidator(_not_wall_time)]
-Tokens = Annotated[int, BeforeValidator(_token_count), Field(ge=0)]
+TrainingTime = Annotated[Duration, AfterValidator(_refuse_wall_time)]
+Tokens = Annotated[int, BeforeValidator(_parse_token_count), Field(ge=0)]

@@ -63,13 +63,14 @@ def check_expansion(values: dict[str, Any], origin: object) -> None:
     sizes: dict[Keys, tuple[int, int]] = {}
 
     def size_of(keys: Keys, value: Any, depth: int) -> tuple[int, int]:
+        """Return the number of substitutions and of characters that `value`, at the path `keys`, expands to."""
         if keys in sizes:
             return sizes[keys]
         if depth > 2 * MAX_DEPTH:
             raise UserError(f"{origin}: variables refer to each other past the limit of {2 * MAX_DEPTH} levels.")
         sizes[keys] = (0, 0)  # OmegaConf reports a cycle
         text = value if isinstance(value, str) else ""
-        parts = [((*keys, key), each) for key, each in _items(value).items()]
+        parts = [((*keys, key), each) for key, each in _children_by_key(value).items()]
         for dots, name in _REFERENCE.findall(text) if "${" in text else ():
             parts += _lookup(values, [*(keys[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name)])
         substitutions, characters = text.count("${"), len(text) + _CHARACTERS_OF_A_VALUE
@@ -87,18 +88,22 @@ def check_expansion(values: dict[str, Any], origin: object) -> None:
     size_of((), values, 0)
 
 
-def _items(value: Any) -> dict[Any, Any]:
+def _children_by_key(value: Any) -> dict[Any, Any]:
+    """Return a dict's items, or a list's keyed by their index as text. A scalar has none."""
     if isinstance(value, list):
         return {str(place): each for place, each in enumerate(value)}
     return value if isinstance(value, dict) else {}
 
 
 def _lookup(value: Any, keys: list[Any]) -> list[tuple[Keys, Any]]:
-    """Return the value that the keys lead to, or the variable that they lead through."""
+    """Return `[(path, value)]` for a path into nested config values, or `[]` if it is missing.
+
+    If the path meets a string first, which may be a `${variable}`, that string and its path are returned.
+    """
     for depth, key in enumerate(keys):
         if isinstance(value, str):
             return [(tuple(keys[:depth]), value)]
-        if key not in (items := _items(value)):
+        if key not in (items := _children_by_key(value)):
             return []
         value = items[key]
     return [(tuple(keys), value)]

@@ -41,7 +41,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         overrides: Changes to it, each as `key=value`.
     """
     path = Path("The config") if isinstance(source, Mapping) else Path(source)
-    written, used_in_files = _with_parents(source if isinstance(source, Mapping) else None, path)
+    written, used_in_files = _load_with_extends(source if isinstance(source, Mapping) else None, path)
     keys_in_file = set(written)
     _apply_overrides(written, overrides)
     values = upstream_finetuning.translated(resolve(written, path), path)
@@ -100,18 +100,21 @@ def read_yaml(path: Path) -> DictConfig:
         hint = " Indent with spaces, not tabs." if b"\t" in raw else ""
         raise UserError(f"{path} is not valid YAML: {detail}.{hint}") from None
     except (OSError, OmegaConfBaseException) as error:
-        raise UserError(f"Cannot read the config {path}: {_reason(error)}") from None
+        raise UserError(f"Cannot read the config {path}: {_one_line_message(error)}") from None
     if not isinstance(content, DictConfig) or not content:
         raise UserError(f"{path} holds no `key: value` lines. Is it the config that you meant?")
-    _keep_as_typed(content, yaml.load(raw, TEXT_LOADER))
+    _restore_text_values(content, yaml.load(raw, TEXT_LOADER))
     return content
 
 
-def _keep_as_typed(content: DictConfig, typed: Any, key: str = "") -> None:
-    """Restore the paths and names that YAML has read as numbers or booleans, from the `typed` text."""
+def _restore_text_values(content: DictConfig, typed: Any, key: str = "") -> None:
+    """Restore, in place, the paths and names that YAML has read as numbers or booleans.
+
+    `typed` is the same YAML parsed with every scalar left as text, and `key` is its dotted path in `content`.
+    """
     if isinstance(typed, dict):
         for name, value in typed.items():
-            _keep_as_typed(content, value, f"{key}.{name}" if key else name)
+            _restore_text_values(content, value, f"{key}.{name}" if key else name)
     elif _TEXT_KEY.fullmatch(key):
         places = {f"{key}[{at}]": each for at, each in enumerate(typed)} if isinstance(typed, list) else {key: typed}
         for place, text in places.items():
@@ -121,28 +124,34 @@ def _keep_as_typed(content: DictConfig, typed: Any, key: str = "") -> None:
 
 
 def _from_mapping(values: Mapping[str, Any]) -> DictConfig:
+    """Convert a config given as a Python dict to OmegaConf's type. Paths become text; other objects raise."""
     try:
         plain = OmegaConf.to_container(values) if isinstance(values, DictConfig) else dict(values)
         return OmegaConf.create(json.loads(json.dumps(plain, default=os.fspath)))
     except (TypeError, RecursionError, OmegaConfBaseException) as error:
-        raise UserError(f"A config holds only numbers, text, paths, lists and dicts ({_reason(error)}).") from None
+        raise UserError(
+            f"A config holds only numbers, text, paths, lists and dicts ({_one_line_message(error)})."
+        ) from None
 
 
-def _with_parents(
+def _load_with_extends(
     content: Mapping[str, Any] | None, path: Path, children: tuple[Path, ...] = ()
 ) -> tuple[DictConfig, set[str]]:
-    """Merge a config over those that it `extends`. Return it, and the top-level keys that any of them refers to."""
+    """Merge a config over the files that it `extends`. Return it, and the top-level keys that any of them refers to.
+
+    If `content` is None, it is read from `path`. `children` are the files that led here, to detect a cycle.
+    """
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Remove one `extends`.")
     written = read_yaml(path) if content is None else _from_mapping(content)
     used = references_in(OmegaConf.to_container(written)) | aliased_keys(path.read_bytes() if content is None else b"")
     if not (parent := written.pop("extends", None)):
         return written, used
-    merged, used_above = _with_parents(None, path.parent / str(parent), (*children, path.resolve()))
+    merged, used_above = _load_with_extends(None, path.parent / str(parent), (*children, path.resolve()))
     try:
         _merge(merged, written)
     except (OmegaConfBaseException, TypeError) as error:
-        raise UserError(f"{path} does not fit over {parent}: {_reason(error)}") from None
+        raise UserError(f"{path} does not fit over {parent}: {_one_line_message(error)}") from None
     return merged, used | used_above
 
 
@@ -150,8 +159,8 @@ def _merge(base: DictConfig, change: DictConfig) -> None:
     """Merge `change` into `base`. A stream or an evaluation set that it sets to null is removed."""
     removed = []
     for key in ("train_loader.dataset.streams", "eval_loader.dataset.streams", "task.eval"):
-        given = _as_written(change, key)
-        if (names := [name for name in given if given[name] is None]) and (inherited := _as_written(base, key)):
+        given = _unresolved_section(change, key)
+        if (names := [name for name in given if given[name] is None]) and (inherited := _unresolved_section(base, key)):
             if unknown := [name for name in names if name not in inherited]:
                 raise UserError(
                     f"{key} has no '{unknown[0]}' to remove. {suggest(str(unknown[0]), map(str, inherited))}"
@@ -162,7 +171,8 @@ def _merge(base: DictConfig, change: DictConfig) -> None:
         del OmegaConf.select(base, key)[name]
 
 
-def _as_written(config: DictConfig, key: str) -> dict[Any, Any]:
+def _unresolved_section(config: DictConfig, key: str) -> dict[Any, Any]:
+    """Return the dict at a dotted key, with its `${variables}` not filled in, or `{}` if there is none."""
     value: Any = OmegaConf.to_container(config)
     for part in key.split("."):
         value = value.get(part) if isinstance(value, dict) else None
@@ -185,18 +195,19 @@ def with_overrides(values: Mapping[Any, Any], overrides: Sequence[str]) -> dict[
 
 
 def resolve(written: DictConfig, origin: object) -> dict[str, Any]:
-    """Fill in each `${variable}`."""
+    """Return the config as plain dicts with each `${variable}` filled in. `origin` names it in errors."""
     check_expansion(cast(dict[str, Any], OmegaConf.to_container(written)), origin)
     try:
         return cast(dict[str, Any], OmegaConf.to_container(written, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise UserError(
-            f"{origin}: cannot work out {error.full_key}: {_reason(error)}. "
+            f"{origin}: cannot work out {error.full_key}: {_one_line_message(error)}. "
             "Set that key in the file, or pass it as key=value."
         ) from None
 
 
 def _apply_overrides(written: DictConfig, overrides: Sequence[str]) -> None:
+    """Merge each `key=value` command-line argument into `written`, in place."""
     for override in overrides:
         if not re.match(r"\w[^=\s]*=", override):
             raise UserError(f"Cannot read the argument {override!r}. Write overrides as key=value.")
@@ -204,10 +215,10 @@ def _apply_overrides(written: DictConfig, overrides: Sequence[str]) -> None:
             key, typed = override.split("=", 1)
             check_depth(f"{'[' * key.count('.')}{']' * key.count('.')}", key[:40])
             check_depth(typed, key)
-            _keep_as_typed(change := OmegaConf.from_dotlist([override]), yaml.load(typed, TEXT_LOADER), key)
+            _restore_text_values(change := OmegaConf.from_dotlist([override]), yaml.load(typed, TEXT_LOADER), key)
             _merge(written, change)
         except (OmegaConfBaseException, yaml.YAMLError, TypeError) as error:
-            raise UserError(f"Cannot apply {override!r}: {_reason(error)}") from None
+            raise UserError(f"Cannot apply {override!r}: {_one_line_message(error)}") from None
 
 
 def _fill_placeholders(key: str, template: str | None, variables: dict[str, Any]) -> str | None:
@@ -223,5 +234,5 @@ def _fill_placeholders(key: str, template: str | None, variables: dict[str, Any]
     return re.sub(r"\{\{|\}\}|\{(\w+)\}", value_of, template) if template else None
 
 
-def _reason(error: Exception) -> str:
+def _one_line_message(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error).splitlines()[0]

@@ -251,18 +251,22 @@ class FlexBertConfig(Section):
         return self.deterministic or self.deterministic_fa2
 
     def for_any_machine(self) -> "FlexBertConfig":
-        """Return a copy without the options that tie the model to the machine that trained it."""
+        """Return a copy with compiling and CUDA graphs off, and the attention backend and kernels on `auto`."""
         plain = {"compile_model": False, "cuda_graphs": False, "attention_backend": "auto", "kernels": "auto"}
         return self.model_copy(update=plain)
 
     def changes_to(self, other: "FlexBertConfig") -> list[str]:
-        """Describe each option that differs in `other`, and would make the same weights compute something else."""
+        """Return a message for each option of attention, activation or norm kind that differs in `other`.
+
+        These make the same weights compute something else, though their shapes may still fit.
+        """
         keys = ["num_attention_heads", "hidden_act", "head_pred_act", "bert_layer", "attention_layer", "normalization"]
         keys += [key for key in type(self).model_fields if re.search("rotary|sliding|global_attn|causal|qk_norm", key)]
         values = {key: (getattr(self, key), getattr(other, key)) for key in keys}
         return [f"{key} goes from {old} to {new}" for key, (old, new) in values.items() if old != new]
 
     def layer(self, index: int) -> LayerSpec:
+        """Return the block, attention and MLP kinds, window and RoPE settings of the layer `index`, from 0."""
         initial = index < self.num_initial_layers
         attention = (initial and self.initial_attention_layer) or self.attention_layer
         period = self.global_attn_every_n_layers

@@ -62,13 +62,16 @@ class ModelSection(Section):
 
     @property
     def pretrained_source(self) -> str | None:
-        """Where our own loader finds the first weights. `hf_bert` leaves `use_pretrained` to transformers."""
+        """The checkpoint, folder or hub name to load initial weights from, if any.
+
+        It is None for `hf_bert` with `use_pretrained` alone, whose weights transformers loads.
+        """
         uses_name = self.use_pretrained and self.name != "hf_bert"
         return self.pretrained_checkpoint or (self.pretrained_name if uses_name else None)
 
     @property
     def stated_causality(self) -> set[bool]:
-        """Whether the model is causal, by its `name` and by `causal_mask`, for each of them that says."""
+        """The answers of `name` and `causal_mask` to "is it causal?": empty if neither says, two if they clash."""
         by_name = self.name.endswith("gpt") if "gpt" in self.name else None
         return {bool(each) for each in (by_name, self.options.get("causal_mask")) if each is not None}
 
@@ -78,6 +81,7 @@ class ModelSection(Section):
         return self._architecture or self.build_architecture()
 
     def with_architecture(self, architecture: FlexBertConfig) -> "ModelSection":
+        """Return a copy whose `architecture` is this resolved one."""
         copy = self.replace()
         copy._architecture = architecture
         return copy
@@ -85,7 +89,7 @@ class ModelSection(Section):
     def build_architecture(
         self, pretrained: FlexBertConfig | None = None, sizes: dict[str, Any] | None = None
     ) -> FlexBertConfig:
-        """Lay `model_config` over a pretrained model's options, or else over the family's defaults."""
+        """Return the architecture: `model_config` merged over `pretrained`, or else over `sizes` and the defaults."""
         if pretrained:
             base = pretrained.to_dict()
             nested = {key: base[key] | (self.options.get(key) or {}) for key in ("norm_kwargs", "loss_kwargs")}
@@ -108,4 +112,5 @@ class GrowthConfig(Section):
 
     @property
     def source(self) -> str:
+        """The smaller model's path: `checkpoint_load_path`, joined with `checkpoint_run_name` if that is set."""
         return "/".join(filter(None, [self.checkpoint_load_path, self.checkpoint_run_name]))

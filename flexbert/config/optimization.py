@@ -42,7 +42,7 @@ class FreezeOptions(Section):
     """When the frozen parameters start to train; never, by default."""
 
     @model_validator(mode="after")
-    def _check_it_names_something(self) -> "FreezeOptions":
+    def _require_roles_or_layers(self) -> "FreezeOptions":
         if not (self.roles or self.layers):
             raise ValueError("Give roles or layers to freeze.")
         return self
@@ -56,6 +56,7 @@ class GroupOptions(Section):
 
 
 def _as_list(rules: Any) -> Any:
+    """Return the freeze rules as a list, whether the config gives one rule, several or none."""
     return [rules] if isinstance(rules, dict) else rules or []
 
 
@@ -89,7 +90,7 @@ class OptimizerConfig(Choice):
         return {key: value for key, value in super().arguments().items() if value is not None}
 
     @model_validator(mode="after")
-    def _check_momentum(self) -> "OptimizerConfig":
+    def _refuse_momentum_unless_muon(self) -> "OptimizerConfig":
         if self.momentum is not None and "muon" not in self.name:
             raise ValueError(f"momentum is for muon and normuon. For {self.name}, set betas.")
         return self
@@ -152,7 +153,7 @@ class EMAOptions(Section):
     """How often the average is updated; every step by default."""
 
     def interval_and_smoothing(self) -> tuple[Duration, float]:
-        """Return how often the average is updated, and the old average's share in each update."""
+        """Return how often the EMA is updated, and its decay: the old average's weight in each update."""
         half_life = self.half_life if self.smoothing is None else None
         interval = self.update_interval or Duration(1, "ep" if half_life and half_life.unit == "ep" else "ba")
         if self.smoothing is not None:
@@ -244,7 +245,7 @@ class FSDPOptions(Section):
     """Keep the activations that the backward pass needs in CPU memory."""
 
     def shards(self, ranks: int) -> int:
-        """Return the number of ranks that share one copy of the model, in a job with this many."""
+        """Return the FSDP shard degree (how many ranks split one copy of the model) in a job of `ranks` ranks."""
         if self.sharding_strategy == "NO_SHARD" or ranks == 1:
             return 1
         if self.data_parallel_shard_degree > 0:
@@ -253,12 +254,13 @@ class FSDPOptions(Section):
 
     @field_validator("sharding_strategy", "mixed_precision", mode="before")
     @classmethod
-    def _any_case(cls, value: Any) -> Any:
+    def _to_upper_case(cls, value: Any) -> Any:
         return value.upper() if isinstance(value, str) else value
 
     @model_validator(mode="before")
     @classmethod
     def _check_required(cls, values: Any) -> Any:
+        """Raise if an FSDP option is set to another value than the only supported one, given in `_REQUIRED`."""
         for key, needed in _REQUIRED.items():
             if isinstance(values, dict) and values.get(key, needed) != needed:
                 raise ValueError(f"{key} must be {str(needed).lower()}. Remove the key.")

@@ -28,6 +28,7 @@ class Choice(Section):
     name: str
 
     def arguments(self) -> dict[str, Any]:
+        """Return every key but `name`: the keyword arguments of the chosen optimizer, scheduler or task."""
         return {key: value for key, value in self if key != "name"}
 
 
@@ -72,6 +73,7 @@ class Pluggable:
         return core_schema.no_info_wrap_validator_function(self._validate, handler(source), serialization=dump)
 
     def _validate(self, values: Any, as_built_in: Any) -> Any:
+        """Validate the section against its plug-in's signature if it names one, and else with `as_built_in`."""
         if not isinstance(values, dict) or not isinstance(name := values.get("name"), str):
             return as_built_in(values)
         ours = self.built_in.model_fields
@@ -119,7 +121,7 @@ class EntryKeys(NamedTuple):
 
 
 def check_keys(kind: str, name: str, values: Any, section: str = "", other_keys: Iterable[str] = ()) -> EntryKeys:
-    """Check a section's keys against the signature of the entry that it names.
+    """Check a section's keys against the signature of the registered class or function that it names, and return them.
 
     Args:
         kind: The kind of entry.
@@ -148,7 +150,7 @@ def check_keys(kind: str, name: str, values: Any, section: str = "", other_keys:
 
 
 def keys_of_entry(kind: str, name: str) -> type[Section]:
-    """Return a section that has a key for each argument of an entry, and accepts the entry's `no_effect` keys."""
+    """Return a `Section` class with a config key for each argument of a registered class or function."""
     entry, fields = entries(kind)[name], dict[str, Any]()
     parameters = list(inspect.signature(entry).parameters.values())[kind == "optimizer" :]  # which gets the model
     for number, each in enumerate(parameters):  # by alias, since an argument may have the name of a method
@@ -168,6 +170,7 @@ def _without(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
 
 
 def _type_of(parameter: inspect.Parameter) -> Any:
+    """Return the type to validate an argument as: its annotation, or `Any` if that is missing or cannot be resolved."""
     if isinstance(parameter.annotation, str):  # postponed, and perhaps not importable
         return _CHECKED_TYPES.get(parameter.annotation, Any)
     return Any if parameter.annotation is parameter.empty else parameter.annotation

@@ -30,6 +30,7 @@ class TextInputs(Section):
     @field_validator("encoding")
     @classmethod
     def _check_encoding(cls, name: str | None) -> str | None:
+        """Return Python's canonical name for a text encoding, or raise if there is none."""
         try:
             return name and codecs.lookup(name).name
         except LookupError:
@@ -68,6 +69,7 @@ class Recipe(TextInputs):
 
     @model_validator(mode="after")
     def _check_pairs(self) -> "Recipe":
+        """Raise if prompts are set without `pairs`, or if `pairs` is combined with `long_documents: split`."""
         if not self.pairs and (self.query_prompt or self.document_prompt):
             raise ValueError("Prompts are for queries and their documents. Pass --pairs too.")
         if self.pairs and "long_documents" in self.model_fields_set and self.long_documents == "split":

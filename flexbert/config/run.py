@@ -49,14 +49,15 @@ def _check_microbatch_size(size: Any) -> Any:
 MicrobatchSize = Annotated[int | Literal["auto"], BeforeValidator(_check_microbatch_size)]
 
 
-def _step_range(steps: Any) -> Any:
+def _parse_step_range(steps: Any) -> Any:
+    """Parse `1200-1250`, `[1200, 1250]` or one step into the first and last step, inclusive."""
     ends = steps if isinstance(steps, list | tuple) else str(steps).split("-")
     if not all(str(end).strip().isdigit() for end in ends) or len(ends) not in (1, 2) or int(ends[0]) > int(ends[-1]):
         raise ValueError(f"Give a step or a range of them, such as 1200-1250, not {steps!r}.")
     return int(ends[0]), int(ends[-1])
 
 
-StepRange = Annotated[tuple[int, int], BeforeValidator(_step_range)]
+StepRange = Annotated[tuple[int, int], BeforeValidator(_parse_step_range)]
 
 
 Check = Literal[
@@ -204,7 +205,7 @@ class RunConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _give_a_task_its_loaders(cls, values: Any) -> Any:
+    def _fill_in_finetuning_loaders(cls, values: Any) -> Any:
         """Fill in the loaders of a fine-tuning run. Its examples are in memory, so workers would gain nothing."""
         if not isinstance(values, dict) or not values.get("task"):
             return values
@@ -225,7 +226,8 @@ class RunConfig(Section):
 
     @field_validator("max_duration", "eval_interval", "save_interval", "console_log_interval", mode="before")
     @classmethod
-    def _point_out_a_bare_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _read_bare_number_as_epochs(cls, value: Any, info: ValidationInfo) -> Any:
+        """Read a duration without a unit as epochs, with a warning. Above `_MAX_BARE_EPOCHS`, raise."""
         if type(value) is int and value > _MAX_BARE_EPOCHS:
             raise ValueError(f"{value} has no unit. Write {value}ba for steps, or {value}ep if you mean epochs.")
         if type(value) is int and value > 0:
@@ -243,7 +245,7 @@ class RunConfig(Section):
         return duration
 
     @model_validator(mode="after")
-    def _check_parts_fit_together(self) -> "RunConfig":
+    def _refuse_incompatible_sections(self) -> "RunConfig":
         is_hf = self.model.name == "hf_bert"
         algorithms = self.algorithms
         problems = {
@@ -281,7 +283,7 @@ class RunConfig(Section):
         return shlex.join(["flexbert", name, self._arguments.file, *map(str, options), *self._arguments.overrides])
 
     def stall_limit(self, stage: str) -> tuple[str, float]:
-        """Return the timeout key that applies to a stage of the run, and its value."""
+        """Return the name and seconds of the watchdog's timeout for "start-up", "step", "evaluation" or "save"."""
         key = {"start-up": "startup_timeout", "evaluation": "eval_timeout", "save": "save_timeout"}.get(stage)
         if key is None or getattr(self, key) is None:
             key = "stall_timeout"
@@ -301,10 +303,12 @@ class RunConfig(Section):
 
     @property
     def longest_document(self) -> int:
+        """The largest `max_seq_len`, in tokens, of the task or of the loaders in use."""
         return self.task.max_seq_len if self.task else max(each.dataset.max_seq_len for each in self.loaders_in_use)
 
     @property
     def recomputes_blocks(self) -> bool:
+        """Whether activation checkpointing is on, by either of its two keys."""
         return self.model.gradient_checkpointing or bool(self.fsdp_config and self.fsdp_config.activation_checkpointing)
 
     @property
@@ -315,6 +319,7 @@ class RunConfig(Section):
 
     @property
     def run_folder(self) -> Path | None:
+        """The run's local folder: `save_folder`, or `checkpoints/BUCKET/PATH` for a URL. None if it saves nothing."""
         if self.save_folder and "://" in self.save_folder:
             return Path("checkpoints") / self.save_folder.split("://", 1)[1].strip("/")
         return Path(self.save_folder).expanduser() if self.save_folder else None

@@ -42,6 +42,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, values: Any) -> Any:
+        """Raise on unknown keys, unless `has_entry_keys`. Drop the `no_effect` keys and blank sections."""
         if values is None:
             values = {}
         if not isinstance(values, dict):
@@ -60,16 +61,18 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _check_limits(self: SectionT) -> SectionT:
+        """Raise if a number in this section is past its limit in `config.limits`."""
         for name, value in self:
             check_number(name, value, name)
         return self
 
     def replace(self: SectionT, **changes: Any) -> SectionT:
+        """Return a copy with these keys changed. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def replace_at(self: SectionT, key: str, value: Any) -> SectionT:
         """Return a copy with a new value at a dotted key, such as `optimizer.freeze.0.until`."""
-        return _replaced(self, key.split("."), value)
+        return _replace_at_path(self, key.split("."), value)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)
@@ -81,11 +84,13 @@ class Switches(Section):
     @model_validator(mode="before")
     @classmethod
     def _blank_means_defaults(cls, values: Any) -> Any:
+        """Turn a blank or `true` value into `{}`, meaning on with defaults, and drop keys set to `false`."""
         if not isinstance(values, dict):
             return values
         return {key: {} if value in (None, True) else value for key, value in values.items() if value is not False}
 
     def enabled(self) -> dict[str, Any]:
+        """Return the options of each entry that is turned on, by its name."""
         return {name: options for name, options in self if options is not None}
 
     @model_serializer(mode="wrap")
@@ -93,12 +98,13 @@ class Switches(Section):
         return {name: options for name, options in serialize(self).items() if options is not None}
 
 
-def _replaced(old: Any, path: list[str], value: Any) -> Any:
+def _replace_at_path(old: Any, path: list[str], value: Any) -> Any:
+    """Return a copy of a section or list with `value` at `path`. Where the old value was text, it is stored as text."""
     if not path:
         return str(value) if isinstance(old, str) else value  # a registry entry's keys are kept as written
     if isinstance(old, list):
-        return [_replaced(each, path[1:], value) if str(at) == path[0] else each for at, each in enumerate(old)]
-    return old.replace(**{path[0]: _replaced(getattr(old, path[0]), path[1:], value)})
+        return [_replace_at_path(each, path[1:], value) if str(at) == path[0] else each for at, each in enumerate(old)]
+    return old.replace(**{path[0]: _replace_at_path(getattr(old, path[0]), path[1:], value)})
 
 
 def parse(section: type[SectionT], values: Any, origin: object, within: str = "") -> SectionT:
@@ -106,7 +112,7 @@ def parse(section: type[SectionT], values: Any, origin: object, within: str = ""
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem, within)}" for problem in error.errors())
+        problems = "".join(f"\n  {_format_validation_error(problem, within)}" for problem in error.errors())
         raise UserError(f"{origin} is not valid:{problems}") from None
 
 
@@ -120,12 +126,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def with_the_same_words(key: str, known: Iterable[str], at_least: int = 2) -> list[str]:
-    """Return the known names that have all the words of `key`, in any order, shortest first."""
+    """Return the known names that have all the `_`-separated words of `key`, in any order, shortest first.
+
+    A key of fewer than `at_least` words matches nothing.
+    """
     words = set(key.split("_"))
     return sorted((name for name in known if len(words) >= at_least and words <= set(name.split("_"))), key=len)
 
 
-def _describe(problem: Any, within: str) -> str:
+def _format_validation_error(problem: Any, within: str) -> str:
+    """Format one pydantic error as `dotted.key: message`, with `within` as the key's prefix."""
     key = ".".join(map(str, [within, *problem["loc"]])).lstrip(".")
     if problem["type"] == "missing":
         return f"{key}: This key is required. Add it to the file, or pass {key}=VALUE."

@@ -12,6 +12,7 @@ Check = Literal["unknown_tokens", "numbers", "overlap", "many_classes", "one_cla
 
 
 def _named_sets(sets: Any) -> Any:
+    """Return `task.eval` as a dict of evaluation sets by name. A single set gets the default name."""
     return sets if isinstance(sets, dict) else {DEFAULT_SOURCE: sets}
 
 
@@ -59,7 +60,7 @@ class TaskConfig(Section):
     """Stop after this many evaluations in a row that are not the best."""
 
     def own_keys(self) -> dict[str, Any]:
-        """Return the keys that belong to the kind of task. A blank one is left to its default."""
+        """Return the keys that only this `kind` of task has, leaving out blank ones so that they get their defaults."""
         return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
 
 
@@ -107,6 +108,7 @@ class ProbeConfig(Section):
 
     @model_validator(mode="after")
     def _check_files(self) -> "ProbeConfig":
+        """Raise unless the probe names the files of either a labelled task or a retrieval set, and only its keys."""
         given = {key for key in ("train", "eval", "queries", "passages", "qrels") if getattr(self, key)}
         if given not in ({"train", "eval"}, {"queries", "passages"}, {"queries", "passages", "qrels"}):
             raise ValueError("Give `train` and `eval`, or for retrieval `queries` and `passages`.")
@@ -116,4 +118,5 @@ class ProbeConfig(Section):
         return self
 
     def as_task(self) -> TaskConfig:
+        """Return the probe's data settings as a `task` section, so that the fine-tuning code can read its files."""
         return TaskConfig(**self.model_dump(include=set(TaskConfig.model_fields)))

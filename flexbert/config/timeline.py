@@ -18,6 +18,7 @@ class Timeline:
 
     @property
     def end(self) -> Duration:
+        """`max_duration` in steps, samples or tokens."""
         return self.resolve(self.max_duration)
 
     def __str__(self) -> str:
@@ -82,5 +83,6 @@ class Clock:
 
     @classmethod
     def from_timestamp(cls, timeline: Timeline, stored: dict[str, Any]) -> "Clock":
+        """Build a clock from the `Timestamp` of a Composer checkpoint."""
         epoch_start = tuple(stored[name] - stored[f"{name}_in_epoch"] for name in _COUNTERS)
         return cls(timeline, stored["batch"], stored["sample"], stored["token"], stored["epoch"], epoch_start)

@@ -20,6 +20,7 @@ _HEAD = ("head_class_act", "head_class_bias", "head_class_norm", "pooling_type")
 
 
 def is_for_benchmarks(values: Container[Any]) -> bool:
+    """Return whether a config's top-level keys are those of upstream's `glue.py` or `eval.py`."""
     return "tasks" in values and "default_seed" in values
 
 
@@ -46,7 +47,7 @@ class _ColBertSettings(Section):
 
 
 def _from_colbert(values: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Return the config of one pass over the triples, scored at its end. Our own keys in the file win."""
+    """Translate upstream's ColBERT config: one epoch over its triples, evaluated at the end. Our own keys win."""
     settings = parse(_ColBertSettings, values.get("train_params") or {}, path, "train_params")
     sets = {}
     for name in values.get("eval_datasets") or []:  # as ir_datasets names them: beir/scifact/test, beir/scidocs
@@ -110,7 +111,7 @@ def _from_classification(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_from(model: dict[str, Any], checkpoint: str | None, tokenizer: str | None) -> dict[str, Any]:
-    """Return our `model` section for upstream's, with upstream's head unless the file chooses one."""
+    """Translate upstream's fine-tuning `model` section, with upstream's defaults for the classifier head."""
     model = {"name": "mosaic_bert", "tokenizer_name": tokenizer, **model}
     options = model.get("model_config") or {}
     if checkpoint:
@@ -168,7 +169,7 @@ class BenchmarkFile(Section):
 
     @property
     def checkpoint(self) -> str | None:
-        """The checkpoint to fine-tune. As in upstream, a copy in the folder of downloads comes first."""
+        """The checkpoint to fine-tune, or its copy in `local_pretrain_checkpoint_folder` if there is one."""
         if not (named := self.starting_checkpoint_load_path):
             return None
         if named.startswith("<"):

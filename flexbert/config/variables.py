@@ -50,13 +50,16 @@ def aliased_keys(source: bytes) -> set[str]:
 
 
 def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> None:
-    """Raise if a top-level key that nothing refers to looks like a setting. Otherwise, warn."""
+    """Raise with a suggestion if a top-level key that nothing reads looks like a mistake; else log a warning.
+
+    `origin` names the config in messages. `in_file` is False for a key that came from the command line.
+    """
     """Refuse a top-level key that nothing reads and that looks like a mistake, saying which key was probably meant."""
     if key.split(".")[0] in KNOWN_KEYS:
         raise UserError(f"{origin}: Nothing reads '{key}'. In a file, nest each of its parts under the one before.")
     if close := get_close_matches(key.lower(), [*KNOWN_KEYS, "extends"], n=1, cutoff=0.8):
         raise UserError(f"{origin}: Unknown key '{key}'. Did you mean '{close[0]}'?")
-    if home := _home_of(key, _MODEL_AND_DATA if in_file else _MODEL_AND_DATA | _OPTIMIZATION):
+    if home := _find_nested_key(key, _MODEL_AND_DATA if in_file else _MODEL_AND_DATA | _OPTIMIZATION):
         raise UserError(f"Nothing in {origin} uses '{key}'. Did you mean '{home}'? Set that, and remove '{key}'.")
     if any(isinstance(each, dict) for each in (value if isinstance(value, list) else [value])):
         ours = " To pass over batches, use skip_steps." if "skip" in key else ""
@@ -64,8 +67,8 @@ def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> Non
     log.warning(f"Nothing uses the top-level key '{key}'.")
 
 
-def _home_of(key: str, sections: dict[str, type[Section]]) -> str | None:
-    """Return the dotted path of the section that has a key of this name, if any does."""
+def _find_nested_key(key: str, sections: dict[str, type[Section]]) -> str | None:
+    """Return the dotted path of the nested key, such as `optimizer.lr`, that a top-level `key` resembles, or None."""
     homes = {
         option: f"{name}.{option}"
         for name, section in reversed(sections.items())

@@ -47,10 +47,11 @@ class StackReader:
         for child in me.children():
             with suppress(psutil.Error):
                 if child.cmdline() == me.cmdline():
-                    stacks[f"loader worker {child.pid}"] = self._read_worker(child, deadline)
+                    stacks[f"loader worker {child.pid}"] = self._read_worker_stack(child, deadline)
         return stacks
 
-    def _read_worker(self, worker: psutil.Process, deadline: float) -> str:
+    def _read_worker_stack(self, worker: psutil.Process, deadline: float) -> str:
+        """Signal a loader worker to dump its stack, and return it. Wait at most 0.3 s, and not past `deadline`."""
         descriptor = self._dumps.fileno()
         start = os.fstat(descriptor).st_size
         status = worker.status()
@@ -71,7 +72,7 @@ def format_stack(stack: traceback.StackSummary) -> str:
 
 
 def is_lost_contact(error: str) -> bool:
-    """Return whether an error's text only says that another rank has gone."""
+    """Return whether an error's text points to the connection between ranks (NCCL, gloo), and not to this rank."""
     return bool(_LOST_CONTACT.search(error))
 
 
@@ -106,10 +107,12 @@ class Diagnosis:
         lines = [self.headline]
         if culprits and len(culprits) < len(self.beats):
             lines.append(f"The others are waiting for {_format_ranks(culprits)}.")
-        lines += [f"Likely cause: {self._cause(first, is_behind=bool(culprits) or len(self.beats) == 1)}", ""]
+        lines += [f"Likely cause: {self._guess_cause(first, is_behind=bool(culprits) or len(self.beats) == 1)}", ""]
 
         blamed = set(culprits)
-        groups = _group(((rank not in blamed, self._place(beat)), rank) for rank, beat in enumerate(self.beats))
+        groups = _group_ranks(
+            ((rank not in blamed, self._describe_rank(beat)), rank) for rank, beat in enumerate(self.beats)
+        )
         ordered = sorted(groups.items(), key=lambda group: (group[0][0], len(group[1])))
         for (_, place), ranks in ordered[:_GROUPS_SHOWN]:
             hosts = sorted({beat.host for rank in ranks if (beat := self.beats[rank])})
@@ -126,10 +129,10 @@ class Diagnosis:
     def details(self) -> str:
         """Return a line for every rank, and every distinct stack with the ranks that share it."""
         lines = [
-            f"rank {rank}{f' on {beat.host}, pid {beat.pid}' if beat else ''}: {self._place(beat)}"
+            f"rank {rank}{f' on {beat.host}, pid {beat.pid}' if beat else ''}: {self._describe_rank(beat)}"
             for rank, beat in enumerate(self.beats)
         ]
-        stacks = _group(
+        stacks = _group_ranks(
             ((name.rstrip("0123456789 "), stack), beat.rank)
             for beat in filter(None, self.beats)
             for name, stack in beat.stacks.items()
@@ -138,14 +141,16 @@ class Diagnosis:
             lines += ["", f"{name} of {_format_ranks(sorted(set(ranks)), shown=len(ranks))}:", stack]
         return "\n".join(lines)
 
-    def _place(self, beat: Heartbeat | None) -> str:
+    def _describe_rank(self, beat: Heartbeat | None) -> str:
+        """Describe a rank for the report: its step and activity, and whether it has failed or does not answer."""
         if beat is None:
             return "never arrived"
         if beat.error and not is_lost_contact(beat.error):
             return f"failed in {beat.place}"
         return beat.place if beat.answers == self.alarm else f"does not answer; last seen in {beat.place}"
 
-    def _cause(self, beat: Heartbeat | None, is_behind: bool) -> str:
+    def _guess_cause(self, beat: Heartbeat | None, is_behind: bool) -> str:
+        """Return the stall's likely cause, from the suspected rank's heartbeat. `is_behind`: others wait for it."""
         if beat is None:
             return (
                 "it never started, or it cannot see the run's folder. Check its node's log, and that every node "
@@ -167,7 +172,7 @@ class Diagnosis:
                 "launcher. On consumer GPUs, try NCCL_P2P_DISABLE=1."
             )
         if beat.doing == LOADING:
-            if _is_pinning(beat):
+            if _is_in_pin_memory(beat):
                 return "the thread that pins batches is stuck. Set train_loader.pin_memory: false."
             return "a read of the data does not return. Check the filesystem or the store that holds it."
         if beat.stage == "save":
@@ -175,7 +180,7 @@ class Diagnosis:
         return "it is stuck where its stack shows. If that is only slow, raise the limit."
 
 
-def _is_pinning(beat: Heartbeat) -> bool:
+def _is_in_pin_memory(beat: Heartbeat) -> bool:
     return any(re.search(r" in pin_memory$", stack, re.M) for stack in beat.stacks.values())
 
 
@@ -189,7 +194,8 @@ def _relevant_stacks(beat: Heartbeat | None) -> dict[str, str]:
     }
 
 
-def _group(pairs: Iterable[tuple]) -> dict:
+def _group_ranks(pairs: Iterable[tuple]) -> dict:
+    """Group (key, rank) pairs into a dict of each key's ranks."""
     groups = defaultdict(list)
     for key, rank in pairs:
         groups[key].append(rank)
@@ -197,11 +203,13 @@ def _group(pairs: Iterable[tuple]) -> dict:
 
 
 def _format_ranks(ranks: list[int], shown: int = _NAMES_SHOWN) -> str:
+    """Format sorted ranks as in "ranks 0-3, 7", with at most `shown` ranges."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
-    runs = _group((rank - place, rank) for place, rank in enumerate(ranks)).values()
+    runs = _group_ranks((rank - place, rank) for place, rank in enumerate(ranks)).values()
     return "ranks " + _format_some([str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs], shown)
 
 
 def _format_some(names: list[str], shown: int) -> str:
+    """Join the first `shown` names with commas, and count the rest."""
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

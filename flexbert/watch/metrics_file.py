@@ -52,7 +52,7 @@ def read_backwards(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def recent_speed(folder: Path) -> float | None:
-    """Return a run's recent tokens per second. It is a median, since a job's first steps are slow."""
+    """Return the median tokens per second of a run's last 100 steps, or None if it has logged none."""
     speeds = [record["tokens_per_second"] for record in islice(read_backwards(folder), 100)]
     return median(speeds) if speeds else None
 
@@ -69,11 +69,12 @@ def _lines_backwards(file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any] | No
         cut = text.rfind(b"\n", 0, len(text) - 1) + 1
         text, line = text[:cut], text[cut:]
         if line.endswith(b"\n"):  # otherwise it is still being written, or its writer was killed
-            yield end, _parse(line)
+            yield end, _parse_record(line)
         end -= len(line)
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse_record(line: bytes) -> dict[str, Any] | None:
+    """Return the record in a line of metrics.jsonl, or None unless it is a JSON object with an integer `step`."""
     try:
         record = json.loads(line.rpartition(b"\0")[2])  # a whole line may follow a stretch of zeros
     except ValueError:

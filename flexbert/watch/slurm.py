@@ -7,13 +7,13 @@ from pathlib import Path
 
 
 def stop_file() -> Path | None:
-    """Return the file that the script creates when the job must stop, or None outside the script."""
+    """Return the file that train.sbatch creates when the job must stop, or None outside that script."""
     folder = _attempt_folder()
     return folder and folder / "stop"
 
 
 def record_save(run_folder: Path) -> None:
-    """Tell the script that this attempt has saved a checkpoint, and so has made progress."""
+    """Tell train.sbatch that this attempt (one start of a job that may be requeued) has saved a checkpoint."""
     _write("saved", str(run_folder))
 
 
@@ -27,12 +27,12 @@ def has_saved_to(run_folder: Path) -> bool:
 
 
 def record_exit(code: int) -> None:
-    """Tell the script this rank's exit code. The launcher passes on only its lowest rank's."""
+    """Tell train.sbatch this rank's exit code. The launcher passes on only its lowest rank's."""
     _write(f"exit-{int(code)}")
 
 
 def blame(ranks: Iterable[int]) -> None:
-    """Name the ranks that held up the job. The script excludes a host that is named in several attempts."""
+    """Tell train.sbatch which ranks stalled or crashed the job. It excludes a host that is blamed repeatedly."""
     for rank in ranks:
         _write(f"blamed-rank{rank}")
 
@@ -43,10 +43,12 @@ def gpus_on_this_node() -> int:
 
 
 def _write(name: str, text: str = "") -> None:
+    """Write a file for train.sbatch to read. Do nothing outside that script, or if the write fails."""
     if folder := _attempt_folder():
         with suppress(OSError):
             (folder / name).write_text(text)
 
 
 def _attempt_folder() -> Path | None:
+    """Return the folder that train.sbatch made for this start of the job, or None outside that script."""
     return Path(folder) if (folder := os.environ.get("FLEXBERT_ATTEMPT_DIR")) else None

@@ -59,7 +59,7 @@ class Heartbeat:
 
     @property
     def place(self) -> str:
-        """Where the rank is, such as "step 6, loading a batch"."""
+        """The rank's step and activity in words, such as "step 6, loading a batch"."""
         names = {"start-up": "start-up", "step": f"step {self.step}"}
         when = names.get(self.stage, f"{self.stage} at step {self.step}")
         return f"{when}, {self.doing[:150]}" + (f", while saving {Path(self.writing).name}" if self.writing else "")
@@ -75,10 +75,12 @@ class Heartbeat:
 
     @property
     def died_here(self) -> bool:
+        """Whether the rank ran on this machine, and its process has gone without recording an exit code."""
         return self.exit_code is None and self.host == socket.gethostname() and not self.local_process()
 
     @property
     def is_stopped_here(self) -> bool:
+        """Whether the rank's process is on this machine and is suspended, as by SIGSTOP."""
         with suppress(psutil.Error):  # it may go at any moment
             return (process := self.local_process()) is not None and process.status() == psutil.STATUS_STOPPED
         return False
@@ -95,6 +97,7 @@ class Board:
 
     @classmethod
     def for_this_launch(cls, run_folder: Path | None, world_size: int) -> "Board":
+        """Create the heartbeat folder that all ranks of this launch share, under `run_folder` or in the temp folder."""
         launch = this_launch() if world_size > 1 else uuid.uuid4()
         home = run_folder / FOLDER_NAME if run_folder else Path(tempfile.gettempdir()) / f"flexbert-{os.getuid()}"
         board = cls(home / hashlib.blake2b(repr(launch).encode(), digest_size=6).hexdigest())
@@ -104,13 +107,16 @@ class Board:
 
     @classmethod
     def of_run(cls, run_folder: Path) -> list["Board"]:
+        """Return the heartbeat folder of each launch of the run."""
         return [cls(folder) for folder in (run_folder / FOLDER_NAME).glob("*")]
 
     def publish(self, beat: Heartbeat) -> None:
+        """Set the heartbeat's time to now, and write it to its rank's file."""
         beat.time = time.time()
         self._write(self.folder / f"rank{beat.rank}.json", json.dumps(asdict(beat)))
 
     def heartbeat(self, rank: int) -> Heartbeat | None:
+        """Return the last heartbeat that `rank` wrote, or None if it is missing or unreadable."""
         with suppress(OSError, ValueError, TypeError):
             return Heartbeat(**json.loads((self.folder / f"rank{rank}.json").read_bytes()))
         return None
@@ -120,6 +126,7 @@ class Board:
         self._write(self.folder / "notices" / name, text)
 
     def read_message(self, name: str) -> str | None:
+        """Return the text that any rank last posted under `name`, or None."""
         with suppress(OSError):
             # Listing the folder makes NFS forget that the file was missing a moment ago.
             if name in os.listdir(self.folder / "notices"):
@@ -127,7 +134,7 @@ class Board:
         return None
 
     def claim(self, name: str) -> bool:
-        """Return True on exactly one of the ranks that claim `name`."""
+        """Return True on the first rank to claim `name`, and also on any rank that cannot write to the folder."""
         try:
             (self.folder / "notices" / name).touch(exist_ok=False)
         except FileExistsError:
@@ -137,12 +144,14 @@ class Board:
         return True
 
     def remove_older_boards(self) -> None:
+        """Delete the heartbeat folders of other launches that have not changed for an hour."""
         for folder in self.folder.parent.iterdir():
             with suppress(OSError):
                 if folder != self.folder and time.time() - folder.stat().st_mtime > 3600:
                     shutil.rmtree(folder)
 
     def _write(self, path: Path, text: str) -> None:
+        """Replace a file atomically, ignoring any `OSError`."""
         with suppress(OSError), atomic_write(path, durable=False) as file:
             file.write(text.encode())
 
@@ -157,7 +166,7 @@ def run_status(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl. Name the config's save_folder.")
 
     def relevance(beat: Heartbeat) -> tuple[bool, bool, float]:
-        """Rank heartbeats: a job that was refused the folder, or had nothing to do, has left one too."""
+        """Return a sort key: a live job wins, then one that trained here or found the run done, then the newest."""
         found_it_done = beat.exit_code == ExitCode.FINISHED and bool(recent) and recent[0]["done"] >= 1
         return _is_alive(beat), beat.owns_run or found_it_done, beat.time
 
@@ -198,6 +207,7 @@ def runs_in(folder: Path) -> list[Path]:
 
 
 def _last_scores(folder: Path) -> dict[str, Any]:
+    """Return the newest evaluation and probe metrics as `scores`, with their `scores_step`; `{}` if none is recent."""
     for record in islice(read_backwards(folder), _STEPS_SEARCHED_FOR_SCORES):
         scores = {
             key.removeprefix("metrics/"): value
@@ -210,10 +220,12 @@ def _last_scores(folder: Path) -> dict[str, Any]:
 
 
 def _is_alive(beat: Heartbeat) -> bool:
+    """Return whether the rank has not exited or died, and wrote a heartbeat in the last `_SILENT_SECONDS`."""
     return beat.exit_code is None and not beat.died_here and time.time() - beat.time < _SILENT_SECONDS
 
 
 def _state(beat: Heartbeat | None, recent: list[dict[str, Any]]) -> tuple[str, str]:
+    """Return the run's state, such as "running" or "stalled", and a detail. `recent` is its metrics, newest first."""
     if beat is None:
         return "finished" if recent[0]["done"] >= 1 else "stopped", ""
     if beat.exit_code is not None:

@@ -64,6 +64,7 @@ class StopRequests:
             self._request(ExitCode.STOPPED, "the launcher is gone")
 
     def wake(self) -> None:
+        """Make a `wait` in another thread return at once."""
         os.write(self._wakeup, b"\0")
 
     def close(self) -> None:
@@ -73,6 +74,7 @@ class StopRequests:
                 self._files[ExitCode.PAUSED].unlink()
 
     def _request(self, code: ExitCode, reason: str) -> None:
+        """Record and log the first request to stop, with the exit code to use. Later requests are ignored."""
         if self.code is None:
             self.code, self.since = code, time.monotonic()
             activity.asked_to_stop = True

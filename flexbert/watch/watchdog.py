@@ -67,9 +67,10 @@ class Watchdog:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        """Stop the thread and publish the exit code. In a batch job, a crash ends all ranks with a report."""
         raised = error
         if self.owns_process and isinstance(error, Exception):
-            error = self._explain(error) or self._crashed(error)
+            error = self._explain(error) or self._end_job_after_crash(error)
         self._done.set()
         self.stop.wake()
         self._thread.join()
@@ -88,7 +89,7 @@ class Watchdog:
             raise error from None
 
     def _explain(self, error: Exception) -> FlexBertError | None:
-        """Return the message for an error that needs no crash report."""
+        """Return `error` as a `FlexBertError` to show the user, or None if it needs a crash report."""
         explained = explain(error)
         if isinstance(error, FlexBertError) or explained is None:
             return explained
@@ -105,6 +106,7 @@ class Watchdog:
                 self._log_file.open(self.config.run_folder / LOG_NAME)
 
     def _watch(self) -> None:
+        """Poll for stalls, other ranks' alarms and stop requests until the run ends. This is the thread's loop."""
         while True:
             self.stop.wait(_POLL_SECONDS)
             if self._done.is_set():
@@ -128,6 +130,7 @@ class Watchdog:
                 self._exit_if_no_save_is_coming(self.stop.code)
 
     def _warn_of_a_stall(self, key: str, limit: float) -> None:
+        """Log a warning for every `limit` seconds without progress, naming the timeout's config `key`."""
         idle = self.beat.idle
         self._update_idle_time(limit)
         if hung := self._hung_write():
@@ -166,6 +169,7 @@ class Watchdog:
             self._beat_at, self._ticks_at_beat = now, ticks
 
     def _exit_if_no_save_is_coming(self, code: ExitCode) -> None:
+        """After a stop request, exit without saving if in start-up, after a second Ctrl-C, or if a rank has died."""
         starting = activity.stage == "start-up" and time.monotonic() - self.stop.since > _START_UP_GRACE_SECONDS
         if starting or self.stop.interrupts > 1:
             failed = next((beat for beat in self.alarm.neighbours() if beat.error and beat.exit_code), None)
@@ -176,7 +180,8 @@ class Watchdog:
         if self.beat.idle > ANSWER_SECONDS and any(beat.died_here for beat in self.alarm.neighbours()):
             self.alarm.end_the_job("The job has lost a rank.")
 
-    def _crashed(self, error: Exception) -> NoReturn:
+    def _end_job_after_crash(self, error: Exception) -> NoReturn:
+        """Record this rank's exception in its heartbeat, and end the job on all ranks with a report."""
         self.beat.error = redact(f"{type(error).__name__}: {str(error).strip()}")
         self.beat.stacks[MAIN_THREAD] = format_stack(traceback.extract_tb(error.__traceback__))
         if is_lost_contact(self.beat.error):
@@ -201,6 +206,7 @@ class Alarm:
         self._ending = threading.Lock()
 
     def publish(self) -> None:
+        """Write this rank's heartbeat, with its current step and activity."""
         for name in ("step", "stage", "doing", "marks", "writing", "slow_ranks"):
             setattr(self.beat, name, getattr(activity, name))
         self.board.publish(self.beat)
@@ -215,7 +221,7 @@ class Alarm:
         return alarm if alarm != self._old_alarm else None
 
     def end_the_job(self, headline: str = "", code: int = ExitCode.CRASHED) -> NoReturn:
-        """Raise the alarm unless another rank has, take part in the report, and exit."""
+        """Signal all ranks to end unless another has, add this rank's stacks to the report, and exit the process."""
         if not self._ending.acquire(blocking=False):
             threading.Event().wait()  # the other thread is already ending the process
         try:
@@ -258,7 +264,7 @@ class Alarm:
         return int(code_text)
 
     def _write_report(self, name: str, headline: str, code: int) -> str:
-        """Write the report's file. Post and return the exit code and the summary, as one text."""
+        """Write the stall report for the alarm id `name`. Post and return "EXIT_CODE SUMMARY" for all ranks."""
         everyone = range(self.world_size)
 
         def has_answered_or_gone(beat: Heartbeat | None) -> bool:
@@ -286,6 +292,7 @@ class Alarm:
 
 
 def _wait_for(condition: Callable[[], object], seconds: float) -> object:
+    """Poll `condition` until it is truthy or `seconds` have passed, and return its last result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()) and time.monotonic() < deadline:
         time.sleep(0.1)
