@@ -20,6 +20,7 @@ Chunks = Callable[[], Iterator[bytes]]
 """Yields the encoded chunks of a file in order, anew at each call."""
 
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+\.?\d*(e[+-]?\d+)?")
+_NESTED = (list, dict, np.ndarray)
 _ROW_GROUP_BYTES = 1 << 24
 
 
@@ -47,7 +48,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-to_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_plain).encode
 
 
 def _to_bytes(text: str) -> bytes:
@@ -107,7 +108,7 @@ class Delimited(Format):
 def _cell(value: Any) -> Any:
     """Return a value for a table's cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if not isinstance(value, str):
-        return to_json(value) if isinstance(value, list | dict | np.ndarray) else value
+        return to_json(value) if isinstance(value, _NESTED) else value
     is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
     return f"'{value}" if is_formula and not _PLAIN_NUMBER.fullmatch(value) else value
 
