@@ -13,7 +13,7 @@ from tests.support.project import CONFIG
         ("autoresum=true", "Unknown key 'autoresum'. Did you mean 'autoresume'"),
         ("Max_Duration=5ba", "Did you mean 'max_duration'"),
         ("lr=0.1", "Did you mean 'optimizer.lr'"),
-        ("model.model_config.qk_norm=true", "model.model_config: Unknown key 'qk_norm'"),
+        ("model.model_config.value_residual=true", "model.model_config: Unknown key 'value_residual'"),
         ("model.model_config.hiden_size=8", "Did you mean 'hidden_size'"),
         ("train_loader.dataset.shufle=true", "train_loader.dataset: .* Did you mean 'shuffle'"),
         ("optimizer.name=sgd", "optimizer: Unknown optimizer 'sgd'. Choose from .*adamw"),
