@@ -57,6 +57,8 @@ def evaluate(
     allow: Allow = None,
     max_seq_len: AsTrained = None,
     unanswerable: Unanswerable = False,
+    query_prompt: Annotated[str | None, Option(help="For a retriever: put this before each query.")] = None,
+    document_prompt: Annotated[str | None, Option(help="For a retriever: put this before each document.")] = None,
     first_stage: Annotated[
         str | None, Option(help="For a reranker on a BEIR folder: the retriever, or TREC run, that gives candidates.")
     ] = None,
@@ -80,6 +82,7 @@ def evaluate(
     )
     reading |= given(choices=split_names(choices), label_names=split_names(label_names), columns=split_names(columns))
     reading |= given(text_unit=text_unit, mask_rate=mask_rate, unanswerable=unanswerable, first_stage=first_stage)
+    reading |= given(query_prompt=query_prompt, document_prompt=document_prompt)
     choosing = given(tasks=tasks, seeds=seeds)
     if test or probes:
         settings = [each for each in overrides or [] if "=" in each and not Path(each).exists()]

@@ -46,7 +46,7 @@ def build_model(stored: StoredModel) -> Any:
         modules = tuple(f"{name}." for name, _ in model.named_children())  # as in transformers, another head is left
         weights = {name: tensor for name, tensor in stored.weights.items() if name.startswith(modules)}
         load_weights(model, weights, stored.origin, CONFIG_DIFFERS)
-    model.origin = replace(stored, weights={})
+    model.origin = replace(stored, weights={}, module_files=_task_of(stored).module_files_of(stored))
     return model.eval()
 
 
@@ -67,10 +67,15 @@ def export_model(
         head = type(model) if isinstance(model, SavableModel) else _head_of(stored)
         return head.export(model, tokenizer, folder)
 
-    task: Any = registry.entries("task").get(stored.task_inputs.get("kind", ""))
     with atomic_folder(out) as folder:
-        error = (task if hasattr(task, "export") else Task).export(stored, folder, write)
+        error = _task_of(stored).export(stored, folder, write)
         return max(error, add(folder)) if add else error
+
+
+def _task_of(stored: StoredModel) -> type[Task]:
+    """Return the class of the task that trained a model, or else the base class."""
+    entry = registry.entries("task").get(stored.task_inputs.get("kind", ""))
+    return entry if isinstance(entry, type) and issubclass(entry, Task) else Task
 
 
 def _head_of(stored: StoredModel) -> Any:

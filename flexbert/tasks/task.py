@@ -109,6 +109,11 @@ class Task(nn.Module):
         """Add the task's own layers to a new model of any family, with any weights that `pretrained` has for them."""
 
     @classmethod
+    def module_files_of(cls, stored: StoredModel) -> dict[str, bytes]:
+        """Return the files that every export of a model that this task trained holds beside transformers' own."""
+        return stored.module_files
+
+    @classmethod
     def export(cls, stored: StoredModel, folder: Path, write: Callable[[StoredModel], float]) -> float:
         """Export a model that this task trained, and return the largest error that a check of the folder found.
 

@@ -10,6 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import flexbert
 from flexbert.convert.read import read_model
 from flexbert.data.batch import StepBatch
 from flexbert.tasks.retrieval import evaluation
@@ -76,6 +77,10 @@ def test_a_retriever_learns_and_is_the_same_in_sentence_transformers(project, ki
     expected = by_library(getattr(library, library_class)("export", device="cpu"))
     for scores in (best, evaluate("run"), evaluate("export")):
         assert_scores(scores, expected)
+
+    flexbert.load_model("run").save_pretrained("from-python")
+    assert_scores(evaluate("from-python"), expected)
+    assert evaluate("export", "--document-prompt", "w5 w50 ")["ndcg@10"] != expected["ndcg@10"]
 
     # As the library saves it, it trains on with its prompts and layers.
     getattr(library, library_class)("export", device="cpu").save("saved", create_model_card=False)

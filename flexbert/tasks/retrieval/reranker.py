@@ -1,6 +1,7 @@
 """Rerankers, or cross-encoders: one logit for a query and a document, read together."""
 
 import json
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -47,6 +48,8 @@ from flexbert.tasks.retrieval.rows import (
 from flexbert.tasks.rows import Rows, column_names
 from flexbert.tasks.supervised import Outputs, rounded
 from flexbert.tasks.task import Learner
+
+log = logging.getLogger(__name__)
 
 
 class CandidateSet(Examples):
@@ -108,6 +111,7 @@ class Reranker(PairTask):
             encoder = f"{getattr(model, 'base_model_prefix', 'bert')}."
             head = {name: tensor for name, tensor in pretrained.weights.items() if not name.startswith(encoder)}
             model.load_state_dict(head, strict=False)
+            log.info(f"{pretrained.origin} has one output already, so its classifier's weights are kept.")
 
     @classmethod
     def export(cls, stored: StoredModel, folder: Path, write: Callable[[StoredModel], float]) -> float:

@@ -3,10 +3,10 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -94,7 +94,7 @@ class Retriever(PairTask):
         """Return the keys that compute a model of sentence-transformers, or None if it is of another kind."""
         raise NotImplementedError
 
-    def module_files(self, model: nn.Module) -> dict[str, bytes]:
+    def module_files(self, model: Any) -> dict[str, bytes]:
         """Return the files that make an export a model of sentence-transformers."""
         raise NotImplementedError
 
@@ -286,11 +286,16 @@ class Retriever(PairTask):
         return model.eval()
 
     @classmethod
+    def module_files_of(cls, stored: StoredModel) -> dict[str, bytes]:
+        task = task_as(cls, stored, None, tokenizer_from(stored.tokenizer_files))
+        outline = SimpleNamespace(config=config_of(stored) if stored.hf_config else stored.architecture)
+        task.add_layers(outline, stored)  # the files need these layers, and no encoder
+        return task.module_files(outline)
+
+    @classmethod
     def export(cls, stored: StoredModel, folder: Path, write: Callable[[StoredModel], float]) -> float:
-        """Add sentence-transformers' modules. Both we and it must then compute the model's vectors from the folder."""
-        task, model = open_as(cls, stored)
-        weights = {name: tensor for name, tensor in stored.weights.items() if not name.startswith("task_head.")}
-        error = write(replace(stored, weights=weights, module_files=task.module_files(model)))
+        """Check that both we and sentence-transformers compute the model's vectors from the folder."""
+        error = write(stored)
         usage = "model.similarity(model.encode_query([query]), model.encode_document(documents))"
         export.write_card(folder, stored, cls.library_class, usage)
 
@@ -298,7 +303,7 @@ class Retriever(PairTask):
             methods = opened.encode_query, opened.encode_document
             return [torch.as_tensor(vectors) for encode in methods for vectors in encode(list(export.SAMPLE_TEXTS))]
 
-        expected = _sample_vectors(task, model)
+        expected = _sample_vectors(*open_as(cls, stored))
         reopened = export.largest_difference(expected, _sample_vectors(*open_as(cls, read_model(folder))))
         return max(error, reopened, export.check_in_library(folder, cls.library_class, expected, in_library))
 
