@@ -30,7 +30,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
 
 
 def _with_limits(command: Callable[..., None]) -> Callable[..., None]:
-    """Return the command, checking its numeric options against their limits first."""
+    """Wrap a command so that it first refuses numeric options that are past their limits."""
 
     @wraps(command)
     def checked(**options: Any) -> None:

@@ -59,10 +59,12 @@ def _candidate_rows(operation: str, results: dict[str, dict[str, Any]]) -> list[
 
 
 def _kernel_row(operation: str, timing: dict[str, Any]) -> list[str]:
+    """Return a table row: the operation, its chosen kernel, and the kernel's and the reference's milliseconds."""
     return [operation, timing["name"], f"{1e3 * timing['seconds']:.3f}", f"{1e3 * timing['reference_seconds']:.3f}"]
 
 
 def _step_row(name: str, step: dict[str, Any]) -> list[str]:
+    """Return a table row: the model, tokens/s, fraction of the peak matmul rate, peak GB and first loss."""
     if "error" in step:
         return [name, "failed", "", "", ""]
     speed = [f"{step['tokens_per_second']:,.0f}", f"{step['share_of_ceiling']:.0%}"]

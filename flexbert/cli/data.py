@@ -69,10 +69,10 @@ def batch(
     from flexbert.training.lookup import describe_step
 
     description = describe_step(load_config(config, overrides or []), step, world_size)
-    print(json.dumps(description) if as_json else _as_text(description))
+    print(json.dumps(description) if as_json else _format_step(description))
 
 
-def _as_text(description: dict[str, Any]) -> str:
+def _format_step(description: dict[str, Any]) -> str:
     documents = description["documents"]
     lines = [
         f"step {description['step']}: {len(documents):,} documents, {description['tokens']:,} tokens, "

@@ -116,7 +116,10 @@ def report(
 
 
 def _print_comparison(title: str, settings: dict[str, dict[str, Any]], scores: dict[str, dict[str, float]]) -> None:
+    """Print the runs' differing settings and their scores: a column for each run, or a row if there are over 4."""
+
     def shown(key: str, score: float) -> str:
+        """Format a score for the table: `done` as a percentage, integers with commas, the rest to 4 decimals."""
         return f"{min(1, score):.0%}" if key == "done" else format(score, "," if isinstance(score, int) else ".4f")
 
     rows = {

@@ -98,6 +98,7 @@ def finetune(
 
 
 def _parse_class_weights(flag: str | None) -> str | dict[str, float] | None:
+    """Parse `spam=5,ham=1` into a dict. `balanced` and None are returned as they are."""
     if flag in (None, "balanced"):
         return flag
     try:

@@ -153,7 +153,7 @@ def mine(
 
 
 def compute_of(precision: PrecisionChoice | None, microbatch_tokens: int | None) -> "Compute":
-    """Set up this process to run a model, and return the flags that say how."""
+    """Set up this process for inference, and return the precision and microbatch flags as a `Compute`."""
     from flexbert.inference.runner import Compute, set_up_process
 
     set_up_process()
@@ -161,7 +161,10 @@ def compute_of(precision: PrecisionChoice | None, microbatch_tokens: int | None)
 
 
 def _run(build_work: Callable[[], "Work"], inputs: list[str], out: Path | None, shards: bool, split: bool) -> None:
-    """Do this process's share of a job; or, with no `out`, print the rows. The model loads once `out` is accepted."""
+    """Run this rank's portion of an inference job into `out`; or, with no `out`, print the rows as JSON Lines.
+
+    `build_work` loads the model, and is called only once `out` has been checked. `split` is `--split-long`.
+    """
     from flexbert.inference.job import Job, Share
     from flexbert.inference.output import JsonLines
 

@@ -20,7 +20,7 @@ Allow = Annotated[list[str] | None, Option(help="Accept what this check of the d
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """Return the options that the user set, so that the others keep the config's defaults."""
+    """Return the options that are neither None nor False, so that the others keep the config's defaults."""
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 
@@ -29,4 +29,5 @@ def is_yaml(name: str | Path) -> bool:
 
 
 def split_names(names: str | None) -> list[str] | None:
+    """Split a comma-separated flag into names. Return None if it is unset or empty."""
     return [name.strip() for name in names.split(",")] if names else None

@@ -110,7 +110,7 @@ def tokenizer(
     flags = given(format=format, text=text, columns=split_names(columns), text_unit=text_unit)
     flags |= given(encoding=encoding, quoting=quoting, skip_bad=skip_bad)
     sample = TextSample(
-        parse(TextInputs, {"inputs": inputs, **flags}, "The command"), max_characters, _weights(weights)
+        parse(TextInputs, {"inputs": inputs, **flags}, "The command"), max_characters, _parse_weights(weights)
     )
     if extend:
         old, new = extend_tokenizer(sample, out, vocab_size, extend)
@@ -125,7 +125,8 @@ def tokenizer(
         print(f"{bad:,} bad records were skipped.")
 
 
-def _weights(text: str | None) -> list[float] | None:
+def _parse_weights(text: str | None) -> list[float] | None:
+    """Parse `--weights`, such as `2,1,1`, into positive numbers. Return None if it is unset."""
     try:
         weights = None if text is None else [float(each) for each in text.split(",")]
     except ValueError:
@@ -136,9 +137,10 @@ def _weights(text: str | None) -> list[float] | None:
 
 
 def _print_tokens_per_word(inputs: list["Input"], new: Any, old: Any) -> None:
-    """A word is what lies between spaces. For scripts that use none, the characters per token say more."""
+    """Print each input's characters per token and tokens per word with the `new` tokenizer, and with `old` if given."""
 
     def ratios_of(texts: list[str]) -> list[str]:
+        """Return the table's cells for these texts. A word is what lies between spaces."""
         words, characters = sum(len(text.split()) for text in texts), sum(map(len, texts))
         tokens, *before = (
             sum(map(len, each.encode_batch_fast(texts, add_special_tokens=False))) for each in (new, old) if each

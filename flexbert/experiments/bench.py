@@ -239,6 +239,7 @@ class Bench:
         }
 
     def _time_step(self, model: nn.Module, losses: list[Callable[[], Tensor]], budget: float) -> dict[str, float]:
+        """Return the peak bytes, the seconds and the first loss of a full training step, timed for `budget` seconds."""
         optimizer = StableAdamW(model.parameters(), lr=1e-5)
 
         def step() -> Tensor:
@@ -261,12 +262,14 @@ class Bench:
         }
 
     def _seeded_hf_model(self, attention: str) -> Any:
+        """Build transformers' model with the same random weights on every call, and this attention backend."""
         from transformers import AutoModelForMaskedLM
 
         torch.manual_seed(0)
         return AutoModelForMaskedLM.from_config(self.hf_config, attn_implementation=attention)
 
     def _our_model(self, compiled: bool = False) -> ModelAndLosses:
+        """Build flexbert's model with the transformers model's weights, and its one microbatch's loss function."""
         model = FlexBertForMaskedLM(self.config.model_copy(update={"compile_model": compiled}))
         model.load_state_dict(weights_from(self._seeded_hf_model("sdpa").state_dict(), self.config))
         model.bert.use_kernels(self.kernels, self.device)
@@ -277,7 +280,7 @@ class Bench:
         return model.to(self.device), [lambda: model(**inputs, packing=packing).loss]
 
     def _hf_model(self, rows: int = 0, compiled: bool = False, attention: str = "sdpa") -> ModelAndLosses:
-        """Build transformers' model, with `rows` documents in a microbatch, or all of them."""
+        """Build transformers' model, and a loss function for each microbatch of `rows` documents (0 for all in one)."""
         model = self._seeded_hf_model(attention).to(self.device)
         if compiled:
             for layer in model.model.layers:

@@ -135,8 +135,8 @@ def plans_for(names: list[str], seeds: list[int], data: Path | None) -> dict[str
         if named in BENCHMARKS:
             name, plan = named, TaskPlan(partial(_benchmark_config, named, data), seeds, BENCHMARKS[named].warm_start)
         else:
-            name, settings = _own_task(named, data)
-            plan = TaskPlan(partial(_own_config, settings), seeds)
+            name, settings = _read_user_task(named, data)
+            plan = TaskPlan(partial(_user_task_config, settings), seeds)
         if name in plans or (name in BENCHMARKS and name != named):
             raise UserError(f"The task in {named} would be called '{name}', as another is. Rename it.")
         plans[name] = plan
@@ -158,12 +158,14 @@ def upstream_plans(file: BenchmarkFile, data: Path | None) -> dict[str, TaskPlan
 
 
 def _benchmark_config(name: str, data: Path | None, run: TaskRun, tuning: Tuning | None = None) -> dict[str, Any]:
+    """Return the fine-tuning config of a named benchmark. `tuning` replaces its learning rate, decay and epochs."""
     row = BENCHMARKS[name]
     lr, weight_decay, epochs = tuning or (row.large if row.large and run.width >= _LARGE_WIDTH else row.base)
 
     def split(split: str) -> str:
+        """Return the input for a split: a glob under `data` if that is given, or else a `dataset:` name on the hub."""
         if data:
-            return _files_of(data / name / split.replace(":", "/"))
+            return _split_glob(data / name / split.replace(":", "/"))
         return f"dataset:{row.dataset.split(':')[0] if ':' in split else row.dataset}:{split}"
 
     task = {"text": row.text, "text_pair": row.text_pair, "metric": row.metric, "max_seq_len": 256, **row.task}
@@ -173,15 +175,17 @@ def _benchmark_config(name: str, data: Path | None, run: TaskRun, tuning: Tuning
     return task_config(run.folder, run.checkpoint, task, optimizer, epochs, row.batch_size, run.seed)
 
 
-def _own_task(named: str, data: Path | None) -> tuple[str, dict[str, Any]]:
+def _read_user_task(named: str, data: Path | None) -> tuple[str, dict[str, Any]]:
     """Return a task's name and settings, from a YAML file, a `finetune` run's folder, or a folder of splits."""
     path = data / named if data and not Path(named).exists() else Path(named)
     name = path.resolve().stem if path.is_file() else path.resolve().name
     if path.is_dir() and not (path / CONFIG_NAME).exists():
-        splits = [each for each in _EVALUATION_SPLITS if glob.glob(_files_of(path / each))]
-        if not (splits and glob.glob(_files_of(path / "train"))):
+        splits = [each for each in _EVALUATION_SPLITS if glob.glob(_split_glob(path / each))]
+        if not (splits and glob.glob(_split_glob(path / "train"))):
             raise UserError(f"The task's folder {path} needs train.* and validation.*, in any format. Add them.")
-        return name, {"task": {"train": _files_of(path / "train"), "eval": {splits[0]: _files_of(path / splits[0])}}}
+        return name, {
+            "task": {"train": _split_glob(path / "train"), "eval": {splits[0]: _split_glob(path / splits[0])}}
+        }
     if not path.exists():
         choices = f"Choose from {', '.join([*SUITES, *BENCHMARKS])}, or name your own task's folder or YAML file."
         raise UserError(f"There is no task '{named}'. {choices}")
@@ -198,7 +202,7 @@ def _own_task(named: str, data: Path | None) -> tuple[str, dict[str, Any]]:
     return name, {key: values[key] for key in _TUNING_KEYS if key in values}
 
 
-def _own_config(settings: dict[str, Any], run: TaskRun) -> dict[str, Any]:
+def _user_task_config(settings: dict[str, Any], run: TaskRun) -> dict[str, Any]:
     """Return the config of a user's task, with the defaults of `flexbert finetune`."""
     config = task_config(run.folder, run.checkpoint, {}, {"lr": 5e-5, **settings.get("optimizer", {})}, 3, 32, run.seed)
     return config | literal({key: settings[key] for key in settings.keys() - {"optimizer"}})
@@ -226,5 +230,6 @@ def _upstream_config(file: BenchmarkFile, name: str, data: Path | None, run: Tas
     return config | literal({key: value for key, value in settings.items() if value is not None})
 
 
-def _files_of(split: Path) -> str:
+def _split_glob(split: Path) -> str:
+    """Return a glob pattern for a split's files, such as `train.csv` or `train-00001.parquet` for `train`."""
     return glob.escape(str(split)) + "[.-]*"

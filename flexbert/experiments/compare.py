@@ -65,19 +65,20 @@ class RunRecord:
         self.series = series
 
     def tokens_at(self, step: float) -> float:
+        """Return the tokens trained after `step`, interpolated between the logged steps."""
         return float(np.interp(step, self.steps, self.tokens))
 
     def scores(self) -> dict[str, float]:
         """Return the smoothed final loss, the last evaluation's scores, and a fine-tuning run's best score."""
         scores: dict[str, float] = {key: self.last[key] for key in ("step", "tokens", "done") if key in self.last}
         scores["loss"] = smoothed_loss(self.series["loss"])
-        scores |= {key: float(points[-1, 1]) for key, points in self.series.items() if _is_score(key)}
+        scores |= {key: float(points[-1, 1]) for key, points in self.series.items() if _is_score_key(key)}
         if self.best:
             scores[f"best/{self.best['metric']}"] = self.best[self.best["metric"]]
         return scores
 
     def best_point(self, offset: float) -> dict[str, tuple[float, float]]:
-        """Return the best checkpoint's tokens (plus `offset`) and score, by the key of the metric that chose it."""
+        """Return `{metric key: (tokens + offset, score)}` for the best checkpoint, or `{}` if the run has none."""
         if not self.best:
             return {}
         metric, first_set = self.best["metric"], _deciding_set(self.best)
@@ -85,6 +86,7 @@ class RunRecord:
         return {key: (offset + self.tokens_at(self.best["step"]), self.best[metric])}
 
     def events(self) -> Iterator[Event]:
+        """Yield the run's restarts, spikes, rollbacks and data changes, each at its token count, for the plot."""
         yield from (Event(tokens, "restart") for tokens in self.restarts if tokens > self.tokens[0])
         decisions = SpikeLog.read(self.folder) or SpikeLog()
         for spike in decisions.spikes:
@@ -115,9 +117,11 @@ class RunRecord:
 
     @property
     def _corpus(self) -> dict[str, Any]:
+        """The stored `train_loader.dataset` section; empty in fine-tuning, or without a checkpoint."""
         return self.settings.get("train_loader", {}).get("dataset") or {}
 
     def _steps_before_changes(self) -> list[int]:
+        """Return the sorted steps after which the data mixture or the masking rate may have changed."""
         steps, last = {phase.steps_before for phase in self.phases}, int(self.steps[-1])
         for phase in self.phases if self._corpus else []:
             positions = [start for start, _ in phase.shares] + [change["at"] for change in self._corpus["schedule"]]
@@ -176,13 +180,13 @@ def scores_at_equal_tokens(curves: list[Curve]) -> dict[str, dict[str, float]]:
             continue
         scores = {"tokens": int(tokens), "loss": smoothed_loss(losses[losses[:, 0] <= tokens])}
         for key, points in curve.series.items():
-            if _is_score(key) and points[0, 0] <= tokens <= points[-1, 0]:
+            if _is_score_key(key) and points[0, 0] <= tokens <= points[-1, 0]:
                 scores[key] = float(np.interp(tokens, *points.T))
         table[curve.name] = scores
     return table
 
 
-def _is_score(key: str) -> bool:
+def _is_score_key(key: str) -> bool:
     return key.startswith(("metrics/", "probe/"))
 
 
@@ -209,6 +213,7 @@ def curves_of(runs: list[RunRecord]) -> list[Curve]:
     offsets: dict[RunRecord, float] = {}
 
     def place(run: RunRecord) -> None:
+        """Add the run to `curves`, after the run that it started from, shifted by that one's tokens if need be."""
         if run in offsets:
             return
         offsets[run] = 0

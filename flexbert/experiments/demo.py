@@ -51,12 +51,12 @@ def run_demo(out: Path, steps: int) -> None:
                 raise FlexBertError("The demo's run ended early; its log is above.")
             time.sleep(0.02)
         run.kill()
-    before = _losses(out / "run")
+    before = _read_losses_by_step(out / "run")
 
     _announce(f"Killed at step {max(before)}. The same command again")
     if code := subprocess.run(command, cwd=out).returncode:
         raise FlexBertError(f"The demo's run ended with exit code {code}; its log is above.")
-    after = _losses(out / "run")
+    after = _read_losses_by_step(out / "run")
     if any(after[step] != before[step] for step in before):
         raise FlexBertError("The steps that were trained twice gave other losses the second time.")
     last = max(before)
@@ -72,17 +72,19 @@ def _announce(text: str) -> None:
 
 
 def _library_passages() -> Iterator[str]:
+    """Yield the paragraphs of over 100 characters in Python's top-level standard library files, each as one line."""
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for passage in path.read_text("utf-8", "replace").split("\n\n"):
             if len(passage) > 100:
                 yield " ".join(passage.split())
 
 
-def _losses(run: Path) -> dict[int, float]:
+def _read_losses_by_step(run: Path) -> dict[int, float]:
     return {record["step"]: record["loss"] for record in read_backwards(run)}
 
 
 def _fill_masks(out: Path) -> None:
+    """Print the trained model's three best guesses for the mask in each of `PROMPTS`."""
     from flexbert.tasks.load import load_model
 
     model = load_model(out / "run")

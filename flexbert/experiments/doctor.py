@@ -85,12 +85,14 @@ class Doctor:
 
     @cached_property
     def model(self) -> torch.nn.Module:
+        """The run's model on the meta device, for its shapes. It raises if the data check has failed."""
         if self.inputs is None:
             raise FlexBertError("Not checked, since the data or the tokenizer did not open.")
         with torch.device("meta"):
             return new_model(self.inputs)
 
     def data(self) -> Iterator[Finding]:
+        """Open the data and the tokenizer, and check the vocabulary's size and a sample of each source's documents."""
         check_trackers_are_installed(self.config)
         self.inputs = inputs = open_inputs(self.config)
         self.config = inputs.config
@@ -116,6 +118,7 @@ class Doctor:
                 )
 
     def start(self) -> Iterator[Finding]:
+        """Check the checkpoint that the run would start from, and apply the checks that training makes."""
         config = self.config
         if config.fsdp_config and world_size() > 1:
             mesh_shape(config.fsdp_config)
@@ -137,6 +140,7 @@ class Doctor:
         )
 
     def plan(self) -> Iterator[Finding]:
+        """Report the run's last step and tokens, and the warnings of `flexbert plan`."""
         if self.forecast:
             yield Finding(
                 "ok", f"The run ends at step {self.forecast.end.step:,}, {self.forecast.end.tokens:,} tokens."
@@ -144,6 +148,7 @@ class Doctor:
             yield from (Finding("warning", text) for text in self.forecast.warnings())
 
     def disk(self) -> Iterator[Finding]:
+        """Check that `save_folder` is writable, and has room for two checkpoints."""
         if not (folder := self.config.run_folder):
             yield Finding("warning", "Nothing will be saved. Set save_folder.")
             return
@@ -160,6 +165,7 @@ class Doctor:
         )
 
     def limits(self) -> Iterator[Finding]:
+        """Check that the open-file limit and /dev/shm suffice for the loader's prefetched batches."""
         loader = self.config.train_loader
         waiting = loader.num_workers * (loader.prefetch_factor or 2) + 2
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -178,6 +184,7 @@ class Doctor:
             )
 
     def workers(self) -> Iterator[Finding]:
+        """Check that this node has a CPU core for each rank and each loader worker."""
         workers = self.config.train_loader.num_workers
         cores = usable_cores()
         yield finding(
@@ -187,6 +194,7 @@ class Doctor:
         )
 
     def kernels(self) -> Iterator[Finding]:
+        """Report the kernels that this device would use, and warn of any that fail or of slow SDPA attention."""
         if self.config.model.name == "hf_bert":
             return
         dtype = dtype_of(supported_precision(self.config.precision, self.device))
@@ -201,6 +209,7 @@ class Doctor:
         )
 
     def pinned_memory(self) -> Iterator[Finding]:
+        """Check that 64 MB can be pinned and copied to the GPU, if the loader pins memory."""
         if self.device.type != "cuda" or not self.config.train_loader.pin_memory:
             yield Finding("ok", "Not used.")
             return
@@ -212,6 +221,7 @@ class Doctor:
             yield Finding("error", f"Pinning failed ({error}). {fix}")
 
     def all_reduce(self) -> Iterator[Finding]:
+        """Check and time a 32 MB all-reduce, and warn if the model's gradients would take over a second."""
         if world_size() == 1:
             yield Finding("ok", "Not tried on one rank. To time it, run `composer -m flexbert.cli doctor CONFIG`.")
             return

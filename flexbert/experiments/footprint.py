@@ -58,7 +58,7 @@ class Footprint:
 
     def memory(self) -> dict[str, int]:
         """Return the bytes on each device at the peak of a step, by what they are for, and their `total`."""
-        parts = self._parts(self.lengths, self._accumulates)
+        parts = self._bytes_by_kind(self.lengths, self._accumulates)
         if self.device == "gpu":
             parts["runtime"] = _CUDA_CONTEXT
         else:
@@ -70,6 +70,7 @@ class Footprint:
 
     @property
     def _shards(self) -> int:
+        """The FSDP shard degree; 1 without FSDP."""
         return self.config.fsdp_config.shards(self.devices) if self.config.fsdp_config else 1
 
     def _microbatch_size(self, max_seq_len: int) -> int:
@@ -82,20 +83,24 @@ class Footprint:
         room = (1 - HEADROOM) * torch.cuda.get_device_properties(0).total_memory
 
         def bytes_for(rows: int) -> float:
-            return sum(self._parts(_full_microbatch(rows * max_seq_len, max_seq_len), True).values())
+            return sum(self._bytes_by_kind(_full_microbatch(rows * max_seq_len, max_seq_len), True).values())
 
         return max(1, most_rows_within(room, bytes_for, limit))
 
-    def _parts(self, lengths: np.ndarray, accumulates: bool) -> dict[str, float]:
-        activations = self._activations(lengths)
+    def _bytes_by_kind(self, lengths: np.ndarray, accumulates: bool) -> dict[str, float]:
+        """Return the bytes of weights, gradients, optimizer and activations, for a microbatch with these lengths.
+
+        `accumulates` says whether a step has several microbatches, whose gradients then coexist with the activations.
+        """
+        activations = self._activation_bytes(lengths)
         if self.device == "gpu" and not accumulates:  # the gradients are made only as the activations are freed
             activations -= self._own_gradients
         return self._state | {"activations": max(activations, self._update_bytes)}
 
-    def _activations(self, lengths: np.ndarray) -> float:
-        """Return the most that one microbatch's forward and backward passes hold at once."""
-        tokens, head = int(lengths.sum()), self._head(int(lengths.sum()))
-        blocks = [self._block(layer, lengths) for layer in self.architecture.layers]
+    def _activation_bytes(self, lengths: np.ndarray) -> float:
+        """Estimate the peak activation bytes of one microbatch with these document lengths."""
+        tokens, head = int(lengths.sum()), self._lm_head_bytes(int(lengths.sum()))
+        blocks = [self._block_activation_bytes(layer, lengths) for layer in self.architecture.layers]
         inputs = len(blocks) * tokens * self.architecture.hidden_size * (_FP32 + self.matmul_bytes)
         if self.device != "gpu":  # a CPU's heap keeps the room that the head and a block's temporaries have had
             return (inputs + max(blocks) if self.config.recomputes_blocks else sum(blocks)) + max(blocks) + head
@@ -104,7 +109,7 @@ class Footprint:
             return inputs + max(1.5 * max(blocks), head + casts)
         return sum(blocks) - 0.5 * blocks[-1] + head + casts  # after its attention, the last block has only the targets
 
-    def _block(self, layer: LayerSpec, lengths: np.ndarray) -> float:
+    def _block_activation_bytes(self, layer: LayerSpec, lengths: np.ndarray) -> float:
         """Return the bytes that one block keeps for the backward pass."""
         model, gated = self.architecture, "glu" in layer.mlp
         streams = 2 * model.hidden_size  # the norms' inputs
@@ -122,7 +127,7 @@ class Footprint:
         per_token = _FP32 * streams + self.matmul_bytes * (widths * model.hidden_size + inner * model.intermediate_size)
         return int(lengths.sum()) * per_token + _FP32 * scores
 
-    def _head(self, tokens: int) -> float:
+    def _lm_head_bytes(self, tokens: int) -> float:
         """Return the bytes of a language model's logits and of its decoder's gradient."""
         corpus = self.config.train_loader.corpus
         if not corpus:
@@ -136,6 +141,7 @@ class Footprint:
 
 
 def _full_microbatch(tokens: int, max_seq_len: int) -> np.ndarray:
+    """Return the document lengths of the largest microbatch that a budget of `tokens` allows."""
     whole, rest = divmod(int(tokens * TOLERANCE), max_seq_len)
     return np.array([max_seq_len] * whole + [rest])
 

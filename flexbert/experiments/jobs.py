@@ -57,6 +57,7 @@ def run_jobs(jobs: list[Job], title: str, devices: int = 1) -> dict[Job, str]:
     errors: dict[Job, Future[str | None]] = {}
 
     def run(job: Job) -> str | None:
+        """Train one job on a free set of GPUs, after the job that it depends on. Return its error message, or None."""
         if job.after in errors and errors[job.after].result():
             return f"{job.folder} did not run, because it starts from {job.after.folder}, which failed."
         slot = slots.get()
@@ -77,7 +78,7 @@ def run_jobs(jobs: list[Job], title: str, devices: int = 1) -> dict[Job, str]:
 
 
 def _train(job: Job, gpus: list[str], ranks: int) -> str | None:
-    """Run the job to its end, and return its error message if it fails."""
+    """Run the job as a subprocess with its output in log.txt. Return its error message, or None if it succeeds."""
     # Whatever launched this process, the job is not one of its ranks.
     environment = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "WORLD_SIZE"))}
     if gpus:
@@ -106,7 +107,7 @@ def make_folders(jobs: list[Job]) -> None:
 
 
 def free_gpus() -> list[str]:
-    """Return the UUIDs of the visible GPUs on which no other process holds memory."""
+    """Return the UUIDs of the visible GPUs with under 1,000 MB in use; `[]` without GPUs. Raise if all are busy."""
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.used", "--format=csv,noheader,nounits"]
     try:
         gpus = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
@@ -167,6 +168,7 @@ def check_no_array_is_running(out: Path) -> None:
 
 
 def _sbatch(*arguments: str, script: str = "") -> str:
+    """Run sbatch with `script` on its standard input, and return its output. Raise a `UserError` if it fails."""
     try:
         answer = subprocess.run(["sbatch", *arguments], input=script, capture_output=True, text=True)
     except OSError as error:

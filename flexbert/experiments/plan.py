@@ -94,7 +94,7 @@ class Forecast:
         """The size and number of checkpoints, the most additional space that they need, and the free space."""
         if not (folder := self.config.run_folder):
             return None
-        saves, keep = self._times(self.config.save_interval), self.config.save_num_checkpoints_to_keep
+        saves, keep = self._count_occurrences(self.config.save_interval), self.config.save_num_checkpoints_to_keep
         most = saves + 1 if saves and rolls_back(self.config) else saves  # one more before the first step
         if keep >= 0:
             at_once = max(1, keep) + MAX_SPARED_CHECKPOINTS + 1  # an old one is deleted after the new one is written
@@ -124,12 +124,14 @@ class Forecast:
                     f"{format_bytes(gpu.total_memory)}. Lower device_train_microbatch_size, or set it to auto."
                 )
         # A forward pass is a third of the work of training on the same tokens.
-        probed = sum(probe.tokens for probe in self.inputs.probes.values()) * self._times(self.config.eval_interval)
+        probed = sum(probe.tokens for probe in self.inputs.probes.values()) * self._count_occurrences(
+            self.config.eval_interval
+        )
         if (share := probed / 3 / max(1, self.tokens_left)) > COSTLY_PROBES:
             yield f"The probes add about {share:.0%} to the run. Raise eval_interval, or lower their max_examples."
 
-    def _times(self, interval: Duration) -> int:
-        """Return how often an action at this interval happens, the end included. Wall time needs a known speed."""
+    def _count_occurrences(self, interval: Duration) -> int:
+        """Return how many times something at this interval will happen in the rest of the run, the end included."""
         if not (steps := self.end.step - self.start.step):
             return 0
         if interval.unit == "sec" or not interval.value:
@@ -141,4 +143,5 @@ class Forecast:
 
 
 def nearest_existing(folder: Path) -> Path:
+    """Return `folder` if it exists, and else its nearest parent that does."""
     return next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())

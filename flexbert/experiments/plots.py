@@ -77,7 +77,7 @@ def plot_curves(curves: list[Curve], out: Path, in_run_folder: bool = False) -> 
         _label_panel(axes, panel, styles)
     for curve, colour in zip(curves, colours, strict=True):
         _mark_events(top, curve, colour)
-    top.xaxis.set_major_formatter(lambda tokens, _: _short(tokens))
+    top.xaxis.set_major_formatter(lambda tokens, _: _format_tick(tokens))
     for axes in (top, *others[-2:]):
         axes.set_xlabel("Tokens")
     for axes in figure.axes:
@@ -86,7 +86,7 @@ def plot_curves(curves: list[Curve], out: Path, in_run_folder: bool = False) -> 
     columns = max(1, min(4, 120 // max(len(curve.name) + 8 for curve in curves)))
     legend = figure.legend(handles, ["name"] * len(handles), loc="outside upper center", ncols=columns, frameon=False)
     for text, curve in zip(legend.get_texts(), curves, strict=True):
-        text.set_text(_plain(curve.name))  # as a label, a name that starts with "_" would be dropped
+        text.set_text(_escape_dollars(curve.name))  # as a label, a name that starts with "_" would be dropped
 
     file_format = out.suffix[1:].lower() or "png"
     if file_format not in figure.canvas.get_supported_filetypes():
@@ -128,6 +128,7 @@ def _panels(curves: list[Curve]) -> Iterator[Panel]:
 
 
 def _draw_curve(axes: Any, panel: Panel, curve: Curve, colour: Any, styles: dict[str, Any]) -> None:
+    """Plot one run's metrics in a panel, with error bars and a star at the best checkpoint where it has them."""
     for key, name in panel.lines.items():
         if key not in curve.series:
             continue
@@ -157,14 +158,15 @@ def _draw_binned(axes: Any, points: np.ndarray, bin_count: int, **style: Any) ->
 
 
 def _label_panel(axes: Any, panel: Panel, styles: dict[str, Any]) -> None:
+    """Set a panel's title, grid and y axis, and add legend entries for its line styles."""
     for name in filter(None, panel.lines.values()):
-        axes.plot([], [], color="0.3", linestyle=styles[name], linewidth=1.2, label=f" {_plain(name)}")
-    axes.set_title(_plain(panel.title), loc="left", fontsize=10)
+        axes.plot([], [], color="0.3", linestyle=styles[name], linewidth=1.2, label=f" {_escape_dollars(name)}")
+    axes.set_title(_escape_dollars(panel.title), loc="left", fontsize=10)
     if panel.lines.keys() & set(_NORMS):
         axes.set_yscale("log")
     elif "tokens_per_second" in panel.lines:
         axes.set_ylim(bottom=0)
-        axes.yaxis.set_major_formatter(lambda tokens, _: _short(tokens))
+        axes.yaxis.set_major_formatter(lambda tokens, _: _format_tick(tokens))
     elif "lr" in panel.lines:
         axes.ticklabel_format(axis="y", style="sci", scilimits=(0, 0))
         axes.yaxis.get_offset_text().set(x=1, horizontalalignment="right")
@@ -192,16 +194,18 @@ def _add_legend(axes: Any) -> None:
 
 
 def _colour(number: int, count: int) -> Any:
+    """Return the matplotlib colour of curve `number` out of `count`."""
     from matplotlib import colormaps
 
     return f"C{number}" if count <= 10 else colormaps["turbo"](number / (count - 1))
 
 
-def _plain(text: str) -> str:
+def _escape_dollars(text: str) -> str:
     """Escape dollar signs, which matplotlib reads as mathematics."""
     return text.replace("$", r"\$")
 
 
-def _short(count: float) -> str:
+def _format_tick(count: float) -> str:
+    """Format a count for an axis, as in `1.5M` or `20B`."""
     power = int(np.clip(np.log10(max(1, abs(count))) // 3, 0, 4))
     return f"{count / 1000**power:g}{' kMBT'[power]}".strip()

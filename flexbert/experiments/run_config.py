@@ -60,7 +60,7 @@ def task_config(
 
 
 def with_checked_overrides(out: Path, config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Return the config with its overrides. Raise if `out` holds a run that was started with other flags."""
+    """Return the config with its overrides. Raise if `out` holds a run with other settings, or another config.yaml."""
     merged = with_overrides(config, overrides)
     if merged["save_folder"] != config["save_folder"]:
         raise UserError("--out names the run's folder. Remove save_folder=.")
@@ -68,16 +68,17 @@ def with_checked_overrides(out: Path, config: dict[str, Any], overrides: Sequenc
         earlier = with_overrides(read_yaml(out / CONFIG_NAME), overrides)
         if changes := list(changes_between(earlier, merged).values()):
             raise UserError(f"{out} holds a run with other settings: {listed_changes(changes)}. Choose another --out.")
-    elif (out / CONFIG_NAME).exists() and not _is_ours(out):
+    elif (out / CONFIG_NAME).exists() and not _has_generated_config(out):
         raise UserError(f"{out / CONFIG_NAME} already exists, and would be lost. Choose another --out.")
     return merged
 
 
-def _is_ours(out: Path) -> bool:
-    """Return whether `save_config` wrote the config in `out`. Before 0.3.0 it had no header, only metrics beside it."""
+def _has_generated_config(out: Path) -> bool:
+    """Return whether flexbert wrote the config.yaml in `out`: it has our header, or metrics.jsonl is beside it."""
     return (out / CONFIG_NAME).read_bytes().startswith(_HEADER.encode()) or (out / metrics_file.NAME).exists()
 
 
 def save_config(out: Path, config: dict[str, Any]) -> Path:
+    """Write the config as config.yaml in `out`, and return that file's path."""
     write_files(out, {CONFIG_NAME: _HEADER + OmegaConf.to_yaml(config)})
     return out / CONFIG_NAME

@@ -97,11 +97,14 @@ def run_suite(
 
 
 def _is_done(folder: Path, record: dict[str, Any], overrides: list[str], needs_best: bool) -> bool:
-    """Return whether a run has finished and its results are whole. Raise if it was not made from `record`."""
+    """Return whether a run has finished, with its scores (and best checkpoint, if `needs_best`) intact.
+
+    Raise if it was made from another config, weights or data than those in `record`.
+    """
     path = folder / DONE_NAME
     if not path.exists():
         return False
-    stored = _read_json(path)
+    stored = _read_json_or_none(path)
     if not isinstance(stored, dict):
         stored = record | _read_first_format(path, overrides)
     check_format(str(path), stored["format_version"], DONE_FORMAT_VERSION)
@@ -116,12 +119,13 @@ def _is_done(folder: Path, record: dict[str, Any], overrides: list[str], needs_b
 
 
 def _provenance(record: dict[str, Any]) -> Provenance:
+    """Return the config and the input digests in a `done` file's record, in the form that compares two runs."""
     digests = {f"the {name}": digest or "unreadable" for name, digest in record["data"].items()}
     return Provenance(record["config"], digests | {"the model that it started from": record["weights"]})
 
 
 def _read_first_format(path: Path, overrides: list[str]) -> dict[str, Any]:
-    """Read the `done` file of 0.1.0, which is a digest of the config file beside it and of the overrides."""
+    """Return the record for a version 1 `done` file, which holds only a digest of config.yaml and the overrides."""
     folder, config = path.parent, path.with_name(CONFIG_NAME)
     if not config.exists() or path.read_text(errors="replace") != digest_of((config.read_text(), overrides)):
         raise UserError(f"{folder} was run with other settings, or is damaged. Choose another --out.")
@@ -134,7 +138,7 @@ def _read_first_format(path: Path, overrides: list[str]) -> dict[str, Any]:
 
 
 def _data_digests(config: dict[str, Any], folder: Path) -> dict[str, str | None]:
-    """Return a digest of each of a task's sets, without tokenizing them or asking the hub."""
+    """Return a digest of the training set and of each evaluation set (None if unreadable), without asking the hub."""
     task = resolve(OmegaConf.create(config), folder)["task"]
     sets = task["eval"] if isinstance(task.get("eval"), dict) else {"eval": task.get("eval", [])}
     digests: dict[str, str | None] = {}
@@ -150,16 +154,17 @@ def _data_digests(config: dict[str, Any], folder: Path) -> dict[str, str | None]
 
 
 def _scores_digest(folder: Path) -> str:
-    return digest_of(_read_json(folder / SCORES_NAME))
+    """Return a digest of the run's metrics.json; that of None if the file is missing or damaged."""
+    return digest_of(_read_json_or_none(folder / SCORES_NAME))
 
 
-def _read_json(path: Path) -> Any:
+def _read_json_or_none(path: Path) -> Any:
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
 
 
 def _finish(folder: Path, record: dict[str, Any], keep_best: bool) -> None:
-    """Mark a run as done, and delete its checkpoints."""
+    """Write the run's `done` file, and delete its checkpoints, except the best one if `keep_best`."""
     write_json(
         folder / DONE_NAME, {"format_version": DONE_FORMAT_VERSION, "scores": _scores_digest(folder), **redact(record)}
     )
@@ -169,7 +174,7 @@ def _finish(folder: Path, record: dict[str, Any], keep_best: bool) -> None:
 
 
 def _summarize(trials: list[_Trial], out: Path) -> list[dict[str, Any]]:
-    """Return the scores over the seeds, with their mean and standard deviation."""
+    """Return a row for each checkpoint, task and evaluation set, with its seeds' scores, their mean and their std."""
     scores = defaultdict(list)
     for trial in trials:
         best = json.loads((trial.folder(out) / SCORES_NAME).read_text())

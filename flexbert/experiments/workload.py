@@ -51,6 +51,7 @@ class RandomDocuments:
 
     @property
     def target_indices(self) -> Tensor:
+        """The positions in `input_ids` of the tokens that the loss predicts."""
         return (self.labels != -100).nonzero()[:, 0]
 
     def padded(self, rows: slice) -> dict[str, Tensor]:

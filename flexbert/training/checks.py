@@ -45,8 +45,19 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
     if check_rerun(run, may_change) or run.is_finished:
         return  # what has begun can always be finished
     rules = (
-        *(_has_something_to_learn, _stages_fit, _average_fits, _decay_is_mild, _model_fits),
-        *(_data_is_used, _context_is_filled, _optimizer_settings_apply, _architecture_is_kept),
+        *(
+            _check_single_step_learns,
+            _check_schedules_fit_run,
+            _check_ema_half_life,
+            _check_weight_decay,
+            _check_model_fits_in_ram,
+        ),
+        *(
+            _check_dataset_location_is_read,
+            _check_documents_fill_context,
+            _check_optimizer_unchanged,
+            _check_architecture_unchanged,
+        ),
     )
     allowed = run.config.allow
     problems = [problem for rule in rules for problem in rule(run) if problem.name not in allowed]
@@ -59,8 +70,8 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
     raise UserError("\n".join(lines))
 
 
-def _has_something_to_learn(run: ResolvedRun) -> Iterator[Problem]:
-    """Some step needs a learning rate above 0."""
+def _check_single_step_learns(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if the run has only one step, and the warmup gives that step a learning rate of 0."""
     clocks = run.clocks
     is_one_step = clocks.end.step == clocks.start.step + 1 == 1
     if is_one_step and isinstance(run.schedule, Schedule) and run.schedule(clocks.start) < 1e-6:
@@ -71,12 +82,13 @@ def _has_something_to_learn(run: ResolvedRun) -> Iterator[Problem]:
         )
 
 
-def _stages_fit(run: ResolvedRun) -> Iterator[Problem]:
+def _check_schedules_fit_run(run: ResolvedRun) -> Iterator[Problem]:
     """Every warmup ends, and every stage begins, before the run ends."""
     timeline, clocks, phase = run.timeline, run.clocks, run.plan.phase
     end, last_step = clocks.end, clocks.after(clocks.end.step - 1)
 
     def too_long(key: str, value: object, consequence: str) -> Problem:
+        """Return the `short_run` problem for a config key whose time lies past the run's end."""
         length = f"{end.step:,} steps and {end.tokens:,} tokens"
         return Problem("short_run", f"{key} is {value}, but the run ends after {length}, {consequence}. Lower it.")
 
@@ -111,8 +123,8 @@ def _stages_fit(run: ResolvedRun) -> Iterator[Problem]:
         yield too_long(key, f"{rope.warmup_tokens}tok", "before the base has reached max_rope_theta")
 
 
-def _average_fits(run: ResolvedRun) -> Iterator[Problem]:
-    """The moving average, which is what gets saved, must not consist of the weights that it started from."""
+def _check_ema_half_life(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if the final EMA, which is what gets saved, would still be too much its initial weights."""
     ema, clocks = run.config.algorithms.ema, run.clocks
     if not ema or not clocks.end.has_reached(ema.ema_start):
         return
@@ -130,8 +142,8 @@ def _average_fits(run: ResolvedRun) -> Iterator[Problem]:
         )
 
 
-def _decay_is_mild(run: ResolvedRun) -> Iterator[Problem]:
-    """Weight decay must not erase the weights faster than training can set them."""
+def _check_weight_decay(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if weight decay takes over 2% off the weights per step, or over 0.1% if it is decoupled."""
     optimizer = run.config.optimizer
     if not isinstance(optimizer, OptimizerConfig):
         return
@@ -151,8 +163,8 @@ def _decay_is_mild(run: ResolvedRun) -> Iterator[Problem]:
             )
 
 
-def _data_is_used(run: ResolvedRun) -> Iterator[Problem]:
-    """A dataset's own location must be read by some stream."""
+def _check_dataset_location_is_read(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if a dataset sets `local` or `remote`, but none of its streams reads from there."""
     for name, loader in zip(("train_loader", "eval_loader"), run.config.loaders_in_use, strict=False):
         corpus = loader.corpus
         for key in ("local", "remote") if corpus and corpus.streams else ():
@@ -166,8 +178,8 @@ def _data_is_used(run: ResolvedRun) -> Iterator[Problem]:
                 )
 
 
-def _context_is_filled(run: ResolvedRun) -> Iterator[Problem]:
-    """A run that raises max_seq_len needs documents that reach the new positions."""
+def _check_documents_fill_context(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if `max_seq_len` has been raised, but no document exceeds both the old one and half the new."""
     checkpoint = run.start.checkpoint
     if not (checkpoint and checkpoint.saved and run.config.train_loader.corpus):
         return
@@ -187,8 +199,8 @@ def _context_is_filled(run: ResolvedRun) -> Iterator[Problem]:
     )
 
 
-def _model_fits(run: ResolvedRun) -> Iterator[Problem]:
-    """The weights must fit in this machine's memory, where the model is built."""
+def _check_model_fits_in_ram(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if the fp32 weights alone exceed this machine's RAM. `hf_bert` is not checked."""
     if run.inputs.hf_config:
         return
     model = run.inputs.model_config
@@ -199,8 +211,8 @@ def _model_fits(run: ResolvedRun) -> Iterator[Problem]:
         yield Problem(None, f"{text} Check the sizes in model.model_config.")
 
 
-def _optimizer_settings_apply(run: ResolvedRun) -> Iterator[Problem]:
-    """The optimizer's settings may differ from the checkpoint's only with `restart_override`."""
+def _check_optimizer_unchanged(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if optimizer hyperparameters differ from the checkpoint's without `restart_override`."""
     checkpoint = run.start.checkpoint
     if not checkpoint or run.start.weights_only or run.config.restart_override:
         return
@@ -212,8 +224,11 @@ def _optimizer_settings_apply(run: ResolvedRun) -> Iterator[Problem]:
         yield Problem(None, f"Since {checkpoint.path}, {listed}. Set restart_override: true to apply that, or undo it.")
 
 
-def _architecture_is_kept(run: ResolvedRun) -> Iterator[Problem]:
-    """A checkpoint's weights must compute in this run what they were trained to."""
+def _check_architecture_unchanged(run: ResolvedRun) -> Iterator[Problem]:
+    """Yield a problem if a changed model option would make the checkpoint's weights compute something else.
+
+    A new RoPE base, attention window or causality, which training can adapt to, only logs a warning.
+    """
     checkpoint, config = run.start.checkpoint, run.config
     trained = checkpoint and from_checkpoint(checkpoint, config.load_ignore_options)
     if not (trained and trained.config) or run.inputs.hf_config:

@@ -27,6 +27,7 @@ class Console:
         self._records: list[dict[str, Any]] = []
 
     def step(self, record: dict[str, Any], before: Clock, now: Clock) -> None:
+        """Take a step's metrics, update the bar, and log a line if one is due. The clocks are from around the step."""
         if not self._records:
             self._done_before = before.done
         self._records.append(record)
@@ -42,6 +43,7 @@ class Console:
             self._logged_at, self._records = time.monotonic(), []
 
     def evaluation(self, label: str, step: int, scores: dict[str, float]) -> None:
+        """Log one line with the scores of the evaluation set or probe called `label`."""
         parts = (f"{name} {value:{',' if isinstance(value, int) else '.4f'}}" for name, value in scores.items())
         log.info(f"{label} at step {step} | {' | '.join(parts)}")
 

@@ -47,7 +47,7 @@ class Evaluator:
             self.loaders[name] = Loader(batches, steps, loader, pin_memory=parallel.device.type == "cuda")
 
     def score_sets(self, should_go_on: Callable[[StepBatch], bool]) -> Scores:
-        """Return each set's scores, or none if `should_go_on` says no after some batch. Call it on all ranks."""
+        """Return each set's scores, or `{}` if `should_go_on` returns False after some batch. Call it on all ranks."""
         try:
             with self.parallel.evaluating():
                 return {name: self._score_set(name, should_go_on) for name in self.loaders}
@@ -55,9 +55,11 @@ class Evaluator:
             return {}
 
     def _score_set(self, name: str, should_go_on: Callable[[StepBatch], bool]) -> dict[str, float]:
+        """Return the task's metrics and the number of `samples` on one set. Raise `_Interrupted` if asked to stop."""
         loader, samples = self.loaders[name], 0
 
         def microbatches() -> Iterator[Microbatch]:
+            """Yield the set's microbatches, counting samples and checking for a stop request after each batch."""
             nonlocal samples
             for batch in loader:
                 for microbatch in batch.microbatches():
@@ -86,7 +88,10 @@ class Evaluator:
         return scores
 
     def _embed(self, sequences: list[np.ndarray], positions: list[np.ndarray] | None) -> Tensor:
-        """Return each sequence's mean hidden state, or its states at `positions`. The ranks share the work."""
+        """Return [rows, hidden] on the CPU: each sequence's mean hidden state, or its states at `positions`.
+
+        The sequences are split among the ranks, and every rank gets all rows. Call it on all ranks.
+        """
         lengths = np.array([len(sequence) for sequence in sequences])
         rows = np.cumsum([0, *(map(len, positions) if positions else [1] * len(sequences))])
         features = None
@@ -105,6 +110,7 @@ class Evaluator:
 
 
 def _hidden_states(model: Any, batch: Microbatch) -> Tensor:
+    """Return the encoder's output for a microbatch, [tokens, hidden], without running the head."""
     return model.bert(batch.inputs["input_ids"], batch.packing)
 
 
@@ -119,7 +125,7 @@ class BestScores:
 
     @classmethod
     def of_run(cls, inputs: Inputs) -> "BestScores | None":
-        """Return a tracker for the task's deciding metric, or None if the task has none."""
+        """Return a tracker of the metric that picks the best checkpoint, or None without one or an evaluation set."""
         first_set = next(iter(inputs.evaluation.values()), None)
         metric = None if first_set is None else inputs.task.deciding_metric(first_set)
         patience = inputs.config.task.patience if inputs.config.task else None
@@ -127,6 +133,7 @@ class BestScores:
 
     @property
     def has_run_out_of_patience(self) -> bool:
+        """Whether to stop early: the last `patience` evaluations were all no better than the best."""
         return self.misses == self.patience
 
     def update(self, scores: Scores, step: int) -> bool:

@@ -26,7 +26,7 @@ from flexbert.training.pretrained import own_checkpoint
 
 
 def load_hf_config(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredModel | None) -> Any:
-    """Return transformers' config of the model, with `model_config` applied, once it fits the tokenizer and data."""
+    """Return transformers' config with `model_config` applied. Raise if it does not fit the tokenizer or the data."""
     from transformers import AutoConfig
 
     name, options, vocabulary = config.model.pretrained_name, config.model.options, len(tokenizer)
@@ -58,6 +58,7 @@ def load_hf_config(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredMo
 
 
 def _tokenizer_files_of(name: str) -> dict[str, str]:
+    """Return the text of each tokenizer file of a folder or hub model; `{}` for a folder that has none."""
     is_bare = Path(name).is_dir() and not any(
         path.name.startswith(("tokenizer", "vocab")) for path in Path(name).iterdir()
     )
@@ -91,13 +92,15 @@ def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredMode
         else:
             model = auto_class.from_config(hf_config, **options)
         if algorithms.gated_linear_units:
-            _composer(config).apply_gated_linear_units(model, optimizers=[], **algorithms.gated_linear_units.to_dict())
+            _import_composer(config).apply_gated_linear_units(
+                model, optimizers=[], **algorithms.gated_linear_units.to_dict()
+            )
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise UserError(
             f"Cannot build {config.model.pretrained_name} for {task}: {str(error).splitlines()[0]}"
         ) from None
     if algorithms.alibi:
-        _composer(config).apply_alibi(model, algorithms.alibi.max_sequence_length)
+        _import_composer(config).apply_alibi(model, algorithms.alibi.max_sequence_length)
         _move_alibi_to_the_mask(model)
     if hasattr(hf_config, "target_mean"):
         scale_outputs(model)
@@ -109,7 +112,7 @@ def new_hf_model(config: RunConfig, hf_config: Any, task: str, first: StoredMode
     return model.float()
 
 
-def _composer(config: RunConfig) -> ModuleType:
+def _import_composer(config: RunConfig) -> ModuleType:
     """Import `composer.functional`, and undo the signal handlers that it installs, which exit without saving."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
     with phase("Importing Composer"):
@@ -127,6 +130,7 @@ def _move_alibi_to_the_mask(model: nn.Module) -> None:
     """Add the ALiBi bias to the attention mask, in place of Composer's attention, which predates transformers 5."""
 
     def add_to_mask(attention: Any, given: tuple, named: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Forward pre-hook: return the attention's arguments with the ALiBi bias added to its mask."""
         length = given[0].shape[1]
         mask = given[1] if len(given) > 1 else named.get("attention_mask")
         mask = attention.alibi[:, :, :length, :length] + (0 if mask is None else mask)

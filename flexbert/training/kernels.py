@@ -34,7 +34,7 @@ def resolve_kernels(run: ResolvedRun, learner: Learner, device: torch.device) ->
     max_seq_len, last = run.plan.phase.order.max_seq_len, run.start.continued
     kept = last.saved.kernels if last and last.saved else {}
     outcome = autotune_kernels(
-        *(encoder.config, device, learner.dtype, _first_microbatch(run)),
+        *(encoder.config, device, learner.dtype, _typical_microbatch_lengths(run)),
         gather=gather,
         kept=kept if kept.get("max_seq_len") == max_seq_len else None,
     )
@@ -49,8 +49,8 @@ def resolve_kernels(run: ResolvedRun, learner: Learner, device: torch.device) ->
     return outcome.choice | {"max_seq_len": max_seq_len}
 
 
-def _first_microbatch(run: ResolvedRun) -> list[int]:
-    """Return the lengths of about one microbatch of the next step's documents, the same on every rank."""
+def _typical_microbatch_lengths(run: ResolvedRun) -> list[int]:
+    """Return the document lengths of about one microbatch of the next step, the same on every rank."""
     lengths = run.plan.samples(run.start.step + 1)["length"].astype(np.int64)
     lengths = np.random.default_rng(0).permutation(lengths)  # a mixture's come source after source
     size, max_seq_len = run.config.device_train_microbatch_size, run.plan.phase.order.max_seq_len
@@ -69,14 +69,15 @@ def compiled_fault(encoder: FlexBertModel) -> str | None:
         # These are the graphs that training will use. Only where the compiler draws masks of its own must the
         # comparison do without dropout.
         try:
-            fault = _first_fault(encoder.train(), device) and _first_fault(encoder.eval(), device)
+            fault = _find_compiled_mismatch(encoder.train(), device) and _find_compiled_mismatch(encoder.eval(), device)
         except RuntimeError as error:  # as where a kernel runs eagerly but does not compile, like varlen on ROCm
             fault = f"the blocks fail with {type(error).__name__}: {str(error).strip()[:600]}"
     encoder.train(was_training)
     return fault
 
 
-def _first_fault(encoder: FlexBertModel, device: torch.device) -> str | None:
+def _find_compiled_mismatch(encoder: FlexBertModel, device: torch.device) -> str | None:
+    """Run each block compiled and eagerly on random input, and describe the first mismatch. None if all agree."""
     config, kernels = encoder.config, encoder.kernels()
     longest = max(config.sliding_window, 64) + 67
     if config.embedding_layer == "absolute_pos":
@@ -89,16 +90,16 @@ def _first_fault(encoder: FlexBertModel, device: torch.device) -> str | None:
     for number, (block, table) in enumerate(zip(encoder.blocks, encoder.rope_tables(longest, device), strict=True)):
         drops_rows = block is encoder.blocks[-1] and encoder.can_drop_rows(input_ids)
         context = Context(kernels, packing, table, rows if drops_rows else None)
-        found = _both_passes(block, inputs, context)[1]
+        found = _run_forward_backward(block, inputs, context)[1]
         with torch.compiler.set_stance("force_eager"):
-            inputs, expected = _both_passes(block, inputs, context)
+            inputs, expected = _run_forward_backward(block, inputs, context)
         error = distance(found, expected)
         if error > 3 * TOLERANCES[kernels.dtype]:
             return f"block {number} is {error:.2g} away from its eager form"
     return None
 
 
-def _both_passes(
+def _run_forward_backward(
     block: Block, inputs: list[Tensor | None], context: Context
 ) -> tuple[list[Tensor | None], list[Tensor]]:
     """Run the block forward and backward. Return its outputs, and the outputs and gradients to compare."""

@@ -15,7 +15,7 @@ from flexbert.training.pretrained import find_tokenizer
 
 
 def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, Any]:
-    """Return a step's digest, tokens and documents, by the run's recorded history where it has one."""
+    """Return a step's batch digest, token count and documents. A past step uses its checkpoint's data settings."""
     if config.task:
         raise UserError("This config fine-tunes, and `flexbert batch` shows the documents of pretraining.")
     sources = open_sources(config.train_loader, partial(find_tokenizer, config))
@@ -45,7 +45,7 @@ def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, An
 
 
 def _sources_of(phase: DataPhase, sources: Sources, step: int) -> Sources:
-    """Return the sources that a phase read. It is an error if one has changed since."""
+    """Return the sources that a data phase read, or raise if one has changed since. `step` is for the message."""
     names = {name for _, weights in phase.shares for name in weights}
     for name in sorted(names):
         if name not in sources or sources[name].index.meta.fingerprint != phase.fingerprints[name]:

@@ -78,6 +78,7 @@ class DryRun:
         return torch.cuda.max_memory_reserved(self.device)
 
     def _run(self, module: nn.Module, lengths: list[int], training: bool = True) -> None:
+        """Run a microbatch of dummy documents forward, and backward if `training`. The task's state is restored."""
         objective = self.learner.task
         state = deepcopy(objective.state_dict())
         try:
@@ -121,7 +122,7 @@ class MicrobatchSize:
             torch.cuda.reset_peak_memory_stats(dry_run.device)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return every rank's size, for a checkpoint. Call it on all ranks."""
+        """Return every rank's size for a checkpoint, or `{}` if a resume should choose anew. Call it on all ranks."""
         if not self._setup:
             return {}
         before, self._rows_by_rank = self._rows_by_rank, gather(self.rows)
@@ -135,7 +136,7 @@ class MicrobatchSize:
         if self.rows == 1:
             return False
         tokens = max(len(microbatch.packing.position_ids) for microbatch in batch.microbatches())
-        before, self.rows = self.rows, _smaller(min(self.rows, math.ceil(tokens / self.max_seq_len)))
+        before, self.rows = self.rows, _shrink_rows(min(self.rows, math.ceil(tokens / self.max_seq_len)))
         log.warning(
             f"Step {batch.step} ran out of GPU memory. It starts again with device_train_microbatch_size {self.rows} "
             f"in place of {before}, which the run keeps. Its batches stay the same."
@@ -144,14 +145,14 @@ class MicrobatchSize:
 
     @contextmanager
     def limiting_the_next_job(self) -> Iterator[None]:
-        """Turn running out of memory into an error that names the fix, and leave a smaller size for the next job."""
+        """Turn a GPU out-of-memory error into one with advice, and save a smaller microbatch size for the restart."""
         try:
             yield
         except torch.OutOfMemoryError as error:
-            problem = f"The GPU ran out of memory with device_train_microbatch_size {self.rows}. {_shortage(error)}"
+            problem = f"The GPU ran out of memory with device_train_microbatch_size {self.rows}. {_oom_details(error)}"
             if self.rows == 1:
                 raise FlexBertError(f"{problem} {_advice_for_one_row(self.config)}") from error
-            rows = _smaller(min(self.rows, _most_rows(self.config.global_train_batch_size, world_size())))
+            rows = _shrink_rows(min(self.rows, _max_rows_per_rank(self.config.global_train_batch_size, world_size())))
             folder = self.config.run_folder
             if not folder:
                 raise FlexBertError(f"{problem} Set it to {rows}.") from error
@@ -162,6 +163,7 @@ class MicrobatchSize:
             ) from error
 
     def _fit_to_gpu(self, dry_run: DryRun, stored: dict[str, Any]) -> None:
+        """Set `rows` to the stored or configured size if it fits in GPU memory, and else search by trial passes."""
         config, gpu = self.config, torch.cuda.get_device_properties(dry_run.device)
         self._setup = {
             "configured": config.device_train_microbatch_size,
@@ -173,15 +175,15 @@ class MicrobatchSize:
         }
         is_same_setup = stored.get("setup") == self._setup
         wanted = stored["rows"][rank()] if is_same_setup else config.device_train_microbatch_size
-        most = _most_rows(config.global_train_batch_size, world_size())
+        most = _max_rows_per_rank(config.global_train_batch_size, world_size())
         peak_bytes = cache(lambda rows: dry_run.peak_bytes(min(rows, most), self.max_seq_len))
 
         one_row = peak_bytes(1)  # first, since it loads the kernels, which take memory outside torch's
-        room = _room_for_passes(config, dry_run)
+        room = _bytes_available_for_trial(config, dry_run)
         learner = dry_run.learner
-        update = _weights_and_gradients(learner) + update_bytes(config, learner)
+        update = _weight_and_gradient_bytes(learner) + update_bytes(config, learner)
         if not all(gather(max(one_row, update) <= room)):
-            raise _no_room(config, has_run_before=is_same_setup)
+            raise _too_large_error(config, has_run_before=is_same_setup)
 
         self._is_kept = True
         if wanted != "auto" and all(gather(peak_bytes(wanted) <= room)):
@@ -199,6 +201,7 @@ class MicrobatchSize:
         self._apply_limit_file()
 
     def _apply_limit_file(self) -> None:
+        """Lower `rows` to the size that an earlier job with the same setup saved when it ran out of memory."""
         folder = self.config.run_folder
         if not (folder and (folder / LIMIT_FILE).exists()):
             return
@@ -210,15 +213,15 @@ class MicrobatchSize:
             log.warning(f"An earlier job ran out of memory, so device_train_microbatch_size is {self.rows}, by {path}.")
 
     def _fit_evaluation(self, dry_run: DryRun) -> None:
-        """Lower `eval_rows` to what fits. Only a microbatch that is larger than training's needs a trial."""
+        """Lower `eval_rows` to what fits in GPU memory. Only a microbatch larger than training's is tried."""
         config = self.config
         corpus = config.loaders_in_use[-1].corpus
         length = corpus.max_seq_len if corpus else self.max_seq_len
         if len(config.loaders_in_use) == 1 or (self.eval_rows <= self.shared_rows and length <= self.max_seq_len):
             return
         batch_size = config.global_eval_batch_size or config.global_train_batch_size
-        limit = min(self.eval_rows, _most_rows(batch_size, world_size()))
-        room = _room_for_passes(config, dry_run) - HEADROOM * torch.cuda.mem_get_info(dry_run.device)[1]
+        limit = min(self.eval_rows, _max_rows_per_rank(batch_size, world_size()))
+        room = _bytes_available_for_trial(config, dry_run) - HEADROOM * torch.cuda.mem_get_info(dry_run.device)[1]
         rows = min(gather(most_rows_within(room, lambda rows: dry_run.peak_bytes(rows, length, False), limit)))
         if not rows:
             raise UserError(
@@ -238,17 +241,17 @@ def explaining_out_of_memory(config: RunConfig, has_run_before: bool) -> Iterato
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise _no_room(config, has_run_before, _shortage(error)) from error
+        raise _too_large_error(config, has_run_before, _oom_details(error)) from error
 
 
 def auto_limit(config: RunConfig, max_seq_len: int, ranks: int, on_gpu: bool) -> int:
-    """Return the microbatch size that `auto` takes if memory is no limit."""
+    """Return the microbatch size, in rows of `max_seq_len` tokens, that `auto` takes if memory is no limit."""
     tokens = GPU_MICROBATCH_TOKENS if on_gpu else CPU_MICROBATCH_TOKENS
-    return min(_most_rows(config.global_train_batch_size, ranks), max(1, tokens // max_seq_len))
+    return min(_max_rows_per_rank(config.global_train_batch_size, ranks), max(1, tokens // max_seq_len))
 
 
 def state_bytes(config: RunConfig, model: nn.Module, ranks: int) -> dict[str, int]:
-    """Return the bytes that each rank holds throughout a run, whatever the microbatch, by what they are for."""
+    """Return the bytes of `weights`, `gradients` and `optimizer` state that each rank holds throughout a run."""
     weights = sum(each.nbytes for each in model.parameters())
     trained = sum(each.nbytes for each in model.parameters() if each.requires_grad)
     moments = 2 * trained - sum(each.nbytes for each in _muon_matrices(config, model))  # Muon keeps one, not two
@@ -265,7 +268,7 @@ def state_bytes(config: RunConfig, model: nn.Module, ranks: int) -> dict[str, in
 
 
 def update_bytes(config: RunConfig, model: nn.Module) -> int:
-    """Return the memory that the optimizer's update needs for a moment. Only Muon's is large."""
+    """Estimate the temporary bytes that the optimizer's step needs. It is 0 for all optimizers but Muon's."""
     stacks: Counter[torch.Size] = Counter()
     for matrix in _muon_matrices(config, model):
         stacks[matrix.shape] += matrix.nbytes
@@ -295,44 +298,50 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _room_for_passes(config: RunConfig, dry_run: DryRun) -> int:
-    """Return the most that torch may hold in a trial, which has whole weights and gradients but no other state."""
+def _bytes_available_for_trial(config: RunConfig, dry_run: DryRun) -> int:
+    """Return the GPU bytes that a trial pass may use: all that is available, less the optimizer's and DDP's state."""
     free, total = torch.cuda.mem_get_info(dry_run.device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(dry_run.device))
     available = min(allowed, free + torch.cuda.memory_reserved(dry_run.device))
     state = sum(state_bytes(config, dry_run.learner, world_size()).values())
-    return available - max(0, state - _weights_and_gradients(dry_run.learner))
+    return available - max(0, state - _weight_and_gradient_bytes(dry_run.learner))
 
 
-def _weights_and_gradients(model: nn.Module) -> int:
+def _weight_and_gradient_bytes(model: nn.Module) -> int:
     return sum(each.nbytes * (2 if each.requires_grad else 1) for each in model.parameters())
 
 
 def _muon_matrices(config: RunConfig, model: nn.Module) -> list[torch.Tensor]:
+    """Return the trainable matrices that Muon updates, or `[]` with any other optimizer."""
     matrices = block_matrices(model) if config.optimizer.name in ("muon", "normuon") else {}
     return [matrix for matrix in matrices if matrix.requires_grad]
 
 
-def _most_rows(batch_size: int, ranks: int) -> int:
+def _max_rows_per_rank(batch_size: int, ranks: int) -> int:
+    """Return the most rows of a global batch that one rank can get: an even split rounded up, plus one."""
     return math.ceil(batch_size / ranks) + 1  # a rank may get a little more than its share
 
 
-def _smaller(rows: int) -> int:
+def _shrink_rows(rows: int) -> int:
     return max(1, int(rows * _SHRINK))
 
 
-def _shortage(error: torch.OutOfMemoryError) -> str:
+def _oom_details(error: torch.OutOfMemoryError) -> str:
     """Return the sentences of torch's message that say what was asked for and what was free."""
     return " ".join(f"{sentence}." for sentence in str(error).split(". ")[1:3])
 
 
-def _no_room(config: RunConfig, has_run_before: bool, *details: str) -> FlexBertError:
-    """Return the error for a GPU that has no room for one row. If it had before, another node may have too."""
+def _too_large_error(config: RunConfig, has_run_before: bool, *details: str) -> FlexBertError:
+    """Return the error for a GPU on which even a microbatch of one row does not fit.
+
+    If the run has fitted before, it is not a `UserError`, so that Slurm requeues the job.
+    """
     problem = "The GPU has no room for the model, even with device_train_microbatch_size 1."
     message = " ".join([problem, *details, _advice_for_one_row(config)])
     return FlexBertError(message) if has_run_before else UserError(message)
 
 
 def _advice_for_one_row(config: RunConfig) -> str:
+    """Return what to try when even a microbatch of one row runs out of GPU memory."""
     first = "" if config.recomputes_blocks else "Set model.gradient_checkpointing: true. "
     return f"{first}Lower max_seq_len, or check with nvidia-smi that no other process holds the GPU's memory."

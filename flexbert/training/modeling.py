@@ -74,12 +74,15 @@ def new_model(inputs: Inputs, is_first_start: bool = False) -> nn.Module:
 
 
 def _is_loaded_by_transformers(inputs: Inputs) -> bool:
-    """Return whether transformers can load the pretrained weights, which it cannot after Composer's surgery."""
+    """Return whether an `hf_bert` gets its pretrained weights through transformers' own loader.
+
+    It does not in pretraining from a model that Composer's ALiBi or GLU algorithm has changed.
+    """
     return bool(inputs.hf_config and inputs.pretrained and (inputs.config.task or not inputs.pretrained.surgery))
 
 
 def cost_model(config: RunConfig) -> Callable[[np.ndarray], np.ndarray] | None:
-    """Return the cost of documents by their lengths, to balance the ranks; or None if it is about linear."""
+    """Return a function from document lengths to compute costs, to balance the ranks; None to balance by tokens."""
     corpus = config.train_loader.corpus
     if not corpus or corpus.max_seq_len < LONG_DOCUMENTS or config.model.name == "hf_bert":
         return None

@@ -233,7 +233,7 @@ class SlowRanks:
         self._named: set[int] = set()
 
     def observe(self, step: QueuedStep) -> None:
-        """Record every rank's time for an earlier step, which came with this one, and measure our own for this."""
+        """Record every rank's time for the previous step, which this step's all-reduce carried, and time this one."""
         found = step.metrics.by_rank()
         self.add(found["own_seconds"], found["own_tokens"], step.seconds)
         seconds = step.forward_done.seconds_since(step.started)
@@ -241,13 +241,13 @@ class SlowRanks:
 
     @contextmanager
     def counting(self, holds_the_others_up: bool) -> Iterator[None]:
-        """Add the block's time to this rank's, if the others wait for it. It is for work between two steps."""
+        """Add the `with` block's wall time to this rank's step time, if `holds_the_others_up`."""
         started = time.perf_counter()
         yield
         self.own["own_seconds"] += (time.perf_counter() - started) * holds_the_others_up
 
     def add(self, own_seconds: list[float], tokens: list[float], step_seconds: float) -> None:
-        """Record one step: each rank's time to the end of its last forward pass, and its tokens."""
+        """Record each rank's seconds to the end of its last forward pass, and its tokens. Check every 8 steps."""
         if rank() > 0 or len(self.hosts) == 1 or not all(tokens):
             return
         self._steps.append(np.array([own_seconds, tokens, [step_seconds] * len(tokens)]))
@@ -258,9 +258,13 @@ class SlowRanks:
             del self._steps[:STEPS_IN_A_ROUND]
 
     def _report_slow_ranks(self, seconds: np.ndarray, tokens: np.ndarray, whole: np.ndarray) -> None:
-        """Name the ranks that are slow both in total and for each token. Each argument is [rounds, ranks]."""
-        speed = np.maximum(_usual(seconds) / seconds, _usual(seconds / tokens) / (seconds / tokens))
-        lags = (speed < SLOW_BELOW) & (seconds - _usual(seconds) > _LEAST_DELAY * whole)
+        """Warn of ranks that are slow both in total and per token, and tell train.sbatch of them.
+
+        Each argument is [rounds, ranks], summed over a round of `STEPS_IN_A_ROUND` steps: the rank's own seconds, its
+        tokens, and the seconds of the `whole` steps.
+        """
+        speed = np.maximum(_lower_quartile(seconds) / seconds, _lower_quartile(seconds / tokens) / (seconds / tokens))
+        lags = (speed < SLOW_BELOW) & (seconds - _lower_quartile(seconds) > _LEAST_DELAY * whole)
         slow = [
             each for each in range(len(self.hosts)) if lags[:, each].sum() >= (1 if each in self._named else ROUNDS)
         ]
@@ -277,6 +281,6 @@ class SlowRanks:
         self._named = set(slow)
 
 
-def _usual(times: np.ndarray) -> np.ndarray:
+def _lower_quartile(times: np.ndarray) -> np.ndarray:
     """Return the lower quartile over the ranks: still a healthy rank's time if one node of two is slow."""
     return np.quantile(times, 0.25, axis=1, method="lower", keepdims=True)

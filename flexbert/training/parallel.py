@@ -36,7 +36,7 @@ _DTYPES = {torch.float32: ("fp32", "float32"), torch.bfloat16: ("bf16", "bfloat1
 
 
 def connect(config: RunConfig) -> torch.device:
-    """Return this rank's device, after joining the launcher's other ranks unless the caller already has."""
+    """Set up this rank's threads and device, join the process group unless there is one, and return the device."""
     device = _device_of_this_rank(config)
     keep_compiler_caches_apart()
     if "OMP_NUM_THREADS" not in os.environ:
@@ -71,7 +71,7 @@ def disconnect() -> None:
 
 
 def peer_to_peer_hint() -> str | None:
-    """Return a warning for consumer GPUs, on which the first collective can hang."""
+    """Return a warning on a GeForce GPU without NCCL_P2P_DISABLE, where collectives can hang; else None."""
     name = torch.cuda.get_device_name() if torch.cuda.is_available() else ""
     if "GeForce" in name and "NCCL_P2P_DISABLE" not in os.environ:
         return f"Peer-to-peer transfers can hang on consumer GPUs such as the {name}. Set NCCL_P2P_DISABLE=1."
@@ -79,6 +79,7 @@ def peer_to_peer_hint() -> str | None:
 
 
 def _device_of_this_rank(config: RunConfig) -> torch.device:
+    """Return this rank's device. Raise if Slurm gave the job GPUs and torch finds none, unless `device` is set."""
     try:
         device = choose_device(config.device, int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cpu" and not config.device and slurm.gpus_on_this_node():
@@ -138,7 +139,7 @@ class Parallel:
 
     @property
     def can_restart_step(self) -> bool:
-        """Whether this rank can begin its share of a step again, while the others go on with theirs.
+        """Whether this rank can redo its forward and backward passes of this step, as after running out of memory.
 
         It can as long as it has exchanged nothing with them: under DDP, that is until the step's last backward pass.
         A plug-in, or a task whose microbatches depend on each other, may have collectives of its own.
@@ -149,7 +150,7 @@ class Parallel:
 
     @contextmanager
     def training(self, reduces_gradients: bool) -> Iterator[None]:
-        """Enclose one microbatch's forward pass.
+        """Return a context for one microbatch's forward pass: train mode, DDP's `no_sync` and CPU offload.
 
         Args:
             reduces_gradients: True for a step's last microbatch. FSDP reduces after every one, to save memory.
@@ -190,12 +191,12 @@ def mesh_shape(options: FSDPOptions) -> tuple[int, int]:
 
 
 def _reduce_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Run torch's hook under another name, since DDP refuses its own on a build without NCCL."""
+    """All-reduce a DDP bucket in bf16. It wraps torch's hook, which DDP refuses by name on a build without NCCL."""
     return bf16_compress_hook(group, bucket)
 
 
 def _shard(learner: Learner, options: FSDPOptions, reduce_dtype: str, device: torch.device) -> list[nn.Module]:
-    """Shard each block as a unit, and the rest as one more, which stays in fp32. Return the sharded modules."""
+    """Apply FSDP to each block, and to the rest as one more unit that stays in fp32. Return the sharded modules."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -219,4 +220,5 @@ def _shard(learner: Learner, options: FSDPOptions, reduce_dtype: str, device: to
 
 
 def _dtype(name: str | None) -> torch.dtype:
+    """Return the torch dtype for a name in `fsdp_config.mixed_precision`. None means fp32."""
     return next((dtype for dtype, names in _DTYPES.items() if (name or "fp32") in names), torch.float16)

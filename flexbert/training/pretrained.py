@@ -25,7 +25,7 @@ _VOCABULARY_PADDING = 1024  # the most rows that an embedding table has beyond i
 
 
 def open_pretrained(config: RunConfig) -> tuple[RunConfig, StoredModel | None]:
-    """Return the model that the config names, if any, and the config with `model.name` resolved.
+    """Return the config with `model.name` resolved, and the pretrained model that it names, if any.
 
     In fine-tuning, the name follows from the model, so that one config serves any encoder.
     """
@@ -82,7 +82,10 @@ def find_tokenizer(config: RunConfig, pretrained: StoredModel | None = None) -> 
 
 
 def _stored_tokenizer(config: RunConfig) -> dict[str, str] | None:
-    """Return a checkpoint's copy of the tokenizer that the config names, so that a restart does not need the hub."""
+    """Return the tokenizer's files from the checkpoint that the run starts from, if it used the same tokenizer.
+
+    A restart then does not need the hub.
+    """
     checkpoint = own_checkpoint(config)
     if not checkpoint and config.load_path and Path(config.load_path).expanduser().exists():
         checkpoint = open_checkpoint(Path(config.load_path).expanduser())
@@ -113,13 +116,13 @@ def resolve_architecture(
     vocab_size = model.vocab_size
     if inherited and "vocab_size" not in section.options and not 0 <= vocab_size - len(tokenizer) < _VOCABULARY_PADDING:
         vocab_size = len(tokenizer)
-    if len(tokenizer) > _round_up(vocab_size):
+    if len(tokenizer) > _round_up_to_8(vocab_size):
         if not model.allow_embedding_resizing:
             raise UserError(
                 f"The tokenizer has {len(tokenizer)} tokens, but model.model_config.vocab_size is "
                 f"{vocab_size}. Raise it, or set allow_embedding_resizing: true beside it."
             )
-        log.info(f"vocab_size grows from {vocab_size} to {_round_up(len(tokenizer))}, to fit the tokenizer.")
+        log.info(f"vocab_size grows from {vocab_size} to {_round_up_to_8(len(tokenizer))}, to fit the tokenizer.")
         vocab_size = len(tokenizer)
 
     longest, positions = config.longest_document, model.max_position_embeddings
@@ -133,19 +136,19 @@ def resolve_architecture(
         )
     return model.replace(
         causal_mask=is_causal,
-        vocab_size=_round_up(vocab_size),
+        vocab_size=_round_up_to_8(vocab_size),
         pad_token_id=tokenizer.pad_token_id,
         max_position_embeddings=positions,
     )
 
 
-def _round_up(vocab_size: int) -> int:
+def _round_up_to_8(vocab_size: int) -> int:
     """Round up to a multiple of 8, which matmuls need for their full speed."""
     return -(-vocab_size // 8) * 8
 
 
 def _sizes_of_named_model(config: RunConfig) -> dict[str, Any]:
-    """Return the sizes of `pretrained_model_name`. As in upstream, they stand in for those that are not given."""
+    """Return the layer and vocabulary sizes of `pretrained_model_name`, as defaults; `{}` if none are needed."""
     from transformers import PretrainedConfig
 
     name = config.model.pretrained_name

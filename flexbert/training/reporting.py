@@ -33,12 +33,12 @@ class Reporter:
 
     def __init__(self, run: Run, state: TrainState, plan: Plan, given: Sequence[Callback] = ()) -> None:
         self.run, self.state, self.plan = run, state, plan
-        callbacks = _build(run.config.callbacks, "callback")
+        callbacks = _build_callbacks(run.config.callbacks, "callback")
         for callback in given:
             name = type(callback).__qualname__
-            callbacks[f"{name} {len(callbacks)}" if name in callbacks else name] = _checked(callback, name)
+            callbacks[f"{name} {len(callbacks)}" if name in callbacks else name] = _require_callback(callback, name)
         loggers: dict[str, Callback] = {}
-        on_rank_zero(lambda: loggers.update(_build(run.config.loggers, "logger")))
+        on_rank_zero(lambda: loggers.update(_build_callbacks(run.config.loggers, "logger")))
         self.callbacks, self.loggers, self.by_name = (
             list(callbacks.values()),
             list(loggers.values()),
@@ -59,6 +59,7 @@ class Reporter:
         with ExitStack() as ends:
 
             def start(callbacks: list[Callback]) -> None:
+                """Call each callback's `on_start`, and register its `on_end` for when the block exits."""
                 for callback in callbacks:
                     callback.on_start(self.run)
                     ends.callback(callback.on_end, self.run)
@@ -76,6 +77,7 @@ class Reporter:
         decisions = self.state.guard.log
 
         def reopen() -> list[Rollback]:
+            """Truncate and reopen `metrics.jsonl`, rewrite `spikes.json`, and return the run's rollbacks."""
             if run.folder:
                 self._file = MetricsFile(run.folder, run.step)
                 if resumes_itself and (stored := SpikeLog.read(run.folder)):
@@ -112,7 +114,7 @@ class Reporter:
             **({"resumed": True} if step.before.step and not self._step else {}),
             **self._initial,
             **values,
-            **self._speed(step),
+            **self._throughput_metrics(step),
             **(self.plan.progress_by_source(batch.step) if run.config.train_loader.is_mixture else {}),
             **{f"time/{name}": count for name, count in step.before.counters().items()},
             "loss/train/total": values["loss"],
@@ -125,6 +127,7 @@ class Reporter:
             callback.after_step(run)
 
     def after_eval(self, scores: dict[str, dict[str, float]], probed: dict[str, dict[str, float]]) -> None:
+        """Add the sets' and probes' scores to `run.metrics`, log them, and call the callbacks and the loggers."""
         sets = {"metrics/eval" if name == DEFAULT_SOURCE else f"metrics/eval/{name}": scores[name] for name in scores}
         for label, values in (sets | {f"probe/{name}": probed[name] for name in probed}).items():
             self.run.metrics |= {f"{label}/{key}": value for key, value in values.items()}
@@ -139,7 +142,7 @@ class Reporter:
         """On rank 0, write the finished record to the console, `metrics.jsonl` and the loggers."""
         if rank() > 0 or self._step is None:
             return
-        self.run.metrics = record = {key: _plain(value) for key, value in self.run.metrics.items()}
+        self.run.metrics = record = {key: _to_python_value(value) for key, value in self.run.metrics.items()}
         self.console.step(record, self._step.before, self._step.after)
         try:
             if self._file and not self.error:
@@ -166,7 +169,8 @@ class Reporter:
         for callback in (*self.callbacks, *self.loggers):
             callback.after_rollback(self.run)
 
-    def _speed(self, step: QueuedStep) -> dict[str, float]:
+    def _throughput_metrics(self, step: QueuedStep) -> dict[str, float]:
+        """Return the step's `tokens_per_second`, and its `mfu` where the model's and the GPU's FLOPs are known."""
         batch, speed = step.batch, {"tokens_per_second": round(step.batch.global_tokens / step.seconds, 1)}
         if self._peak_flops and self.run.config.model.name != "hf_bert":
             flops = training_flops(self.run.model.config, batch.lengths, batch.targets)
@@ -174,16 +178,16 @@ class Reporter:
         return speed
 
 
-def _build(section: NamedEntries, kind: str) -> dict[str, Callback]:
-    return {name: _checked(callback, name) for name, callback in section.build(kind).items()}
+def _build_callbacks(section: NamedEntries, kind: str) -> dict[str, Callback]:
+    return {name: _require_callback(callback, name) for name, callback in section.build(kind).items()}
 
 
-def _checked(callback: Any, name: str) -> Callback:
+def _require_callback(callback: Any, name: str) -> Callback:
     if not isinstance(callback, Callback):
         raise UserError(f"{name} must be an instance of a subclass of flexbert.Callback, not {callback!r}.")
     return callback
 
 
-def _plain(value: Any) -> Any:
+def _to_python_value(value: Any) -> Any:
     """Turn a tensor or a NumPy number that a callback has logged into a Python value."""
     return value.tolist() if hasattr(value, "tolist") else value

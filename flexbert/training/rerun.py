@@ -42,8 +42,8 @@ def check_rerun(run: ResolvedRun, may_change: bool = True) -> bool:
         return False
     may_change &= not run.is_finished and (is_asked_to_resume(config) or not start.resumes_itself)
     earlier, now = _provenance(last.saved.run), _provenance(run.description)
-    source = _source_in(now.settings)
-    is_new_source = source != _source_in(earlier.settings)
+    source = _initial_weights_source(now.settings)
+    is_new_source = source != _initial_weights_source(earlier.settings)
     if source and earlier.digests[_FIRST_WEIGHTS] and (config.task or is_new_source or not may_change):
         now.digests[_FIRST_WEIGHTS] = _digest_of_source(config, source, asks_the_hub=is_new_source or not may_change)
 
@@ -60,7 +60,7 @@ def check_rerun(run: ResolvedRun, may_change: bool = True) -> bool:
     if changes:
         listed = listed_changes(list(changes.values()))
         log.warning(
-            f"Since step {last.step}, {listed}. The run goes on from that step; to start over, {_anew(config)}."
+            f"Since step {last.step}, {listed}. The run goes on from that step; to start over, {_new_run_hint(config)}."
         )
     if run.is_finished and not last.saved.run.input_digests:
         log.warning("An earlier release trained this run, so its evaluation data and first weights cannot be checked.")
@@ -71,6 +71,7 @@ def check_rerun(run: ResolvedRun, may_change: bool = True) -> bool:
 
 
 def _provenance(run: RunDescription) -> Provenance:
+    """Return the run's settings and its inputs' digests, by the names that messages use, to compare two runs."""
     stored = run.input_digests
     digests = {
         _FIRST_WEIGHTS: stored.get("weights"),
@@ -91,31 +92,33 @@ def _check_changes_apply(config: RunConfig, step: int, changes: dict[str, str], 
     if too_late:
         raise UserError(
             f"The run in {config.run_folder} is at step {step}, and {listed_changes(too_late)}. That applies only "
-            f"when a run first starts. Change it back; or, for a new stage, {_anew(config)}."
+            f"when a run first starts. Change it back; or, for a new stage, {_new_run_hint(config)}."
         )
     if config.task and "the evaluation data" in changes:
         raise UserError(
             f"The evaluation data has changed since the run in {config.run_folder} began, so its scores cannot be "
-            f"compared with its best so far. Put that data back, or {_anew(config)}."
+            f"compared with its best so far. Put that data back, or {_new_run_hint(config)}."
         )
 
 
-def _anew(config: RunConfig) -> str:
+def _new_run_hint(config: RunConfig) -> str:
+    """Return the advice on how to start a separate run, for an error message."""
     return "choose another save_folder" + (" (--out)" if config.task else "")
 
 
 def _how_to_change(run: ResolvedRun) -> str:
+    """Return the advice for a user whose run has a checkpoint that was trained with other settings."""
     if not run.is_finished and is_asked_to_resume(run.config):
         return "Undo that, or choose another --out."
     go_on = "" if run.is_finished else "To go on with the run, set autoresume: true. "
     return (
-        f"{go_on}To train anew, {_anew(run.config)}; to start that from these weights, "
+        f"{go_on}To train anew, {_new_run_hint(run.config)}; to start that from these weights, "
         f"add load_path={run.start.path} load_weights_only=true."
     )
 
 
-def _source_in(settings: dict[str, Any]) -> str | None:
-    """Return where a run with these settings gets its first weights, unless they are new."""
+def _initial_weights_source(settings: dict[str, Any]) -> str | None:
+    """Return the path or name that a run with these settings gets its initial weights from; None if random."""
     model, growth = settings["model"], settings["init_from_checkpoint"]
     if settings["load_path"] or growth:
         return settings["load_path"] or GrowthConfig(**growth).source
@@ -123,7 +126,10 @@ def _source_in(settings: dict[str, Any]) -> str | None:
 
 
 def _digest_of_source(config: RunConfig, source: str, asks_the_hub: bool) -> str | None:
-    """Return the digest of the weights that the config starts from, or None if they are no longer to be had."""
+    """Return a digest of the initial weights at `source`, or None if they cannot be checked.
+
+    That is so for a URL, a file in the run's own folder, an unreadable model, and a hub name unless `asks_the_hub`.
+    """
     path, folder = Path(source).expanduser().resolve(), config.run_folder
     if is_url(source) or (folder and folder.resolve() in (path, path.parent)) or not (asks_the_hub or path.exists()):
         return None
@@ -136,7 +142,7 @@ def _digest_of_source(config: RunConfig, source: str, asks_the_hub: bool) -> str
 
 
 def _check_best(folder: Path, best: dict[str, Any]) -> None:
-    """Raise if the best checkpoint is lost. Rewrite its scores' file, if need be, from the last checkpoint's `best`."""
+    """Raise if the best checkpoint is missing or damaged. Rewrite metrics.json if it differs from the scores `best`."""
     try:
         step = Checkpoint.open(folder / BEST_NAME, verify=True).step
         if step != best["step"]:

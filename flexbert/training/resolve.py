@@ -104,6 +104,7 @@ class Inputs:
             check_same_tokenizer(stored.tokenizer_files, fast_backend(self.tokenizer), stored.origin, fix)
 
     def evaluation_digests(self) -> dict[str, str]:
+        """Return a hash of each evaluation set's content, by its name."""
         return {name: self.task.source_digest(source) for name, source in self.evaluation.items()}
 
     def other_digests(self) -> dict[str, str]:
@@ -132,11 +133,13 @@ class ResolvedRun:
 
     @property
     def ended_early(self) -> bool:
+        """Whether this job resumes its own run, and that run has already been ended by early stopping."""
         last = self.start.checkpoint
         return bool(self.start.resumes_itself and last and last.saved and last.saved.ended_early)
 
     @property
     def is_finished(self) -> bool:
+        """Whether the checkpoint that the run continues has reached `max_duration`, or has stopped early."""
         last = self.start.continued
         return last is not None and (self.ended_early or Clock.from_timestamp(self.timeline, last.timestamp).done >= 1)
 
@@ -163,6 +166,7 @@ class ResolvedRun:
         return RunDescription(settings, model, inputs.tokenizer_files, self.phases, digests, self.pinned)
 
     def _digest_of_first_weights(self) -> str | None:
+        """Return a hash of the weights that the run first started from, or None if they were random or unknown."""
         start, growth = self.start, self.config.init_from_checkpoint
         if start.checkpoint and (start.resumes_itself or start.is_in(self.config.run_folder)):
             return start.checkpoint.saved.run.input_digests.get("weights") if start.checkpoint.saved else None
@@ -170,7 +174,7 @@ class ResolvedRun:
         return weights_digest(first.weights) if first else None
 
     def stage_at(self, step: int, *others: Any) -> list[Any]:
-        """Return a key that changes wherever the config gives the loss a reason to jump, as a new mixture does.
+        """Return a value that changes whenever the loss is expected to jump, so that the spike guard starts afresh.
 
         Args:
             step: Counted from 1.
@@ -205,7 +209,8 @@ class Clocks:
         self.end = self.start if run.is_finished else self.after(self.step_reaching(timeline.end))
 
     def after(self, step: int) -> Clock:
-        stretches, position = list(self._stretches(step)), self.plan.phase.position_after
+        """Return the step, sample and token counts that the run will have after `step`, less any skipped steps."""
+        stretches, position = list(self._unskipped_ranges(step)), self.plan.phase.position_after
         if not stretches:
             return self.start
         tokens, samples = self.trained(step).sum(axis=0).tolist()
@@ -216,7 +221,9 @@ class Clocks:
 
     def trained(self, step: int) -> np.ndarray:
         """Return [sources, 2]: each source's tokens and samples from this job's start up to `step`."""
-        parts = (self._size_after(last) - self._size_after(before) for before, last in self._stretches(step))
+        parts = (
+            self._consumed_after(last) - self._consumed_after(before) for before, last in self._unskipped_ranges(step)
+        )
         return sum(parts, np.zeros((len(self.plan.lines), 2), np.int64))
 
     def step_reaching(self, duration: Duration) -> int:
@@ -225,6 +232,7 @@ class Clocks:
         origin, left = self.plan.phase.position_after(start.step), wanted.value - start.elapsed(wanted.unit)
 
         def gain(step: int) -> int:
+            """Return how much this job will have trained after `step`, in the unit of the wanted duration."""
             return self.after(step).elapsed(wanted.unit) - start.elapsed(wanted.unit)
 
         # A clock runs nearly in step with the run position, so a few guesses land beside the answer.
@@ -240,10 +248,10 @@ class Clocks:
         return bisect_left(range(high), left, low + 1, key=gain)
 
     def step_at(self, position: float) -> int:
-        """Return the first step that ends at or past a run position, in tokens."""
+        """Return the first step of this job that ends at or past `position`, in budgeted tokens since the run began."""
         return bisect_left(range(1 << 48), position, self.start.step + 1, key=self.plan.phase.position_after)
 
-    def _stretches(self, step: int) -> Iterator[tuple[int, int]]:
+    def _unskipped_ranges(self, step: int) -> Iterator[tuple[int, int]]:
         """Yield each range of steps up to `step` that is not skipped, as (the step before it, its last step)."""
         before = self.start.step
         for low, high in [*self.skipped, (step + 1, step + 1)]:
@@ -251,7 +259,8 @@ class Clocks:
                 yield before, last
             before = max(before, high)
 
-    def _size_after(self, step: int) -> np.ndarray:
+    def _consumed_after(self, step: int) -> np.ndarray:
+        """Return [sources, 2]: the tokens and samples of each source that come before its cursor after `step`."""
         if step not in self._sizes:
             cursors = self.plan.cursors_after(step)
             self._sizes[step] = np.array([line.size_before(cursors[line.source]) for line in self.plan.lines])
@@ -325,7 +334,10 @@ def resolve_run(inputs: Inputs, start: Start, world_size: int) -> ResolvedRun:
 
 
 def _fit_to_checkpoint(inputs: Inputs, start: Start, checkpoint: Checkpoint) -> Inputs:
-    """Check that the checkpoint has this run's tokenizer, and take over what the run must keep from it."""
+    """Check the checkpoint's tokenizer, and return the inputs with what a resume keeps from the checkpoint.
+
+    That is the options of the run's first start, such as `load_path`, and those of a fine-tuning task's head.
+    """
     config = inputs.config
     trained = from_checkpoint(checkpoint, config.load_ignore_options)
     mapping = "to map its embeddings, start a new run from it by model.pretrained_checkpoint"
@@ -397,7 +409,7 @@ def _open_corpora(config: RunConfig, tokenizer: Tokenizer, pretrained: StoredMod
 
 
 def _resumed_task(config: RunConfig) -> ResumedTask | None:
-    """Return how this run read its labelled data, if it has begun."""
+    """Return the task's kind, label names and data fingerprint from the checkpoint to resume, or None without one."""
     newest = own_checkpoint(config)
     if not (newest and newest.saved and newest.config["task"]):
         return None
@@ -406,7 +418,7 @@ def _resumed_task(config: RunConfig) -> ResumedTask | None:
 
 
 def _log_sources(plan: Plan) -> None:
-    """Log each source's size, and how much the cut at `max_seq_len` leaves out. Many sources share one line."""
+    """Log each source's size and the tokens lost to truncation at `max_seq_len`. Over 20 sources are summed."""
     groups = [(plan.sources[line.source].origin, [line]) for line in plan.lines]
     for name, lines in groups if len(groups) <= _SOURCES_LISTED else [(f"{len(groups):,} sources", plan.lines)]:
         documents = sum(line.index.meta.documents for line in lines)

@@ -44,11 +44,11 @@ def roll_back(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: Ru
             guard.log.rollbacks.append(rollback)
             guard.log.write(folder.path)
             return resume_from(checkpoint, config, url)
-    raise Diverged(_advice(config, guard, trouble, folder))
+    raise Diverged(_divergence_message(config, guard, trouble, folder))
 
 
-def _advice(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunFolder | None) -> str:
-    """Return the error message. It names a new save_folder, since autoresume would load the diverged weights."""
+def _divergence_message(config: RunConfig, guard: SpikeGuard, trouble: Trouble, folder: RunFolder | None) -> str:
+    """Return the message for a run that has diverged: the cause, and the overrides with which to go on."""
     suspect = guard.first_suspect(trouble.began)
     found = folder and folder.first_whole([step for step in reversed(folder.saved_steps()) if 0 < step < suspect])
     settings = [f"optimizer.lr={config.optimizer.lr / 4:g}"]

@@ -28,10 +28,12 @@ class RopeSchedule:
             model.bert.config = architecture.replace(local_attn_rotary_emb_base=architecture.rotary_emb_base)
 
     def follow(self, clock: Clock) -> None:
+        """Set the model's RoPE base to the scheduled one for the tokens trained. Without a schedule, do nothing."""
         if self.options:
             self.model.bert.config = self.model.config.replace(rotary_emb_base=_theta(self.options, clock.tokens))
 
     def metrics(self, clock: Clock) -> dict[str, float]:
+        """Return the RoPE base as a metric every `batch_log_interval` steps, and `{}` otherwise."""
         if not self.options or clock.step % self.options.batch_log_interval:
             return {}
         return {"trainer/rope_theta": _theta(self.options, clock.tokens)}

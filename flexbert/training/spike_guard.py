@@ -42,6 +42,7 @@ class Trend:
 
     @property
     def level(self) -> float:
+        """The median of the last 16 values."""
         return median(self.values)
 
     @property
@@ -52,6 +53,7 @@ class Trend:
         return math.sqrt(math.fsum(error * error for error in self.errors) / len(self.errors))
 
     def add(self, value: float, window: int) -> None:
+        """Record a step's value. The noise is measured over the last `window` of them."""
         if self.values:
             self.errors = [*self.errors, value - self.level][-window:]
         self.values = [*self.values, value][-_LEVEL_STEPS:]
@@ -89,7 +91,7 @@ class SpikeGuard:
         self._is_finetuning = bool(config.task)
         corpus = config.train_loader.corpus
         self._is_shuffled = not corpus or corpus.shuffle
-        self.skips, self.rolls_back = _action(config) != "warn", rolls_back(config)
+        self.skips, self.rolls_back = _resolve_action(config) != "warn", rolls_back(config)
         if self.options.action == "rollback" and not self.rolls_back:
             log.warning("spike_guard cannot roll back without a save_folder, so it will only skip.")
         self.log = SpikeLog()
@@ -97,12 +99,12 @@ class SpikeGuard:
         self._stage: Any = None
         self._baseline: Baseline | None = None
         self._source: str | None = None
-        self._other_sources: dict[str, dict[str, Any]] = {}  # their `_levels`
+        self._other_sources: dict[str, dict[str, Any]] = {}  # their `_dump_statistics`
         self._streak: list[tuple[float, float]]  # the loss and norm of each spike in a row, up to now
         self._reset_trends()
 
     def enter(self, stage: Any) -> None:
-        """Forget the earlier steps if `stage` has changed, since another mixture or objective has other losses."""
+        """Reset the loss statistics if `stage` (see `ResolvedRun.stage_at`) has changed, as with a new data mixture."""
         if stage != self._stage:
             self._stage, self._other_sources = stage, {}
             self._reset_trends()
@@ -110,12 +112,12 @@ class SpikeGuard:
                 self._baseline.recent = []
 
     def follow_source(self, source: str | None) -> None:
-        """Where each step has one source, judge the next step by that source's own losses."""
+        """Switch to the loss statistics of `source`, for runs in which each step is drawn from a single source."""
         if source != self._source:
             if self._source:
-                self._other_sources[self._source] = self._levels()
+                self._other_sources[self._source] = self._dump_statistics()
             self._source = source
-            self._load_levels(self._other_sources.pop(source or "", None))
+            self._load_statistics(self._other_sources.pop(source or "", None))
 
     def is_spike(self, loss: Tensor, norm: Tensor) -> Tensor:
         """Return whether the loss or the gradient norm is a spike, as a tensor on the device."""
@@ -127,7 +129,7 @@ class SpikeGuard:
         flags = self._rollback_count(range(step.before.step + 1, step.after.step))
         broken = step.not_finite()
         if broken and (broken != "gradient" or not (self.skips or self._overflows_are_normal)):
-            self._fail(f"the {broken} is not finite at step {step.after.step}", step.after)
+            self._flag_trouble(f"the {broken} is not finite at step {step.after.step}", step.after)
         elif step.metrics["targets"] and not (broken and self._overflows_are_normal):
             flags |= self.judge(step.after, loss, norm, is_spike)
         if step.after.done >= 1:
@@ -210,14 +212,14 @@ class SpikeGuard:
         return Rollback(first, last, trouble.cause, attempt)
 
     def first_suspect(self, step: int) -> int:
-        """Return the first step of the chain of spikes and rollbacks that leads up to `step`."""
+        """Return the first step of the chain of spikes and rollbacks, at most `window` apart, that leads to `step`."""
         for event in sorted([*self.log.spikes, *self.log.rollbacks], key=lambda event: -event.last):
             if event.last + self.options.window >= step:
                 step = min(step, event.first)
         return step
 
     def spared_steps(self, clock: Clock) -> list[int]:
-        """Return at most `MAX_SPARED_CHECKPOINTS` steps. Rotation keeps the last checkpoint up to each."""
+        """Return up to 3 steps to go back to after a spike. The last checkpoint at or before each is not deleted."""
         if clock.done >= 1:
             return []
         steps, upcoming = [], clock.step + 1
@@ -233,10 +235,16 @@ class SpikeGuard:
 
     def state_dict(self) -> dict[str, Any]:
         sources = {"source": self._source, "other_sources": dict(self._other_sources)} if self._source else {}
-        return {**self.log.to_dict(), **self._levels(), **sources, "streak": self._streak, "stage": self._stage}
+        return {
+            **self.log.to_dict(),
+            **self._dump_statistics(),
+            **sources,
+            "streak": self._streak,
+            "stage": self._stage,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore the state. It is empty in a checkpoint of upstream or of 0.1.0, and has no baseline in 0.2.0."""
+        """Restore the state. An empty one, as in upstream's checkpoints, resets the guard."""
         self.log, self.trouble, self._baseline = SpikeLog(), None, None
         self._source, self._other_sources = None, {}
         self._reset_trends()
@@ -245,13 +253,15 @@ class SpikeGuard:
         state = deepcopy(state)
         self.log, self._streak, self._stage = SpikeLog.from_dict(state), state["streak"], state["stage"]
         self._source, self._other_sources = state.get("source"), state.get("other_sources", {})
-        self._load_levels(state)
+        self._load_statistics(state)
 
-    def _levels(self) -> dict[str, Any]:
+    def _dump_statistics(self) -> dict[str, Any]:
+        """Return the running statistics of the loss and the gradient norm, and the baseline, as plain dicts."""
         baseline = self._baseline and asdict(self._baseline)
         return {"loss": asdict(self._loss), "norm": asdict(self._norm), "baseline": baseline}
 
-    def _load_levels(self, levels: dict[str, Any] | None) -> None:
+    def _load_statistics(self, levels: dict[str, Any] | None) -> None:
+        """Restore what `_dump_statistics` returned, or start empty statistics for None."""
         levels = levels or {"loss": {}, "norm": {}}
         self._loss, self._norm = Trend(**levels["loss"]), Trend(**levels["norm"])
         self._baseline = Baseline(**levels["baseline"]) if levels.get("baseline") else None
@@ -270,6 +280,7 @@ class SpikeGuard:
         return self._loss_limit(level), norm.level + max(self.options.deviations * norm.noise, _MIN_NORM_RISE)
 
     def _loss_limit(self, level: float) -> float:
+        """Return the loss above which a step is a spike, given the usual loss `level` and the measured noise."""
         if self._loss.noise is None:
             return level + _EARLY_LOSS_RISE * abs(level)
         return level + max(self.options.deviations * self._loss.noise, _MIN_LOSS_RISE * abs(level))
@@ -300,16 +311,17 @@ class SpikeGuard:
         baseline.diverged_at = (baseline.diverged_at or step) if is_high else None
 
     def _reset_baseline(self, loss: float) -> Baseline:
+        """Start and return a new baseline at `loss`. Its `first` loss stays the old one's if that was higher."""
         first = max(loss, self._baseline.first) if self._baseline else loss
         self._baseline = Baseline(first, lowest=loss, recent=[loss])
         return self._baseline
 
     def _handle_lasting_spike(self, spike: Spike, clock: Clock) -> None:
-        """Fail, so that the run rolls back; or accept the spike as the new level."""
+        """Set `trouble`, so that the run rolls back or stops; or accept the spike's loss as the new normal level."""
         losses, norms = zip(*self._streak, strict=True)
         loss, later_norms = median(losses), norms[len(norms) // 2 :]
         if not all(map(math.isfinite, later_norms)):
-            self._fail(f"the gradient is not finite at steps {spike.first} to {spike.last}", clock)
+            self._flag_trouble(f"the gradient is not finite at steps {spike.first} to {spike.last}", clock)
             return
         if self.options.action == "auto" and self._comes_from_the_data(spike, loss):
             log.warning(
@@ -318,7 +330,7 @@ class SpikeGuard:
             )
             self._reset_baseline(loss)
         elif self.rolls_back and loss > self._limits()[0]:
-            self._fail(f"the loss has stayed high since step {spike.first}, at up to {spike.loss:,.4f}", clock)
+            self._flag_trouble(f"the loss has stayed high since step {spike.first}, at up to {spike.loss:,.4f}", clock)
             return
         else:
             log.warning(
@@ -333,19 +345,22 @@ class SpikeGuard:
         follows_rollback = any(rollback.last + 1 == spike.first for rollback in self.log.rollbacks)
         return follows_rollback and bool(self._loss.values) and loss > self._loss_limit(self._loss.level)
 
-    def _fail(self, cause: str, clock: Clock) -> None:
+    def _flag_trouble(self, cause: str, clock: Clock) -> None:
+        """Set `trouble`, dated from the start of the current spike, so that the trainer rolls back or stops."""
         self.trouble = Trouble(cause, self._streak_start(clock.step), clock)
 
     def _rollback_count(self, passed_over: range) -> dict[str, int]:
-        """Return the metric `rollbacks`, if a rollback passed over the steps just before this one."""
+        """Return `{"rollbacks": count so far}` if a rollback skipped the steps `passed_over`; else `{}`."""
         if not any(rollback.last in passed_over for rollback in self.log.rollbacks):
             return {}
         return {"rollbacks": sum(rollback.last < passed_over.stop for rollback in self.log.rollbacks)}
 
     def _streak_start(self, step: int) -> int:
+        """Return the first step of the spike that is going on, or `step` if there is none."""
         return self.log.spikes[-1].first if self._streak else step
 
     def _attempts_before(self, step: int) -> int:
+        """Return how many rollbacks in a row came before `step`; 0 if the last was over `window` steps earlier."""
         last = self.log.rollbacks[-1] if self.log.rollbacks else None
         return last.attempt if last and step <= last.last + self.options.window else 0
 
@@ -360,10 +375,11 @@ class SpikeGuard:
 
 def rolls_back(config: RunConfig) -> bool:
     """Return whether the run can roll back, and therefore saves a checkpoint before its first step."""
-    return _action(config) == "rollback" and bool(config.save_folder)
+    return _resolve_action(config) == "rollback" and bool(config.save_folder)
 
 
-def _action(config: RunConfig) -> str:
+def _resolve_action(config: RunConfig) -> str:
+    """Return `spike_guard.action`, with `auto` resolved: `warn` in fine-tuning, and else `rollback`."""
     if config.spike_guard.action == "auto":
         return "warn" if config.task else "rollback"
     return config.spike_guard.action

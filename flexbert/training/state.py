@@ -78,7 +78,7 @@ class TrainState:
             cursors=self.plan.cursors_after(self.clock.step),
             kernels=kernels,
             microbatch=self.microbatch.state_dict(),
-            plug_ins=_states_of(self._plug_ins()),
+            plug_ins=_collect_state_dicts(self._plug_ins()),
             spike_guard=self.guard.state_dict(),
             spared_steps=self.guard.spared_steps(self.clock),
             source_losses=self.source_losses.state_dict(),
@@ -91,7 +91,7 @@ class TrainState:
                 "model": self.learner.model.state_dict(prefix="model.", keep_vars=True),
                 **({} if weights_only else {"optimizers": optimizers}),
                 "algorithms": [("EMA", self.ema.state_dict())] if self.ema else [],
-                "callbacks": _states_of(self.callbacks),
+                "callbacks": _collect_state_dicts(self.callbacks),
                 "scaler": {"ClosureGradScaler": self.loss_scale.state_dict()},
                 "timestamp": {"Timestamp": self.clock.to_timestamp(self.seconds)},
                 "rank_zero_seed": self.config.seed,
@@ -105,10 +105,10 @@ class TrainState:
 
     def check_storable(self) -> None:
         """Raise an error now, and not at the first save, if a checkpoint cannot hold some plug-in's state."""
-        snapshot(_states_of(self.callbacks | self._plug_ins()))
+        snapshot(_collect_state_dicts(self.callbacks | self._plug_ins()))
 
     def restore(self, start: Start) -> None:
-        """Load what `start` takes from its checkpoint. Composer's own loader would run code from the file."""
+        """Load the checkpoint's weights; then, unless `start` rules them out, its optimizer, clock and other state."""
         if (checkpoint := start.checkpoint) is None:
             return
         _load_module(self.learner.model, checkpoint.weights)
@@ -145,6 +145,7 @@ class TrainState:
 
     @property
     def _task_key(self) -> str:
+        """The key under which a checkpoint stores the task's state."""
         return f"objective {self.learner.task.name}"
 
     def _plug_ins(self) -> dict[str, Any]:
@@ -182,7 +183,8 @@ class TrainState:
             group.update(wanted)
 
 
-def _states_of(parts: dict[str, Any]) -> dict[str, Any]:
+def _collect_state_dicts(parts: dict[str, Any]) -> dict[str, Any]:
+    """Return the `state_dict` of each object by its name, leaving out those that have none or an empty one."""
     return {name: state for name, part in parts.items() if hasattr(part, "state_dict") and (state := part.state_dict())}
 
 

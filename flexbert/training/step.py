@@ -109,7 +109,7 @@ class DeviceTimer:
 
 @dataclass
 class RankStep:
-    """One rank's share of a step. It implements `Step`, through which a task runs its passes."""
+    """One rank's forward and backward passes of a step. It implements `Step`, through which a task runs them."""
 
     microbatches: list[Microbatch]
     parallel: Parallel
@@ -165,10 +165,12 @@ class StepMetrics:
 
     @property
     def table(self) -> Tensor:
+        """Every rank's numbers, [ranks, names]."""
         return self.values[: self._cells].view(-1, len(self.names))
 
     @property
     def sums(self) -> Tensor:
+        """The `sums` vector, summed over the ranks."""
         return self.values[self._cells :]
 
     def __getitem__(self, name: str) -> Tensor:
@@ -180,6 +182,7 @@ class StepMetrics:
         return dict(zip(self.names, self.table.T.tolist(), strict=True))
 
     def flags(self) -> StepFlags:
+        """Return the step's flags, each true if any rank set it. On a GPU, this waits for the device."""
         values = self.by_rank()
         return StepFlags(*(any(values[name]) for name in StepFlags._fields))
 
@@ -200,6 +203,7 @@ class QueuedStep:
     seconds: float = field(init=False)
 
     def __post_init__(self) -> None:
+        """Start copying the step's numbers to the host without blocking, and mark its end on the device."""
         device = self.metrics.table.device
         self.metrics.values = self.metrics.values.to("cpu", non_blocking=device.type == "cuda")
         values = torch.stack(list(self.measurements.values())).to("cpu", non_blocking=device.type == "cuda")

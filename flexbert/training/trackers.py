@@ -70,6 +70,7 @@ class Tracker(Callback):
         """Called at the end of a job if `close` did not succeed in time."""
 
     def on_start(self, run: Run) -> None:
+        """Start the sending thread, and wait briefly for it to connect."""
         self.library = import_extra(self.module, self.extra)
         self.run_id, self.first_step = _run_id(run), run.step + 1
         self._is_closed, self._is_checking = False, run.step == 0
@@ -78,24 +79,26 @@ class Tracker(Callback):
         self._has_work = threading.Event()
         self._has_ended = threading.Event()
         self._connection_errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, args=[run], name=self.title, daemon=True)
+        self._thread = threading.Thread(target=self._send_loop, args=[run], name=self.title, daemon=True)
         self._thread.start()
         self._wait_for_connection()
 
     def after_step(self, run: Run) -> None:
+        """Queue the step's numeric metrics for the sending thread."""
         numbers = {key: value + 0 for key, value in run.metrics.items() if type(value) in (int, float, bool)}
         metrics = {key: value for key, value in numbers.items() if key not in ("step", "time")}
         if metrics:
-            self._put(Row(run.step, metrics, time.time()))
+            self._queue_row(Row(run.step, metrics, time.time()))
 
     def after_eval(self, run: Run) -> None:
         if "step" not in run.metrics:  # `eval_first` has no step of its own
             self.after_step(run)
 
     def after_rollback(self, run: Run) -> None:
-        self._put(Row(run.step, {}, time.time()))
+        self._queue_row(Row(run.step, {}, time.time()))
 
     def on_end(self, run: Run) -> None:
+        """Wait up to `PATIENCE_SECONDS` for the thread to send what is queued and close; else warn and give up."""
         if sys.exc_info()[1]:
             self._end("failed")
         elif activity.asked_to_stop and run.metrics.get("done", 0) < 1:
@@ -133,16 +136,17 @@ class Tracker(Callback):
         """Return whether a call that raised `error` may succeed later."""
         return is_outage(error)
 
-    def _put(self, row: Row) -> None:
+    def _queue_row(self, row: Row) -> None:
         self._unsent.append(row)
         self._has_work.set()
 
     def _end(self, outcome: Outcome) -> None:
+        """Tell the sending thread how the job ended, so that it sends what is queued and closes."""
         self._outcome = outcome
         self._has_ended.set()
         self._has_work.set()
 
-    def _work(self, run: Run) -> None:
+    def _send_loop(self, run: Run) -> None:
         """Connect, send rows until the job ends, and close. What fails at the end is not tried again."""
         is_connected, failures = False, 0
         rows: list[Row] = []
@@ -217,6 +221,7 @@ class WandB(Tracker):
         self._next_row = self.run.step
 
     def _init(self, run: Run, run_id: str) -> Any:
+        """Call `wandb.init`, resuming the W&B run `run_id` if it exists, and return that run."""
         arguments = {"project": self.project, "entity": self.entity, "group": self.group, "tags": self.tags}
         arguments |= {"name": self.name or run.config.run_name, "id": run_id, "resume": "allow"}
         return self.library.init(**arguments | (self.init_kwargs or {}))
@@ -238,6 +243,7 @@ class WandB(Tracker):
         """Let this process exit. W&B's exit hook waits for its helper process, which waits for ever for the server."""
 
         def end_the_helper() -> None:
+            """Kill the `wandb-core` child process 3 s after Python has begun to exit."""
             threading.main_thread().join()  # it returns as Python begins to exit
             time.sleep(3)
             for child in psutil.Process().children():

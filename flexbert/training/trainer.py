@@ -88,7 +88,7 @@ class Trainer:
         self._norm_before_the_end = math.inf  # of the weights, before the run's last update
 
     def restore(self, start: Start) -> None:
-        """Load the state that `start` names, and move the data to it. It works between any two steps."""
+        """Load the checkpoint that `start` names, and seek the loader to the next step. It works between any steps."""
         self._unread = None
         self.state.restore(start)
         self.reporter.rewind(start.resumes_itself)
@@ -141,7 +141,7 @@ class Trainer:
         state, before = self.state, self.state.clock
         self.rope_schedule.follow(before)
         while not (passes := self._forward_backward(batch)):
-            batch = self._split_again()
+            batch = self._reload_with_smaller_microbatches()
 
         # Log the previous step while the GPU runs this one. The weights are still that step's.
         self.report()
@@ -196,7 +196,7 @@ class Trainer:
             raise
         return step
 
-    def _split_again(self) -> StepBatch:
+    def _reload_with_smaller_microbatches(self) -> StepBatch:
         """Discard what an unfinished step has summed, and return its batch in microbatches of the new size."""
         self.state.learner.zero_grad()
         self.state.source_losses.take()
@@ -206,7 +206,7 @@ class Trainer:
         return next(self.loader)
 
     def report(self, evaluates: bool = False) -> None:
-        """Read the step that was queued last, evaluate if asked to, and tell the callbacks and the loggers."""
+        """Wait for the last queued step's metrics, check them for spikes, evaluate if asked to, and log them."""
         step, self._unread, state = self._unread, None, self.state
         if step is None or state.guard.trouble:
             return
@@ -235,6 +235,7 @@ class Trainer:
         """Return the scores of each set. A request to stop interrupts any evaluation but the final one."""
 
         def should_go_on(batch: StepBatch) -> bool:
+            """Share stop requests and errors among the ranks, and return whether to go on evaluating."""
             self._agree_on_flags(StepMetrics({}, self._own_flags(batch)._asdict(), self.device), batch)
             return not self._is_interrupted
 
@@ -247,7 +248,10 @@ class Trainer:
         return scores
 
     def save(self, best: bool = False) -> None:
-        """Copy the state, which a thread then writes. The best checkpoint has a name of its own, and no optimizer."""
+        """Copy the state to the host, and write it in the background. Call it on all ranks.
+
+        With `best`, write the best checkpoint instead, which has no optimizer state, and wait for it.
+        """
         if self.saver:
             name = BEST_NAME if best else checkpoint_name(self.state.clock.epoch, self.state.clock.step)
             with phase(f"Saving {self.saver.folder.path / name}", stage="save"):
@@ -293,6 +297,7 @@ class Trainer:
         self.loader.seek(Steps(self.state.clock.step + 1, [*self.config.skip_steps, *rollbacks]))
 
     def _keep_if_best(self, best: BestScores, scores: dict[str, dict[str, float]]) -> None:
+        """Save the best checkpoint if these scores are the best so far, and stop early once patience runs out."""
         if best.update(scores, self.run.step) and (folder := self.run.folder):
             self.save(best=True)
             on_rank_zero(lambda: write_json(folder / SCORES_NAME, best.best))
@@ -314,6 +319,7 @@ class Trainer:
             torch.get_device_module(self.device).manual_seed(seed)
 
     def _own_flags(self, batch: StepBatch) -> StepFlags:
+        """Return this rank's reasons to stop or save, before they are combined with the other ranks'."""
         interval = self.config.save_interval
         return StepFlags(
             failed=bool(self._own_error(batch)),
@@ -324,15 +330,17 @@ class Trainer:
         )
 
     def _own_error(self, batch: StepBatch) -> FlexBertError | None:
+        """Return this rank's pending error from loading `batch`, from logging or from the background save, if any."""
         return batch.error or self.reporter.error or (self.saver.error if self.saver else None)
 
     def _agree_on_flags(self, metrics: StepMetrics, batch: StepBatch) -> None:
-        """Take the flags of all ranks. If any rank has an error, all of them raise it."""
+        """Set `flags` to those of all ranks combined. If any rank has an error, all of them raise it."""
         self.flags = metrics.flags()
         if self.flags.failed:
             fail_together(self._own_error(batch))
 
     def _stop_error(self) -> FlexBertError:
+        """Return the `Stopped` exception, with its exit code, for a run that a signal or a person has interrupted."""
         requeues = not self.flags.paused and slurm.stop_file()
         then = "Its job requeues itself, unless it was cancelled." if requeues else "Start it again to go on."
         code = ExitCode.PAUSED if self.flags.paused else ExitCode.STOPPED
