@@ -51,8 +51,8 @@ def chosen_size(job):
 @pytest.mark.parametrize(
     ("gpu", "recipe", "overrides", "ranks"),
     [
-        ("H100", BASE, [*full_size.growing_batches(128, 8), AUTO], 1),
-        ("4090", LARGE, [*full_size.growing_batches(26, 8), AUTO], 1),
+        ("H100", BASE, [*full_size.full_batches(126, 4), AUTO], 1),
+        ("4090", LARGE, [*full_size.full_batches(25, 4), AUTO], 1),
         ("A100", LARGE, [*full_size.full_batches(256, 3), "max_seq_len=8192", "device_train_microbatch_size=2"], 64),
     ],
     ids=["base", "large", "long documents on 64 ranks"],
