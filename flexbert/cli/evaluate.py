@@ -143,7 +143,10 @@ def _score(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    """Score finished models. The JSON is an object for one model, and a list of them for several."""
+    """Score models on test files or probes, print the results, and write `out`/test.json if `out` is given.
+
+    `reading` holds the flags that say how to read the files. The JSON is an object for one model, and else a list.
+    """
     from flexbert.inference.scores import score_models
     from flexbert.redact import redact
     from flexbert.system.files import check_output, write_output

@@ -206,7 +206,7 @@ class Bench:
         return results
 
     def time_trainer(self, max_seq_len: int, budget: float) -> dict[str, Any]:
-        """Return the real trainer's speed, and where a step's time goes. On a GPU, a step has four microbatches."""
+        """Run the real trainer briefly. Return its tokens/s, seconds a step, and seconds by kind of operation."""
         rows = math.ceil(len(self.documents.input_ids) / max_seq_len)
         stopwatch = _Stopwatch(self.device, budget)
         with tempfile.TemporaryDirectory() as folder:

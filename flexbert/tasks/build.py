@@ -46,10 +46,10 @@ class LabelledData(NamedTuple):
 
 
 def build_corpus_task(config: RunConfig, tokenizer: Tokenizer) -> tuple[Task, ObjectiveConfig | None]:
-    """Return the task of a run on a corpus, and its `objective` section with the defaults filled in."""
+    """Return the pretraining task, and the config's `objective` section (None if it has none) with its defaults."""
     default = "causal_lm" if True in config.model.stated_causality else "masked_lm"
     section = config.objective or ObjectiveConfig(name=default)
-    task, keys = _build(section.name, section.arguments(), tokenizer, "objective")
+    task, keys = _build_registered_task(section.name, section.arguments(), tokenizer, "objective")
     if isinstance(task, SupervisedTask):
         if not task.reads_shards:
             raise UserError(f"{section.name} learns from labelled files. Name it in task.kind, and remove `objective`.")
@@ -61,7 +61,7 @@ def build_corpus_task(config: RunConfig, tokenizer: Tokenizer) -> tuple[Task, Ob
 
 def build_supervised_task(options: TaskConfig, tokenizer: Tokenizer) -> SupervisedTask:
     """Return the task that `options.kind` names, in evaluation mode. It has yet to see any data."""
-    task, keys = _build(str(options.kind), options.own_keys(), tokenizer, "task")
+    task, keys = _build_registered_task(str(options.kind), options.own_keys(), tokenizer, "task")
     if not isinstance(task, SupervisedTask):
         raise UserError(f"{options.kind} learns from a corpus. Name it in objective.name, and remove `task`.")
     if options.choices and options.kind != "multiple_choice" and registry.is_built_in("task", task.name):
@@ -71,7 +71,9 @@ def build_supervised_task(options: TaskConfig, tokenizer: Tokenizer) -> Supervis
     return task.eval()
 
 
-def _build(name: str, given: Mapping[str, Any], tokenizer: Tokenizer, section: str) -> tuple[Task, dict[str, Any]]:
+def _build_registered_task(
+    name: str, given: Mapping[str, Any], tokenizer: Tokenizer, section: str
+) -> tuple[Task, dict[str, Any]]:
     """Return a registered task, and its keys as a config stores them."""
     keys = check_keys("task", name, given, section, TaskConfig.model_fields if section == "task" else ())
     task = registry.build("task", name, keys.arguments)
@@ -121,7 +123,11 @@ def open_labelled_data(
 def _open_training_set(
     options: TaskConfig, tokenizer: Tokenizer, checks: bool = False, adapts: bool = False, truncates: bool = False
 ) -> tuple[SupervisedTask, Examples, Rows | None]:
-    """Return the task, its training set, and the rows that are held out if an evaluation set names no file."""
+    """Return the task, its tokenized training set, and the held-out rows (None if every evaluation set has files).
+
+    `checks` runs the sanity checks of the texts, `adapts` lets the task change the tokenizer, and `truncates` cuts long
+    rows even in a task that would read them in windows.
+    """
     task, rows = read_training_rows(options, tokenizer)
     task.truncates |= truncates
     if adapts:  # a run that has begun keeps the tokenizer that it has
@@ -152,10 +158,10 @@ def read_training_rows(options: TaskConfig, tokenizer: Tokenizer) -> tuple[Super
 def _read_as_before(
     options: TaskConfig, tokenizer: Tokenizer, resumed: ResumedTask
 ) -> tuple[SupervisedTask, Examples, Rows | None] | None:
-    """Return the training set as the run first read it, or None if no reading gives its fingerprint.
+    """Return the result of `_open_training_set` that has the resumed run's data fingerprint, or None if none has.
 
-    Version 0.1.0 cut long rows of words and ignored schemas, and 0.2.0 trained on rows that are marked as wrong. A
-    run that they began keeps its data order.
+    It tries the config's options, then keeping rows that are marked as rejected, then also truncating a tagger's long
+    rows. A checkpoint may have been trained in any of these ways, and must keep its data order.
     """
     options = options.replace(kind=options.kind or resumed.kind, label_names=options.label_names or resumed.label_names)
     as_marked = options.replace(allow=[*options.allow, "marked_rows"])
@@ -170,7 +176,7 @@ def _read_as_before(
 
 
 def keys_of_model(stored: StoredModel, files: Sequence[str] = (), kind: str | None = None) -> dict[str, Any]:
-    """Return the `kind` and the keys of the task that recognizes a stored model, or nothing if none does.
+    """Return the `kind` and the config keys of the first task that recognizes a stored model; `{}` if none does.
 
     Args:
         stored: The model.

@@ -40,6 +40,7 @@ class LanguageModeling(Task):
             raise UserError("objective.teacher.copy_layers is not the only source of first weights. Remove one.")
 
     def first_weights(self, model: nn.Module) -> dict[str, Tensor] | None:
+        """Return the student's initial weights, copied from the teacher, if `teacher.copy_layers` is set."""
         teacher = self.teacher_config
         if teacher and teacher.copy_layers:
             return take_layers(read_model(teacher.path), model, teacher.copy_layers)
@@ -60,6 +61,7 @@ class LanguageModeling(Task):
         self.logs_z_loss = config.model.name != "hf_bert" and config.model.architecture.loss_kwargs.return_z_loss
 
     def loss(self, model: Any, batch: Microbatch) -> Metrics:
+        """Return the loss and its metrics. Training includes any z-loss and distillation; evaluation has neither."""
         output: Any
         if self.teacher and self.training:
             output, metrics = self.teacher.distillation_loss(model, batch)

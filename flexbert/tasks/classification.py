@@ -66,21 +66,24 @@ class Classification(SupervisedTask):
         """Return the names of all labels in the training rows."""
         column = self.options.label
         if isinstance(parse_cell(rows.first.values[column]), dict):
-            return list({name: None for row in rows for name in _mapping_in(row, column)})
+            return list({name: None for row in rows for name in _require_label_flags(row, column)})
         return find_label_names(((row, self.names_in(row)) for row in rows), rows.origin, column, not self.pools)
 
     def learn_from_rows(self, rows: Rows) -> None:
+        """Resolve the label names (from the config, the file's schema or the rows), and how they map to numbers."""
         given, schema = self.options.label_names, rows.first.class_names.get(self.options.label)
         self.resolve(label_names=given or schema or self.find_names(rows))
         renamed = None if self.is_trained else schema
         self.label_numbers = LabelNumbers(self.label_names, self.options.label, bool(given or schema), renamed)
 
     def labels(self, rows: Rows) -> Iterator[Any]:
+        """Yield each row's class number as an array of one, or None if the row is marked as unlabelled."""
         for row in rows:
             numbers = self.label_numbers(row, self.names_in(row))
             yield None if NO_LABEL in numbers else np.array(numbers, np.int32)
 
     def learn_from_examples(self, examples: Examples) -> None:
+        """Resolve the class weights, and whether predictions are written as text, integers or booleans."""
         cells = (row.values[self.options.label] for row in examples.rows)
         types = {type(label) for cell in cells for label in (cell if isinstance(cell, list) else [cell])}
         if types == {bool} and set(self.label_names) <= {"True", "False"}:
@@ -103,6 +106,7 @@ class Classification(SupervisedTask):
         return np.where(counts, counts.sum() / np.count_nonzero(counts) / counts.clip(min=1), 1)
 
     def check_examples(self, examples: Examples, is_training: bool) -> None:
+        """Also refuse a training set that has nearly a class for each row."""
         super().check_examples(examples, is_training)
         labels = examples.labels.concatenated()
         classes = len(np.unique(labels))
@@ -165,7 +169,7 @@ class Classification(SupervisedTask):
         return {number: random.random((len(label), classes)) for number, label in enumerate(examples.labels)}
 
     def typed_label(self, number: int) -> str | int | bool:
-        """Return a label with the type that the training data had."""
+        """Return the label of class `number` as a string, integer or boolean, as the training data had it."""
         name = self.label_names[number]
         if self.label_type == "boolean":
             return name == "True"
@@ -184,7 +188,8 @@ class Classification(SupervisedTask):
         }
 
 
-def _mapping_in(row: Record, column: str) -> dict[str, Any]:
+def _require_label_flags(row: Record, column: str) -> dict[str, Any]:
+    """Return a row's `{label: 0 or 1}` cell as a dict, or raise if it is not one."""
     flags = parse_cell(row.values[column])
     if not isinstance(flags, dict):
         raise BadRecord(row.place, f"The label is {flags!r:.40}. Map each label to 0 or 1, as in the first row.")

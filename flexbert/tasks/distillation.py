@@ -62,6 +62,10 @@ class Teacher:
         divergences = []
 
         def block(logits: Tensor, rows: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool) -> Tensor:
+            """Return the cross-entropy results of some targets, and record their KL divergence from the teacher.
+
+            With `grad`, `logits` is overwritten by the gradient of the mixed loss. `rows` are the targets' indices.
+            """
             teacher_log_probs = (matmul(states[rows], decoder, bias).float() * teacher_scale).log_softmax(1)
             log_probs = (logits[:, : self.vocab_size].float() * (scale / temperature)).log_softmax(1)
             divergences.append((teacher_log_probs.exp() * (teacher_log_probs - log_probs)).sum())
@@ -73,6 +77,7 @@ class Teacher:
             return results
 
         def chunk(logits: Tensor, rows: Tensor, *options: Any) -> Tensor:
+            """Stand in for the cross-entropy kernel: run `block` on slices of at most `BLOCK_LOGITS` logits."""
             size = max(1, BLOCK_LOGITS // logits.shape[1])
             blocks = zip(logits.split(size), rows.split(size), strict=True)
             return torch.cat([block(*each, *options) for each in blocks], dim=1)
@@ -99,6 +104,7 @@ def _decoder_inputs(model: Any, batch: Microbatch) -> Tensor:
 
 
 def _check_teacher(teacher: StoredModel, tokenizer: Tokenizer, student_is_causal: bool) -> None:
+    """Raise unless the teacher is a language model with the student's causality and vocabulary."""
     if "decoder.weight" not in teacher.weights:
         raise UserError(f"The teacher, {teacher.origin}, has no head that predicts tokens. Name a language model.")
     if teacher.architecture.causal_mask != student_is_causal:

@@ -46,7 +46,7 @@ class TagScheme:
         self.is_strict = {"B", "E"} <= roles or "S" in roles
 
     def entities(self, numbers: Iterable[int]) -> list[Entity]:
-        """Return the entities in one sentence's tags."""
+        """Return (type, first word, last word) for each entity in one sentence's tag numbers."""
         tags = [self.tags[number] for number in numbers]
         found: list[Entity] = []
         for place, ((role_before, type_before), (role, type)) in enumerate(pairwise([_OUTSIDE, *tags])):
@@ -60,6 +60,7 @@ class TagScheme:
 
 
 def _role_and_type(name: str) -> tuple[str, str]:
+    """Split a tag such as `B-PER` into its IOBES letter and its entity type; ("O", "") if it has no such form."""
     if match := _PREFIXED.fullmatch(name) or _SUFFIXED.fullmatch(name):
         return _AS_IOBES.get(match["role"], match["role"]), match["type"] or ""
     return _OUTSIDE
@@ -71,7 +72,10 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 
 
 def spans_in(cell: Any) -> list[Span] | None:
-    """Return the entities in a cell as doccano, spaCy, Prodigy or Label Studio write them; or else None."""
+    """Return a cell's entities as (start, end, type), or None if it is not in a known format of character spans.
+
+    The formats are those of doccano, spaCy, Prodigy and Label Studio. Rejected spans are left out.
+    """
     items = parse_cell(cell)
     items = items.get("entities") if isinstance(items, dict) else items
     if not isinstance(items, list):

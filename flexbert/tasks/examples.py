@@ -30,13 +30,13 @@ class Example(NamedTuple):
 
 
 def window_starts(length: int, window: int) -> np.ndarray:
-    """Return where the overlapping windows that cover `length` tokens start."""
+    """Return the start of each window of `window` tokens, overlapping by at least a quarter, over `length` tokens."""
     last = max(0, length - window)
     return np.array([*range(0, last, max(1, int(window * (1 - _WINDOW_OVERLAP)))), last])
 
 
 def padded_indices(counts: list[int]) -> np.ndarray:
-    """Number the items of consecutive groups of these sizes: [groups, largest], filled up with -1."""
+    """Return the items' flat indices as [groups, largest count], padded with -1: [2, 1] gives [[0, 1], [2, -1]]."""
     exists = np.arange(max(counts)) < np.array(counts)[:, None]
     return np.where(exists, exists.cumsum().reshape(exists.shape) - 1, -1)
 
@@ -107,7 +107,7 @@ class Examples:
             self.row_numbers.append(row_number)
             self.cut_count += example.was_cut
             lengths.append(example.length)
-            digest.update(b"".join(each.tobytes() for each in (*example.sequences, _as_trained(label))))
+            digest.update(b"".join(each.tobytes() for each in (*example.sequences, _float64_to_float32(label))))
         digest.update(also_scored_by(rows))
         self.fingerprint = digest.hexdigest()
         self.index = IndexInMemory(np.array(lengths), self.fingerprint)
@@ -129,10 +129,11 @@ class Examples:
 
     @property
     def labelled_rows(self) -> int:
+        """The number of input rows that gave at least one example."""
         return len(np.unique(self.row_numbers))
 
     def by_row(self, numbers: Iterable[int]) -> dict[int, list[int]]:
-        """Group these examples' numbers by the number of their row."""
+        """Group example indices by the index of the input row that they are windows of."""
         return {row: list(windows) for row, windows in groupby(sorted(numbers), self.row_numbers.__getitem__)}
 
 
@@ -152,10 +153,11 @@ class ExampleCollator:
         return self._arrays([self.examples[number] for number in numbers], numbers)
 
     def filler(self, lengths: np.ndarray) -> Arrays:
-        """Return a microbatch of about these lengths: copies of the shortest example with the most texts, padded."""
+        """Return a dummy microbatch with about these lengths in tokens, made of padded copies of one real example."""
         template = self.examples[self._template]
 
         def padded(length: int) -> Example:
+            """Return the template example, padded with zeros to about `length` tokens over all its sequences."""
             share = min(length // len(template.sequences), self.max_seq_len)
             sequences = [np.pad(each, [(0, 0), (0, max(0, share - each.shape[1]))]) for each in template.sequences]
             return template._replace(sequences=sequences)
@@ -163,10 +165,11 @@ class ExampleCollator:
         return self._arrays([padded(length) for length in lengths.tolist()], [self._template] * len(lengths))
 
     def _arrays(self, examples: list[Example], numbers: list[int]) -> Arrays:
-        labels = _as_trained(np.concatenate([self.examples.labels[number] for number in numbers]))
+        """Return the model's inputs for `examples`, with the labels and ids of the set's examples `numbers`."""
+        labels = _float64_to_float32(np.concatenate([self.examples.labels[number] for number in numbers]))
         return self.model_inputs(examples) | {"labels": labels, "example_ids": np.array(numbers)}
 
 
-def _as_trained(labels: np.ndarray) -> np.ndarray:
+def _float64_to_float32(labels: np.ndarray) -> np.ndarray:
     """Narrow real-valued labels to 32 bits. Scores use all 64."""
     return labels.astype(np.float32) if labels.dtype == np.float64 else labels

@@ -59,7 +59,7 @@ class FlexBertForMaskedLM(SavableModel):
 
     @classmethod
     def for_config(cls, config: FlexBertConfig) -> type[SavableModel]:
-        """The masked and the causal model have the same weights, so `causal_mask` decides between them."""
+        """Return the causal LM class if `config.causal_mask` is set, and else the masked one. They share weights."""
         return FlexBertForCausalLM if config.causal_mask else FlexBertForMaskedLM
 
     def __init__(self, config: FlexBertConfig) -> None:
@@ -140,7 +140,7 @@ class FlexBertForCausalLM(FlexBertForMaskedLM):
         token_type_ids: Tensor | None = None,
         **options: Any,
     ) -> Output:
-        """As in transformers, padded `labels` line up with `input_ids`, and are shifted here."""
+        """Return logits, or the next-token loss. Padded `labels` line up with `input_ids`, and are shifted here."""
         if labels is not None and options.get("packing") is None:
             ignored = self.config.loss_kwargs.ignore_index
             labels = labels if attention_mask is None else torch.where(attention_mask.bool(), labels, ignored)
@@ -222,7 +222,7 @@ class FlexBertForSequenceClassification(SavableModel):
         super().__init__()
         self.bert = FlexBertModel(config)
         self.head = ClassifierHead(config)
-        self.classifier = Linear(config.hidden_size, self._outputs(), True, "final")
+        self.classifier = Linear(config.hidden_size, self._num_outputs(), True, "final")
         initialize(self, config)
 
     def forward(
@@ -257,18 +257,21 @@ class FlexBertForSequenceClassification(SavableModel):
     def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
         return model(**inputs).logits
 
-    def _outputs(self) -> int:
+    def _num_outputs(self) -> int:
         return self.config.num_labels
 
     def _classify(self, hidden: Tensor) -> Tensor:
+        """Return the classifier's outputs for hidden states. A regression's are scaled back to the labels' units."""
         logits, config = self.classifier(self.head(hidden, self.bert.kernels())), self.config
         is_standardized = (config.target_mean, config.target_std) != (0, 1)
         return logits.float() * config.target_std + config.target_mean if is_standardized else logits
 
     def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
+        """Return the logits for padded inputs, in the shape that transformers gives. `encode` runs the encoder."""
         return self._classify(pool(encode, rows.packing, self.config.pooling_type))
 
     def _target_logits(self, encode: Encode, packing: Packing, documents: Tensor) -> Tensor:
+        """Return the logits of a packed batch at its `target_indices`, which for this head are document indices."""
         return self._classify(pool(encode, packing, self.config.pooling_type).index_select(0, documents))
 
 
@@ -282,7 +285,7 @@ class FlexBertForTokenClassification(FlexBertForSequenceClassification):
 
     @classmethod
     def export(cls, model: Any, tokenizer: Tokenizer | None, folder: Path) -> float:
-        """Version 0.2.0 trained taggers on words joined by spaces, but with no space before the first."""
+        """Export the tagger. If flexbert trained it, first set its tokenizer to put a space before the first word."""
         if tokenizer and "kind" in model.origin.task_inputs:
             add_prefix_space(tokenizer.backend_tokenizer)
         return super().export(model, tokenizer, folder)
@@ -295,6 +298,7 @@ class FlexBertForTokenClassification(FlexBertForSequenceClassification):
         return rows.pad(self._classify(encode()))
 
     def _target_logits(self, encode: Encode, packing: Packing, tokens: Tensor) -> Tensor:
+        """Return [targets, labels]: the logits at these token indices of a packed batch."""
         return self._classify(encode(rows=tokens))
 
 
@@ -308,17 +312,17 @@ class FlexBertForMultipleChoice(FlexBertForSequenceClassification):
 
     @classmethod
     def comparable_outputs(cls, model: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        """The rows are the choices of one question."""
+        """Return the logits to compare with an export's, treating the input rows as the choices of one question."""
         return model(**{name: tensor[None] for name, tensor in inputs.items()}).logits
 
-    def _outputs(self) -> int:
+    def _num_outputs(self) -> int:
         return 1
 
     def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
         return super()._padded_logits(encode, rows).view(rows.real.shape[:-1])
 
     def _target_logits(self, encode: Encode, packing: Packing, documents: Tensor) -> Tensor:
-        """`documents` has a row for each question, with -1 where it has no more choices."""
+        """Return [questions, choices] scores. `documents` has their document indices, and -1 there scores -inf."""
         scores = super()._target_logits(encode, packing, documents.clamp(min=0).flatten())
         return scores.view_as(documents).masked_fill(documents < 0, -torch.inf)
 
@@ -338,11 +342,12 @@ class FlexBertForQuestionAnswering(FlexBertForSequenceClassification):
         output = model(**inputs)
         return torch.stack([output.start_logits, output.end_logits], -1)[inputs["attention_mask"].bool()]
 
-    def _outputs(self) -> int:
+    def _num_outputs(self) -> int:
         return 2
 
     def _padded_logits(self, encode: Encode, rows: Unpadder) -> Tensor:
         return rows.pad(self._classify(encode())).masked_fill(~rows.real[..., None], -torch.inf).transpose(1, 2)
 
     def _target_logits(self, encode: Encode, packing: Packing, tokens: Tensor) -> Tensor:
+        """Return [windows, 2, length] start and end logits. `tokens` has each window's token indices, padded by -1."""
         return pick(self._classify(encode()), tokens)

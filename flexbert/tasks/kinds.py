@@ -17,7 +17,7 @@ _MOST_CODES = 10  # more whole numbers than this are classes only if they count 
 
 
 def kind_from_columns(options: TaskConfig) -> str | None:
-    """Return the kind that the names of the columns give away, if they do."""
+    """Return `multiple_choice` or `question_answering` if the column names imply it, and else None."""
     columns = column_names(options.train, options)
     if options.choices or "choices" in columns:
         return "multiple_choice"
@@ -28,7 +28,7 @@ def kind_from_columns(options: TaskConfig) -> str | None:
 
 
 def kind_from_labels(options: TaskConfig, rows: Rows) -> str:
-    """Return the kind that the labels of the training rows call for."""
+    """Infer the kind of task from the training rows' labels. Raise if they fit two kinds."""
 
     def labels() -> Iterator[Any]:
         return (row.values[options.label] for row in rows)
@@ -83,6 +83,7 @@ def kind_from_labels(options: TaskConfig, rows: Rows) -> str:
 
 
 def _is_list(cell: Any) -> bool:
+    """Return whether a cell holds a list, or text that looks like one even if it does not parse."""
     return as_list(cell) is not None or looks_like_a_list(cell)
 
 

@@ -43,18 +43,19 @@ class LabelNumbers:
         """Return the number of each of a row's labels, or NO_LABEL."""
         schema = row.class_names.get(self.column, [])
         if schema != self._schema:
-            self._schema, self._schema_has_names = schema, self._must_meet_by_name(schema)
+            self._schema, self._schema_has_names = schema, self._matches_by_schema_name(schema)
         if self._schema_has_names and not isinstance(row.values[self.column], str):
             names = [schema[int(name)] if name.isdecimal() and int(name) < len(schema) else name for name in names]
         return [self._number(row, name) for name in names]
 
-    def _must_meet_by_name(self, schema: list[str]) -> bool:
+    def _matches_by_schema_name(self, schema: list[str]) -> bool:
         """Return whether a file's numbers stand for its own names, since each file has its own order of them."""
         if all(name.casefold() in self._by_lower_case for name in schema):
             return True
         return schema != self.renamed and not _are_placeholders(schema) and not _are_placeholders(self.numbers)
 
     def _number(self, row: Record, name: str) -> int:
+        """Return the class number of the label `name`, or NO_LABEL for a mark such as `n/a`. Raise if it is unknown."""
         number = self.numbers.get(name, self._by_lower_case.get(name.casefold()))
         if number is not None:
             return number
@@ -75,11 +76,12 @@ class LabelNumbers:
 
 
 def _are_placeholders(names: Iterable[str]) -> bool:
+    """Return whether all names are mere numbers, such as `3` or `LABEL_3`."""
     return all(re.fullmatch(r"(LABEL_)?-?\d+", name) for name in names)
 
 
 def flagged_labels(row: Record, flags: dict[str, Any]) -> list[str]:
-    """Return the labels that are set in a mapping such as spaCy's `cats`, or the mark for no label if one is -1."""
+    """Return the labels that are true in a mapping such as `{"spam": 1, "ham": 0}`; `["-100"]` if any flag is -1."""
     values = {}
     for name, flag in flags.items():
         values[name] = re.sub(r"\.0*$", "", str(flag).strip().lower())
@@ -143,7 +145,7 @@ def find_label_names(
 
 
 def label_name(row: Record, label: Any) -> str:
-    """Return a label as text, the same whether a spreadsheet saved 1 as 1.0, or a Mac split é in two."""
+    """Return a label as normalized text: stripped, in Unicode NFC, and `1` for `1.0`. Raise if empty or nested."""
     if label is None or label != label or not str(label).strip():
         raise BadRecord(row.place, "The label is empty. Fill it in, or remove the row.")
     if isinstance(label, dict | list | tuple) or re.match(r"""\{['"].*['"]: """, str(label)):

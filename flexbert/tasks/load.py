@@ -39,7 +39,7 @@ def load_model(path_or_hub_name: str | Path) -> nn.Module:
 def build_model(stored: StoredModel) -> Any:
     """Return a stored model in eval mode: one of our classes, or a transformers model for a baseline."""
     if stored.hf_config:
-        model = load_baseline(stored, config_of(stored), _head_of(stored).transformers_suffix)
+        model = load_baseline(stored, config_of(stored), _model_class_of(stored).transformers_suffix)
         fold_scale(model)
     else:
         model = _new_model(stored)
@@ -63,8 +63,9 @@ def export_model(
     """
 
     def write(stored: StoredModel) -> float:
+        """Build a stored model, export it into the new folder, and return the largest difference of the outputs."""
         model = build_model(stored)
-        head = type(model) if isinstance(model, SavableModel) else _head_of(stored)
+        head = type(model) if isinstance(model, SavableModel) else _model_class_of(stored)
         return head.export(model, tokenizer, folder)
 
     with atomic_folder(out) as folder:
@@ -78,7 +79,8 @@ def _task_of(stored: StoredModel) -> type[Task]:
     return entry if isinstance(entry, type) and issubclass(entry, Task) else Task
 
 
-def _head_of(stored: StoredModel) -> Any:
+def _model_class_of(stored: StoredModel) -> Any:
+    """Return the model class for a stored model's head, or raise if none is registered."""
     if stored.task not in MODELS:
         raise UserError(f"{stored.origin} has a {stored.task} head. The known heads are {', '.join(MODELS)}.")
     return MODELS[stored.task]
@@ -88,7 +90,7 @@ def _new_model(stored: StoredModel) -> nn.Module:
     """Return the model with random weights. A task's own head is built by that task, if it is registered."""
     architecture, kind = stored.architecture.for_any_machine(), stored.task_inputs.get("kind")
     if stored.task in MODELS or not kind:
-        return _head_of(stored).for_config(architecture)(architecture)
+        return _model_class_of(stored).for_config(architecture)(architecture)
     if kind not in registry.entries("task"):
         raise UserError(
             f"{stored.origin} has the head of the task {kind}, which is not registered. Import the file that "

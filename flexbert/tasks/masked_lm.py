@@ -54,10 +54,11 @@ class MaskedLM(LanguageModeling):
 
     @cached_property
     def masker(self) -> Masker:
-        """Masks single tokens, for a caller that has no loader."""
+        """A `Masker` with the default options (single tokens), for a caller that has no loader config."""
         return masker_for(self.tokenizer)
 
     def follow(self, model: Any, clock: Clock) -> None:
+        """With `causal_until`, make the model causal before that point of the run, and bidirectional from then on."""
         if not self.causal_until:
             return
         in_causal_stage = not clock.has_reached(self.causal_until)
@@ -66,7 +67,7 @@ class MaskedLM(LanguageModeling):
         model.bert.set_causal(in_causal_stage)
 
     def collator(self, plan: Plan, loader: LoaderConfig) -> Collator:
-        """Mask by the loader's own options, so that evaluations compare however a run was trained."""
+        """Return a collator that masks by this loader's own options, so that evaluation does not follow training's."""
         options = loader.dataset.model_dump_json(include=set(Masking.model_fields))
         if options not in self._maskers:
             self._maskers[options] = masker_for(self.tokenizer, loader.dataset)

@@ -47,13 +47,15 @@ class MultiLabel(Classification):
         return names
 
     def find_names(self, rows: Rows) -> list[str]:
-        if not self._has_vectors(rows):
+        """Return the label names in the training rows; for 0/1 vectors, their indices as text."""
+        if not self._labels_are_multi_hot(rows):
             return super().find_names(rows)
         usual_length = Counter(len(self.names_in(row)) for row in rows).most_common(1)[0][0]
         return [str(place) for place in range(usual_length)]
 
     def labels(self, rows: Rows) -> Iterator[Any]:
-        has_vectors, classes = self._has_vectors(rows), len(self.label_names)
+        """Yield each row's labels as a 0/1 array of [1, classes], or None if the row is marked as unlabelled."""
+        has_vectors, classes = self._labels_are_multi_hot(rows), len(self.label_names)
         for row in rows:
             names = self.names_in(row)
             if not has_vectors:
@@ -65,8 +67,8 @@ class MultiLabel(Classification):
                 problem = f"This 0/1 vector has {len(names)} places, and there are {classes} labels."
                 raise BadRecord(row.place, f"{problem} Give each label one place.")
 
-    def _has_vectors(self, rows: Rows) -> bool:
-        """Tell 0/1 vectors from lists of the labels 0 and 1, which differ in length and repeat neither."""
+    def _labels_are_multi_hot(self, rows: Rows) -> bool:
+        """Return whether the labels are 0/1 vectors, and not lists of the classes named 0 and 1."""
         if isinstance(parse_cell(rows.first.values[self.options.label]), dict):
             return False
         shortest, repeats = math.inf, False
@@ -78,10 +80,12 @@ class MultiLabel(Classification):
         return shortest > 1 or repeats
 
     def balanced_weights(self, labels: np.ndarray) -> np.ndarray:
+        """Return each class's `pos_weight`: the rows that lack it divided by those that have it."""
         counts = labels.sum(0)
         return np.where(counts, (len(labels) - counts).clip(min=1) / counts.clip(min=1), 1)
 
     def check_examples(self, examples: Examples, is_training: bool) -> None:
+        """Check only that the labels vary. The check for too many classes does not apply."""
         SupervisedTask.check_examples(self, examples, is_training)
 
     def criterion(self, outputs: Tensor, labels: Tensor) -> Tensor:

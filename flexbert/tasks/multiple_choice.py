@@ -61,34 +61,45 @@ class MultipleChoice(SupervisedTask):
         text = self.text(row, self.options.text)
         return [(text, choice) for choice in self.choices(row)]
 
-    def _labelled(self, rows: Rows) -> Iterator[tuple[Record, str, list[str]]]:
+    def _rows_with_label_and_choices(self, rows: Rows) -> Iterator[tuple[Record, str, list[str]]]:
+        """Yield each row with its label as text, and its choices."""
         for row in rows:
             label = row.values[self.options.label]
             is_wrapped = isinstance(label, list) and len(label) == 1
             yield row, label_name(row, label[0] if is_wrapped else label), self.choices(row)
 
     def learn_from_rows(self, rows: Rows) -> None:
-        """Find whether the labels are letters, or count from 1. Only a label that is the last's number proves that."""
-        if self.first_choice is not None or all(name in choices for _, name, choices in self._labelled(rows)):
+        """Resolve `first_choice` if the labels are letters, or numbers that count from 1 and reach the last choice."""
+        if self.first_choice is not None or all(
+            name in choices for _, name, choices in self._rows_with_label_and_choices(rows)
+        ):
             return
-        labels = {(name, len(choices)) for _, name, choices in self._labelled(rows) if name != "-1"}
+        labels = {(name, len(choices)) for _, name, choices in self._rows_with_label_and_choices(rows) if name != "-1"}
         counts_from_one = any(name == str(count) for name, count in labels)
         candidates: list[Any] = ["A", "a", 1] if counts_from_one else ["A", "a"]
         for first in candidates:
-            if labels and all(name in _place_names(first, count) for name, count in labels):
+            if labels and all(name in _choice_names(first, count) for name, count in labels):
                 self.first_choice = first
                 self.resolve(first_choice=first)
 
     def labels(self, rows: Rows) -> Iterator[Any]:
-        """A label is a choice's name or its text. Names win if all labels can be, since a choice may be a number."""
+        """Yield the index of each row's right choice, or None for the label -1.
+
+        A label is a choice's name (`B`, `1`) or its text. If all labels can be read as names, they are.
+        """
 
         def names_of(row: Record, choices: list[str]) -> list[str]:
+            """Return the names of a row's choices: those in its cell, or else consecutive letters or numbers."""
             own = _named_choices(row.values.get((self.options.choices or [""])[0]))
-            return list(own) or _place_names(self.first_choice, len(choices))
+            return list(own) or _choice_names(self.first_choice, len(choices))
 
-        are_names = all(name in ("-1", *names_of(row, choices)) for row, name, choices in self._labelled(rows))
-        are_texts = not are_names and all(name in choices for _, name, choices in self._labelled(rows))
-        for row, name, choices in self._labelled(rows):
+        are_names = all(
+            name in ("-1", *names_of(row, choices)) for row, name, choices in self._rows_with_label_and_choices(rows)
+        )
+        are_texts = not are_names and all(
+            name in choices for _, name, choices in self._rows_with_label_and_choices(rows)
+        )
+        for row, name, choices in self._rows_with_label_and_choices(rows):
             names = names_of(row, choices)
             if name in ("-1", *names) and not are_texts:
                 yield None if name == "-1" else np.array([names.index(name)], np.int32)
@@ -102,6 +113,7 @@ class MultipleChoice(SupervisedTask):
         """Accept a constant label: each choice is scored alone, so the right one may always come first."""
 
     def tokenize(self, rows: Rows) -> Examples:
+        """Tokenize a set, and record the largest number of choices in a row, for the model's `num_labels`."""
         examples = super().tokenize(rows)
         self.most_choices = max(self.most_choices, int(examples.sequence_counts.max()))
         return examples
@@ -130,6 +142,7 @@ class MultipleChoice(SupervisedTask):
         return [part[:, : len(example.sequences)] for part, example in parts]
 
     def score(self, examples: Examples, outputs: Outputs) -> dict[str, float]:
+        """Return the loss and accuracy, after padding all rows to the same number of choices with -inf."""
         widest = max(output.shape[1] for output in outputs.values())
         padded = {
             number: np.pad(output, [(0, 0), (0, widest - output.shape[1])], constant_values=-np.inf)
@@ -149,7 +162,7 @@ class MultipleChoice(SupervisedTask):
     def predict(self, output: np.ndarray) -> dict[str, Any]:
         probabilities = [rounded(each) for each in torch.from_numpy(output).softmax(0).tolist()]
         best = int(output.argmax())
-        name = _place_names(self.first_choice, len(output))[best]
+        name = _choice_names(self.first_choice, len(output))[best]
         return {
             "prediction": int(name) if name.isdecimal() else name,
             "probability": probabilities[best],
@@ -157,8 +170,8 @@ class MultipleChoice(SupervisedTask):
         }
 
 
-def _place_names(first: int | str | None, count: int) -> list[str]:
-    """Return what the labels call each of `count` choices, given what they call the first."""
+def _choice_names(first: int | str | None, count: int) -> list[str]:
+    """Return the names of `count` choices, such as A, B, C or 1, 2, 3, starting from `first` (0 if None)."""
     if isinstance(first, str):
         return [chr(ord(first) + place) for place in range(count)]
     return [str((first or 0) + place) for place in range(count)]

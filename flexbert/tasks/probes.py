@@ -87,6 +87,7 @@ class LinearProbe:
         self.metric = self.task.deciding_metric(self.eval)
 
     def __call__(self, embed: Embed) -> tuple[float, float]:
+        """Fit the ridge on the training set's features. Return the evaluation metric and its jackknife error."""
         train, held_out = self._features(self.train, embed), self._features(self.eval, embed)
         if not (train.isfinite().all() and held_out.isfinite().all()):
             return math.nan, math.nan
@@ -96,6 +97,7 @@ class LinearProbe:
         parts = [part.T for part in parts] if self.task.name == "multiple_choice" else parts
 
         def score_without(fold: int | None) -> float:
+            """Return the metric on the evaluation rows outside `fold`; on all of them for None."""
             folds = np.asarray(self.eval.row_numbers) % fold_count
             kept = {number: part for number, part in enumerate(parts) if folds[number] != fold}
             return float(self.task.score(self.eval, kept).get(self.metric, math.nan)) if kept else math.nan
@@ -105,6 +107,7 @@ class LinearProbe:
         return score_without(None), math.sqrt((fold_count - 1) * np.var([score_without(n) for n in range(fold_count)]))
 
     def _features(self, examples: Examples, embed: Embed) -> Tensor:
+        """Return the frozen model's features: a row for each sequence, or for each word in token classification."""
         sequences = [sequence[0] for example in examples for sequence in example.sequences]
         return embed(sequences, None if self.task.pools else [example.positions[:, 0] for example in examples])
 
@@ -124,7 +127,10 @@ class LinearProbe:
 
 
 def fit_ridge(features: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
-    """Fit a ridge regression on standardized features, with the penalty that has the least leave-one-out error."""
+    """Fit a ridge regression, and return a function from new features to predictions.
+
+    The features are standardized, and the penalty is the one with the least leave-one-out error.
+    """
     features, targets = features.double(), targets.double()
     mean, std, intercept = features.mean(0), features.std(0, correction=0).clamp(min=1e-8), targets.mean(0)
     x, y = (features - mean) / std, targets - intercept
@@ -169,6 +175,7 @@ class RetrievalProbe:
         self.fingerprint = digest_of(([ids.tolist() for ids in (*self.queries, *self.passages)], self.gains))
 
     def __call__(self, embed: Embed) -> tuple[float, float]:
+        """Return the mean nDCG@10 over the queries, and its standard error."""
         queries, passages = (F.normalize(embed(texts, None).double()) for texts in (self.queries, self.passages))
         if not (queries.isfinite().all() and passages.isfinite().all()):
             return math.nan, math.nan
@@ -198,6 +205,7 @@ class RetrievalProbe:
         query_of, found = {name: query for query, gains in queries for name in gains}, dict[str, Record]()
 
         def others() -> Iterator[Record]:
+            """Yield the passages that no query needs, and collect the relevant ones in `found`."""
             for passage in self._read(names, *columns_in(self.config.text)):
                 if (name := _id_of(passage)) not in query_of:
                     yield passage
@@ -210,11 +218,13 @@ class RetrievalProbe:
         return found | {_id_of(passage): passage for passage in sample}
 
     def _with_title(self, passage: Record) -> Record:
+        """Return the passage with its `title` before its text, unless it has none or `text` names another column."""
         if self.config.text != "text" or not (title := passage.values.get("title")):
             return passage
         return Record(passage.place, {"text": f"{title} {passage.values['text'] or ''}"})
 
     def _read(self, names: list[str], *wanted: str) -> Iterator[Record]:
+        """Yield the records of these files, which must have the `wanted` columns. A bad record is an error."""
         config = self.config
         optional = ("id", "_id", "title")
         options = ReadOptions(wanted, optional, config.columns, config.encoding, config.format, quoting=config.quoting)
@@ -240,6 +250,7 @@ def fixed_sample(items: Iterable[Item], most: int) -> list[Item]:
 
 
 def _id_of(record: Record, column: str | None = None) -> str:
+    """Return the id in a record's `column` (`id` or `_id` by default) as text, or raise if it is empty."""
     value = record.values[column] if column else record.values.get("id", record.values.get("_id"))
     if value is None or not str(value).strip():
         raise BadRecord(record.place, f"This row has no '{column or 'id'}'. Give it one.")

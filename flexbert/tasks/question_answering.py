@@ -72,6 +72,7 @@ class QuestionAnswering(SupervisedTask):
         return self.text(row, self.options.text_pair or "context")
 
     def labels(self, rows: Rows) -> Iterator[list[Answer]]:
+        """Yield each row's list of right answers, which is empty if the question has none."""
         for row in rows:
             # As in BERT's reader, SQuAD 2.0's flag wins over any answers that are listed.
             is_impossible = str(row.values.get("is_impossible")).lower() in ("true", "1")
@@ -99,9 +100,11 @@ class QuestionAnswering(SupervisedTask):
         return windows
 
     def attach_label(self, windows: list[Example], label: Any) -> Iterator[tuple[Example, np.ndarray]]:
+        """Yield each window with the answer's first and last tokens in it, or with (0, 0) if it lacks the answer."""
         return ((window, token_span(window.positions, label)) for window in windows)
 
     def learn_from_examples(self, examples: Examples) -> None:
+        """Resolve `unanswerable` and `max_answer_tokens` from the training set, unless the user has set them."""
         if self.unanswerable is None:
             self.unanswerable = not all(self.labels(examples.rows))
         if not self.max_answer_tokens:
@@ -261,5 +264,6 @@ def _normalized_words(text: str) -> list[str]:
 
 
 def _word_f1(predicted: list[str], true: list[str]) -> float:
+    """Return SQuAD's F1 of the overlap between two bags of words; 1 if both are empty."""
     shared = (Counter(predicted) & Counter(true)).total()
     return 2 * shared / len(predicted + true) if predicted or true else 1.0

@@ -29,6 +29,7 @@ class Regression(SupervisedTask):
     label_mean, label_std = 0.0, 1.0
 
     def label(self, row: Record) -> float | None:
+        """Return a row's label as a number, or None if it is a class-label column's -1, which means unlabelled."""
         value = row.values[self.options.label]
         if value == -1 and self.options.label in row.class_names:
             return None
@@ -58,6 +59,7 @@ class Regression(SupervisedTask):
         self.label_std = model.config.target_std
 
     def criterion(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """Return the mean squared error: in units of the labels' standard deviation in training, else in their own."""
         unit = self.label_std if self.training else 1.0
         return ((outputs[:, 0] - labels) / unit).square().mean()
 

@@ -39,9 +39,11 @@ class Rows:
         self.first = next(iter(self))
 
     def subset(self, origin: str, is_kept: Iterable[bool]) -> "Rows":
+        """Return the rows for which `is_kept` is true, under the name `origin`."""
         return Rows(origin, compress(self, is_kept))
 
     def chunks(self) -> Iterator[list[Record]]:
+        """Yield the records in lists of up to 2,048, decompressing one list at a time."""
         return (pickle.loads(zlib.decompress(chunk)) for chunk in self._chunks)
 
     def __iter__(self) -> Iterator[Record]:
@@ -110,6 +112,7 @@ def column_names(names: Sequence[str], options: TaskConfig) -> set[str]:
 
 
 def _read_options(options: TaskConfig, wanted: tuple[str, ...], keep_others: bool) -> ReadOptions:
+    """Return how to read the task's files: the `wanted` columns are required, and a few known ones are optional."""
     optional = (*_OPTIONAL, "spans") if options.label == "spans" else _OPTIONAL
     return ReadOptions(
         wanted, optional, options.columns, options.encoding, options.format, keep_others, quoting=options.quoting
@@ -129,7 +132,7 @@ def _is_rejected(row: Record, options: TaskConfig) -> bool:
 
 
 def _with_detected_format(file: InputFile, kind: str | None, reading: ReadOptions) -> InputFile:
-    """Recognize a CoNLL file that is named .txt or .tsv: lines of single words, in blocks."""
+    """Return `file` marked as CoNLL if it is a .txt or .tsv with a word a line in blocks; else unchanged."""
     if reading.format or file.format not in ("text", "tsv") or kind not in (None, "token_classification"):
         return file
     with file.explaining_errors():

@@ -25,7 +25,7 @@ _ROWS_SAMPLED = 1000
 
 
 def hold_out(task: SupervisedTask, rows: Rows) -> tuple[Rows, Rows]:
-    """Split rows into a training and an evaluation set, by hashes of their texts alone.
+    """Split rows into a training set and an evaluation set of about a tenth (up to 10,000), by their texts' hashes.
 
     Rows that share a text or a `group`, even through other rows, stay on one side.
     """
@@ -33,11 +33,11 @@ def hold_out(task: SupervisedTask, rows: Rows) -> tuple[Rows, Rows]:
 
     options = task.options
     columns = [column for column in (options.text, options.text_pair) if column]
-    hashes = [_hashes(_cell(row, column) for row in rows) for column in columns]
+    hashes = [_hashes(_normalized_text(row, column) for row in rows) for column in columns]
     varied = [each for each in hashes if len(np.unique(each)) >= _FEWEST_DISTINCT]
     hashes = varied or [max(hashes, key=lambda each: len(np.unique(each)))]
     if options.group:
-        hashes.append(_hashes(f"\0{_cell(row, options.group)}" for row in rows))
+        hashes.append(_hashes(f"\0{_normalized_text(row, options.group)}" for row in rows))
 
     # The texts are the nodes of a graph, in the order of their hashes, and each row joins its own.
     texts, nodes = np.unique(np.concatenate(hashes), return_inverse=True)
@@ -59,7 +59,7 @@ def hold_out(task: SupervisedTask, rows: Rows) -> tuple[Rows, Rows]:
 
 
 def check_overlap(task: SupervisedTask, train: Rows, evaluation: Rows) -> None:
-    """Refuse an evaluation set of which the model is trained on a large part, unless the user gave one set twice."""
+    """Warn of evaluation rows that are also in the training set. Raise if over about 20% are, unless it is the same."""
     trained, scored = (_hashes(repr(task.texts(row)) for row in rows) for rows in (train, evaluation))
     if np.array_equal(trained, scored):
         log.warning(f"{train.origin} is scored on the rows that it trains on. Leave out --eval to hold some out.")
@@ -100,7 +100,7 @@ def show_first_example(task: SupervisedTask, examples: Examples) -> None:
     log.info(f"The first example reads {text!r}, and is labelled {shown}.")
 
 
-def _cell(row: Record, column: str) -> str:
+def _normalized_text(row: Record, column: str) -> str:
     """Return a column's text or words, without the case and spacing in which copies of a text may differ."""
     value = row.values.get(column)
     text = " ".join(map(str, value)) if isinstance(value, list) else text_in(row, column, allow_empty=True)
@@ -108,5 +108,6 @@ def _cell(row: Record, column: str) -> str:
 
 
 def _hashes(texts: Iterable[str]) -> np.ndarray:
+    """Return a 64-bit hash of each text."""
     digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest() for text in texts)
     return np.fromiter((int.from_bytes(digest, "little") for digest in digests), np.uint64)

@@ -56,12 +56,14 @@ class EncoderWithHead(FlexBertEncoder):
 
     @classmethod
     def export(cls, *arguments: Any) -> float:  # type: ignore[override]
+        """Raise a `UserError`: transformers has no class for a custom head."""
         raise UserError(
             "transformers has no class for a task's own head. To save the model for flexbert.load_model and "
             "`flexbert predict`, run `flexbert export MODEL OUT --format flexbert`."
         )
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
+        """Raise a `UserError`, as `export` does."""
         self.export()
 
 
@@ -87,7 +89,7 @@ class SupervisedTask(Task):
 
     @property
     def label_columns(self) -> Sequence[str]:
-        """The columns that labelled rows have besides."""
+        """The columns that only labelled rows need: the label's, and the group's if there is one."""
         return [column for column in (self.options.label, self.options.group) if column]
 
     def resolve(self, **keys: Any) -> None:
@@ -109,7 +111,7 @@ class SupervisedTask(Task):
             )
 
     def convert(self, rows: Rows) -> Rows:
-        """Return labelled rows in the one form that the task's other methods take."""
+        """Return labelled rows in the form that the task's other methods take. By default they are unchanged."""
         return rows
 
     def text(self, row: Record, column: str) -> str:
@@ -181,7 +183,7 @@ class SupervisedTask(Task):
         return [Example(sequences, was_cut=any(encoding.overflowing for encoding in encodings))]
 
     def attach_label(self, windows: list[Example], label: Any) -> Iterator[tuple[Example, np.ndarray]]:
-        """Yield those of a row's examples that have a label, each with its label."""
+        """Yield each of a row's windows (usually one) with its label array, or nothing if `label` is None."""
         if label is not None:
             yield from ((window, label) for window in windows)
 
@@ -193,6 +195,7 @@ class SupervisedTask(Task):
         """Tokenize and label a set, and log what was cut or left out."""
 
         def labelled() -> Iterator[tuple[int, Example, np.ndarray]]:
+            """Yield the row's index, the example and its label, for each labelled window of each row."""
             encoded = (windows for chunk in rows.chunks() for windows in self.encode(chunk))
             for number, (label, windows) in enumerate(zip(self.labels(rows), encoded, strict=True)):
                 yield from ((number, *pair) for pair in self.attach_label(windows, label))
@@ -246,6 +249,7 @@ class SupervisedTask(Task):
         return build_model(stored)
 
     def model_options(self, model_config: Any, stated: Mapping[str, Any], pretrained: StoredModel | None) -> dict:
+        """Return a new head's options (the masked-LM head's, with mean or last pooling) where the user set none."""
         if not isinstance(model_config, FlexBertConfig):
             if self.head_name == CUSTOM_HEAD:
                 raise UserError(f"The task {self.name} has its own head, which needs a FlexBERT or ModernBERT.")
@@ -329,7 +333,7 @@ class SupervisedTask(Task):
         loss = self.criterion(torch.from_numpy(all_outputs), torch.from_numpy(all_labels))
         scores = {"loss": loss.item()} | self.metrics(all_outputs, all_labels)
         if self.options.group:
-            scores["exact_match"] = self._share_of_right_groups(examples, outputs)
+            scores["exact_match"] = self._group_exact_match(examples, outputs)
         return scores
 
     def predicted_labels(self, outputs: np.ndarray) -> np.ndarray:
@@ -340,7 +344,8 @@ class SupervisedTask(Task):
         """Return each row's value of `task.group`."""
         return [self.text(row, self.options.group) for row in examples.rows] if self.options.group else None
 
-    def _share_of_right_groups(self, examples: Examples, outputs: Outputs) -> float:
+    def _group_exact_match(self, examples: Examples, outputs: Outputs) -> float:
+        """Return the fraction of `task.group` values in which every row is predicted right."""
         groups, is_right = self.groups(examples) or [], defaultdict[str, bool](lambda: True)
         for number, output in outputs.items():
             right = (self.predicted_labels(output) == examples.labels[number]).all()
@@ -364,7 +369,7 @@ class SupervisedTask(Task):
         return None
 
     def deciding_metric(self, source: Any) -> str:
-        """Return `task.metric`, or the task's own. Check now, and not after an epoch, that the set defines it."""
+        """Return the metric that picks the best checkpoint, or raise if this evaluation set does not define it."""
         metric, outputs = self.options.metric or self.best_metric, self.sample_outputs(source)
         known = [*self.defined_scores(source, outputs)] if outputs else [metric]
         if metric not in known:
@@ -388,6 +393,7 @@ class SupervisedTask(Task):
 
 
 def rounded(probability: Any) -> float:
+    """Return a number as a Python float with 6 decimals, for an output file."""
     return round(float(probability), 6)
 
 

@@ -29,7 +29,7 @@ TARGET_LOSSES = "target_losses"  # an optional entry of Metrics: each target's l
 
 
 class Step(Protocol):
-    """One rank's share of a training step, as `Task.forward_backward` gets it."""
+    """One rank's forward and backward passes of a training step, as `Task.forward_backward` gets them."""
 
     microbatches: list[Microbatch]
 
@@ -166,7 +166,7 @@ class Task(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, model, batch).")
 
     def forward_backward(self, step: Step) -> None:
-        """Compute the gradients of this rank's share of a step. Override it if microbatches depend on each other."""
+        """Compute the gradients of this rank's microbatches. Override it if microbatches depend on each other."""
         for batch in step.microbatches:
             metrics = step.forward(batch, last=batch is step.microbatches[-1])
             step.backward(metrics["loss"], batch.targets)
@@ -219,6 +219,7 @@ class MetricSums(dict[str, Tensor]):
     """Each metric summed over the targets of several microbatches, on the device. The last entry is `targets`."""
 
     def add(self, batch: Microbatch, metrics: Metrics) -> None:
+        """Add a microbatch's mean metrics, each multiplied by its number of targets, and that number."""
         loss = metrics["loss"]
         dtype = torch.float32 if loss.is_mps else torch.float64
         for name, mean in {**metrics, "targets": loss.new_ones(())}.items():

@@ -48,7 +48,7 @@ class TokenClassification(Classification):
 
     head_name = "token_classification"
     pools = False
-    truncates = False  # version 0.1.0 cut long rows instead, and a run that it began goes on so
+    truncates = False  # true only to resume a checkpoint whose long rows were cut
     tags_lone_spaces = True  # whether a space that is a token by itself is the first token of the word after it
     later_tags: Tensor  # for each tag, that of the word's later tokens
 
@@ -76,6 +76,7 @@ class TokenClassification(Classification):
         names = {label_column: sorted(["O", *(f"{role}-{name}" for name in types for role in "BI")])} if types else {}
 
         def tagged(row: Record) -> Record:
+            """Return the row with its text split into words, and its character spans turned into IOB tags."""
             text = self.text(row, text_column)
             words, tags = tag_words(text, self._spans(row, text))
             return Record(row.place, row.values | {text_column: words, label_column: tags}, names)
@@ -101,6 +102,7 @@ class TokenClassification(Classification):
         return kept
 
     def words(self, row: Record) -> list[Any]:
+        """Return a row's words: its list, or its text split at white space. An empty text is one empty word."""
         return list_in(row, self.options.text, r"\s+") or [""]
 
     def texts(self, row: Record) -> list[str]:
@@ -110,6 +112,7 @@ class TokenClassification(Classification):
         return [checked_text(row, column, text, self.options.allow_empty)]
 
     def names_in(self, row: Record) -> list[str]:
+        """Return the tag of each of a row's words. A blank word gets the mark for no label, unless `allow_empty`."""
         tags = [label_name(row, tag) for tag in list_in(row, self.options.label, r"\s+")]
         words = self.words(row)
         if len(tags) != len(words):
@@ -130,7 +133,7 @@ class TokenClassification(Classification):
 
     @cached_property
     def _starts_at_spaces(self) -> bool:
-        """Whether words start where they do under transformers' `is_split_into_words`."""
+        """Whether a space that is a token by itself counts as the next word's first token, as in transformers."""
         return self.tags_lone_spaces and splits_words_as_text(fast_backend(self.tokenizer))
 
     def examples_of(self, row: Record, encodings: list[Any]) -> list[Example]:
@@ -162,6 +165,7 @@ class TokenClassification(Classification):
             yield Example([window], positions.astype(np.int32))
 
     def attach_label(self, windows: list[Example], label: Any) -> Iterator[tuple[Example, np.ndarray]]:
+        """Yield each window with the tags of its words, leaving out untagged words and windows that have only those."""
         ends = np.cumsum([len(window.positions) for window in windows])
         for window, tags in zip(windows, np.split(label, ends), strict=False):
             is_tagged = tags != NO_LABEL
@@ -194,6 +198,7 @@ class TokenClassification(Classification):
         return super().model_inputs(examples) | {"later_tokens": tokens.astype(np.int32), "later_words": words}
 
     def setup(self, model: nn.Module, config: RunConfig) -> None:
+        """Also build `later_tags`, which maps each B-X tag to I-X for a word's tokens after its first."""
         super().setup(model, config)
         names = self.label_names
         inside = [re.sub("^B-", "I-", name) for name in names]
@@ -269,7 +274,7 @@ class TokenClassification(Classification):
 
 
 def _word_spans_in_stream(examples: list[Example]) -> np.ndarray:
-    """Return the examples' `positions` as places in a microbatch that holds them end to end."""
+    """Return [words, 2]: each word's first token and its end, as indices into the packed microbatch."""
     starts = np.cumsum([0, *(example.length for example in examples)])
     return np.concatenate([start + example.positions for start, example in zip(starts, examples, strict=False)])
 

@@ -83,7 +83,7 @@ def _check_single_step_learns(run: ResolvedRun) -> Iterator[Problem]:
 
 
 def _check_schedules_fit_run(run: ResolvedRun) -> Iterator[Problem]:
-    """Every warmup ends, and every stage begins, before the run ends."""
+    """Yield a problem for each warmup, decay or scheduled change that ends after the run, or an unused `t_max`."""
     timeline, clocks, phase = run.timeline, run.clocks, run.plan.phase
     end, last_step = clocks.end, clocks.after(clocks.end.step - 1)
 

@@ -28,7 +28,7 @@ LONG_DOCUMENTS = 2048
 
 
 def build_learner(run: ResolvedRun, device: torch.device) -> Learner:
-    """Build the model, and set up its task. A checkpoint's weights are only checked here; the trainer loads them."""
+    """Build the model with its initial weights, and its task. A checkpoint's weights are checked, but not loaded."""
     config, inputs, start = run.config, run.inputs, run.start
     torch.manual_seed(config.seed)
     model: Any = new_model(inputs, is_first_start=not start.checkpoint)

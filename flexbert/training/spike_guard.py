@@ -137,7 +137,7 @@ class SpikeGuard:
         return flags
 
     def judge(self, clock: Clock, loss: float, norm: float, is_spike: bool) -> dict[str, Any]:
-        """Record a step with a finite loss, and return the flags for its metrics."""
+        """Record a step's finite loss, log any spike, and return the step's `spike` and `skipped` metrics."""
         step = clock.step
         self._update_baseline(step, loss)
         if not is_spike:
@@ -201,7 +201,7 @@ class SpikeGuard:
         return self._command("batch", "--step", step, *(["--world-size", world_size()] if world_size() > 1 else []))
 
     def plan_rollback(self, trouble: Trouble, restored: int) -> Rollback | None:
-        """Return the steps to pass over after restoring the step `restored`, or None if a rollback will not help."""
+        """Return the steps to skip after restoring the step `restored`, or None if a rollback will not help."""
         clock, first = trouble.clock, max(trouble.began - self.options.look_back, restored + 1)
         attempt = self._attempts_before(first) + 1
         last = clock.step + self.options.patience * (2 ** (attempt - 1) - 1)  # bad data may go on for a while
@@ -296,6 +296,7 @@ class SpikeGuard:
         return level + max(1, _MAX_DRIFT * abs(level), self.options.deviations * baseline.noise)
 
     def _update_baseline(self, step: int, loss: float) -> None:
+        """Add a loss to the baseline, and set or clear `diverged_at` by whether recent ones are far above it."""
         baseline = self._baseline
         if baseline is None or not baseline.recent:
             baseline = self._reset_baseline(loss)

@@ -197,7 +197,7 @@ class Trainer:
         return step
 
     def _reload_with_smaller_microbatches(self) -> StepBatch:
-        """Discard what an unfinished step has summed, and return its batch in microbatches of the new size."""
+        """After running out of memory, drop the partial gradients and return the batch in smaller microbatches."""
         self.state.learner.zero_grad()
         self.state.source_losses.take()
         release_memory()
