@@ -99,7 +99,7 @@ class Embedder(Work):
         self.model: Any = self.task.load_model(opened.stored) if opened.module is None else opened.module
         if self.task.dense and not hasattr(self.model, "task_head"):
             raise UserError("This loaded model lacks the layers that follow its encoder. Pass the model's path.")
-        self.shape = self._checked(shape)
+        self.shape = self._validate_shape(shape)
         self.prompt = self.task.prompts[self.shape.role] if self.shape.prompt is None else self.shape.prompt
         if self.prompt:
             log.info(f"Each {self.shape.role} gets the prompt {self.prompt!r}.")
@@ -107,7 +107,8 @@ class Embedder(Work):
         if self.task.vector_form == "sparse":
             self.chunk_rows = min(self.chunk_rows, _SPARSE_CHUNK_ROWS)
 
-    def _checked(self, shape: Shape) -> Shape:
+    def _validate_shape(self, shape: Shape) -> Shape:
+        """Return `shape`, or raise if its role, prompt, type or dimensions do not suit this model."""
         for name, value, known in (("role", shape.role, get_args(Role)), ("type", shape.dtype, get_args(VectorType))):
             if value not in known:
                 raise UserError(f"There is no {name} {value!r}. Choose from {', '.join(known)}.")
@@ -125,6 +126,7 @@ class Embedder(Work):
 
     def process(self, chunks: Iterable[tuple[Tag, list[Record]]]) -> Iterator[tuple[Tag, Results]]:
         def encoded() -> Iterator[tuple[Any, list[Example]]]:
+            """Yield each chunk's (tag, records, number of truncated texts), with its tokenized examples."""
             for tag, records in chunks:
                 examples = self.encode([self.task.text(record, self.options.text) for record in records])
                 yield (tag, records, sum(example.was_cut for example in examples)), examples
@@ -144,6 +146,7 @@ class Embedder(Work):
         return self.task.text_inputs([example.sequences[0][0] for example in examples], self.shape.role)
 
     def outputs(self, model: Any, batch: Microbatch) -> Tensor:
+        """Return a microbatch's vectors, cut to `dimensions` and normalized again if that was asked for."""
         vectors = self.task.embed(model, batch)
         if not self.shape.dimensions:
             return vectors
@@ -157,6 +160,7 @@ class Embedder(Work):
         return list(outputs.numpy())
 
     def _columns(self, vectors: list[np.ndarray]) -> dict[str, Any]:
+        """Return the output columns in the wanted dtype: `embedding`, or `indices` and `values` for sparse vectors."""
         dtype = self.shape.dtype
         if self.task.vector_form == "dense":
             return {"embedding": narrowed(np.array(vectors), dtype)}
@@ -168,7 +172,7 @@ class Embedder(Work):
 
 
 def narrowed(vectors: np.ndarray, dtype: VectorType) -> np.ndarray:
-    """Return fp32 vectors in a smaller type. Each is converted alone, so no other row changes it."""
+    """Convert fp32 vectors to `dtype`. int8 scales each row by its own maximum, and binary packs the signs."""
     if dtype == "binary":
         return np.packbits(vectors > 0, axis=1)
     if dtype == "int8":

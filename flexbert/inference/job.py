@@ -60,14 +60,14 @@ _SAMPLE_BYTES = 1 << 22
 
 
 class Share(NamedTuple):
-    """One of `count` equal shares."""
+    """A worker's index and the number of workers. It takes every `count`-th item, starting at `number`."""
 
     number: int
     count: int
 
     @classmethod
     def of_this_process(cls) -> "Share":
-        """Return this process's place among all ranks of all tasks of a Slurm array."""
+        """Return this process's index and the number of workers, over all ranks of all tasks of a Slurm array."""
         tasks = int(os.environ.get("SLURM_ARRAY_TASK_COUNT", 1))
         task = int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)) % tasks
         rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -75,7 +75,10 @@ class Share(NamedTuple):
 
 
 def shares_of_parts(parts: int, worker: Share) -> dict[int, Share]:
-    """Return a worker's share of each part that it reads. Parts go round whole, and the remainder is shared."""
+    """Return which chunks a worker computes of each part (group of input files), by the part's index.
+
+    Whole parts are assigned round-robin. The chunks of those that are left over are split among several workers.
+    """
     remainder = parts % worker.count
     shares = dict.fromkeys(range(worker.number, parts - remainder, worker.count), Share(0, 1))
     if remainder:
@@ -93,13 +96,15 @@ class Part:
         self.shards = folder / "shards"
 
     def lock(self) -> Any:
+        """Return a context that holds the file lock on this part's folder."""
         return locked(self.folder / "lock")
 
     def versions(self) -> list[str]:
+        """Return a digest of each input file's size and version, to tell later whether it has changed."""
         return [digest_of([file.size, file_version(file)]) for file in self.files]
 
     def changed_file(self, versions: list[str]) -> str | None:
-        """Return a file that has been written to since it had these versions."""
+        """Return the URL of the first input file that no longer has its digest in `versions`, or None."""
         pairs = zip(self.files, versions, self.versions(), strict=True)
         return next((file.url for file, then, now in pairs if then != now), None)
 
@@ -124,7 +129,7 @@ class Part:
             return versions
 
     def has_finished(self, share: Share) -> bool:
-        """Return whether all chunks of a share are known to be finished, without reading the files."""
+        """Return whether a worker's chunks of this part are all known to be computed, without reading the inputs."""
         keys = self.stored("keys")
         if keys is None:
             return False
@@ -139,7 +144,7 @@ class Part:
         return [entries[key] for key in keys] if entries.keys() >= set(keys) else None
 
     def counts(self, is_sharded: bool) -> Counter[str] | None:
-        """Return the counts of `rows` and of `cut` rows, or None if the part is unfinished."""
+        """Return the numbers of `rows` and of `cut` (truncated) rows, or None if the part is unfinished."""
         if is_sharded:
             return Counter(self.stored("counts")) if self.shards.exists() else None
         entries = self.all_entries()
@@ -166,7 +171,10 @@ class Job:
             check_output(out, inputs)
 
     def run(self, work: Work, worker: Share) -> Counter[str] | None:
-        """Work as one of the workers. Return the counts of `rows` and of `cut` rows once the output is whole."""
+        """Do this worker's rows, then any that no other has taken, and write the output if all are finished.
+
+        Return the numbers of `rows` and of `cut` (truncated) rows, or None if other workers are still at work.
+        """
         self.work, files = work, work.open(self.inputs)
         self.settings = work.settings() | {"--shards": self.is_sharded, "format_version": FORMAT_VERSION}
         self.parts = []
@@ -204,6 +212,7 @@ class Job:
             return counts
 
     def _has_results(self) -> bool:
+        """Return whether the progress folder holds any computed chunk."""
         return any(self.progress.glob("*/*.log")) or any(self.progress.glob("*/shards"))
 
     def _begin(self) -> None:
@@ -226,7 +235,7 @@ class Job:
             write_json(path, self.settings)
 
     def _take_share(self, worker: Share) -> None:
-        """Do one worker's share, unless another process is at it. A lone worker waits for that process."""
+        """Compute the chunks assigned to `worker`, unless another process holds their lock. A lone worker waits."""
         lock = Lock(self.progress / f"share-{worker.number}-of-{worker.count}")
         try:
             lock.acquire(patience=0 if worker.count > 1 else math.inf)
@@ -247,7 +256,11 @@ class Job:
             lock.release()
 
     def _compute(self, shares: list[tuple[Part, Share, list[str]]], label: str) -> None:
-        """Compute the missing chunks of these shares of parts, whose files have these versions."""
+        """Run the model on the missing chunks, and append the results to each part's log.
+
+        Each entry of `shares` is a part, which of its chunks to compute, and its files' `versions`. `label` is added to
+        the progress line.
+        """
         with phase(self.work.verb + label, unit="rows") as progress:
             speed = _Speed(progress, [(part, share) for part, share, _ in shares])
             self.work.runner.on_progress = speed.show
@@ -261,7 +274,7 @@ class Job:
     def _missing_chunks(
         self, part: Part, share: Share, versions: list[str], speed: "_Speed"
     ) -> Iterator[tuple[str, list[Record]]]:
-        """Read a part to its end, and yield the chunks of this share that no earlier run has finished."""
+        """Read a part's files, and yield the key and rows of each chunk of this worker's that is not computed yet."""
         finished, keys = part.journal.entries(), []
         rows = (row for file in part.files for row in self.work.read(file))
         for number, (key, records) in enumerate(in_chunks(rows, self.work.chunk_rows)):
@@ -288,7 +301,7 @@ class Job:
             part.journal.remove_logs()
 
     def _finish(self) -> Counter[str] | None:
-        """Write the output if all parts are finished, and return its counts."""
+        """Write the output and return its numbers of `rows` and `cut` rows; or return None if a part is unfinished."""
         counts = Counter[str]()
         for part in self.parts:
             own = part.counts(self.is_sharded)
@@ -309,6 +322,7 @@ class Job:
         return counts
 
     def _write_file(self, counts: Counter[str]) -> None:
+        """Join all parts' chunks into the one output file, and record in the cache that it is complete."""
         for leftover in partial_files(self.out.parent):
             if final_name(leftover.name) == self.out.name:
                 leftover.unlink()
@@ -318,7 +332,7 @@ class Job:
         self._write_record(self.out, counts)
 
     def _gather_shards(self, counts: Counter[str]) -> None:
-        """Number all parts' shards in one folder, which then becomes the output. Links leave a kill harmless."""
+        """Hard-link all parts' shards into one folder in order, and rename that folder to the output."""
         shards = [shard for part in self.parts for shard in sorted(part.shards.iterdir())]
         folder, digits = self.progress / "output", max(5, len(str(len(shards))))
         shutil.rmtree(folder, ignore_errors=True)
@@ -330,12 +344,13 @@ class Job:
             folder.replace(self.out)
 
     def _earlier_counts(self) -> Counter[str] | None:
-        """Return the counts of the output, if this job wrote it and neither it nor an input has changed since."""
+        """Return the output's row counts if this job has written it and nothing has changed since; else None."""
         if self.out.exists() and self._record(self.out).exists():
             return Counter(json.loads(self._record(self.out).read_bytes()))
         return None
 
     def _write_record(self, output: Path, counts: Counter[str]) -> None:
+        """Store the output's row counts in the cache, so that a rerun sees that the job is done."""
         record = self._record(output)
         with suppress(OSError):  # without it, a rerun only fails to see that the work is done
             record.parent.mkdir(parents=True, exist_ok=True)
@@ -352,10 +367,12 @@ class Job:
 
 
 def _count(entries: list[Entry]) -> Counter[str]:
+    """Return the total numbers of `rows` and of `cut` (truncated) rows in these chunks."""
     return Counter(rows=sum(entry.rows for entry in entries), cut=sum(entry.cut for entry in entries))
 
 
 def _check_unchanged(part: Part, versions: list[str]) -> None:
+    """Raise if one of the part's input files has changed since it had these `versions`."""
     changed = part.changed_file(versions)
     if changed:
         raise UserError(f"{changed} changed while the job ran. Run the command again once that file is complete.")

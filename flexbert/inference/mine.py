@@ -97,7 +97,7 @@ def write_mined(model: str, mining: Mining, out: Path, changes: Mapping[str, Any
                 "negatives": [pair.documents[pair.positives :] for pair in chunk],
             }
             if reranker:
-                columns["scores"] = _scores(reranker, chunk)
+                columns["scores"] = _reranker_scores(reranker, chunk)
             chunks.append(output.encode(Results(list(chunk_records), columns)))
             progress.advance(len(chunk))
     with write_output(out, inputs) as file:
@@ -106,7 +106,7 @@ def write_mined(model: str, mining: Mining, out: Path, changes: Mapping[str, Any
 
 
 def _read_pairs(mining: Mining) -> tuple[list[Record], list[Pair]]:
-    """Return each row's place, and its pair."""
+    """Return an empty record with each row's file and line, and each row's `Pair`. Raise if one has no positive."""
     records, pairs = [], []
     for file in find_inputs(mining.pairs, mining.reading.format, split=None):
         for record in read_file(file, None, mining.reading):
@@ -148,9 +148,9 @@ def _hard_negatives(
     queries, lowest = [], []
     with phase("Embedding the pairs", len(pairs), "rows") as progress:
         for chunk in _batches(pairs):
-            queries.append(_vectors(embedder, [pair.query for pair in chunk], "query"))
+            queries.append(_embed_texts(embedder, [pair.query for pair in chunk], "query"))
             positives = [text for pair in chunk for text in pair.documents[: pair.positives]]
-            scores = embedder.task.similarity(queries[-1], _vectors(embedder, positives, "document"))
+            scores = embedder.task.similarity(queries[-1], _embed_texts(embedder, positives, "document"))
             own_columns = scores.split([pair.positives for pair in chunk], dim=1)
             lowest += [columns[row].min() for row, columns in enumerate(own_columns)]
             progress.advance(len(chunk))
@@ -160,7 +160,7 @@ def _hard_negatives(
 
     with phase("Searching the corpus", unit="documents") as progress:
         for texts in _batches(corpus()):
-            top.add(_vectors(embedder, texts, "document"), progress.done + np.arange(len(texts)))
+            top.add(_embed_texts(embedder, texts, "document"), progress.done + np.arange(len(texts)))
             progress.advance(len(texts))
     hits = [
         numbers[scores.isfinite()].tolist() for numbers, scores in zip(top.numbers.cpu(), top.scores.cpu(), strict=True)
@@ -176,11 +176,12 @@ def _hard_negatives(
 
 
 def _batches(items: Iterable[Any]) -> Iterator[list[Any]]:
+    """Yield the items in lists of up to 256."""
     remaining = iter(items)
     return iter(lambda: list(islice(remaining, _TEXTS_AT_ONCE)), [])
 
 
-def _vectors(embedder: Embedder, texts: Sequence[str], role: Role) -> Vectors:
+def _embed_texts(embedder: Embedder, texts: Sequence[str], role: Role) -> Vectors:
     """Return the texts' vectors, on the model's device."""
     task, runner = embedder.task, embedder.runner
     sequences = task.token_ids(texts, role)
@@ -204,7 +205,7 @@ def _open_reranker(name: str, compute: Compute) -> Predictor:
     return reranker
 
 
-def _scores(reranker: Predictor, pairs: Sequence[Pair]) -> list[list[float]]:
+def _reranker_scores(reranker: Predictor, pairs: Sequence[Pair]) -> list[list[float]]:
     """Return the reranker's logit for each document of each pair."""
     records = [Record("", {"query": pair.query, "documents": pair.documents}) for pair in pairs]
     ((_, results),) = reranker.process([(None, records)])

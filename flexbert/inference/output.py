@@ -41,14 +41,14 @@ class Results:
         return rows
 
 
-def _plain(value: Any) -> Any:
-    """Return what JSON stores for a value that it has no type for. Floats keep only the digits that they have."""
+def _to_json_value(value: Any) -> Any:
+    """Convert a NumPy value to lists and numbers for JSON, and any other object to text. Floats get no extra digits."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         return value.astype(str).astype(float).tolist()
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_plain).encode
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_to_json_value).encode
 
 
 def _to_bytes(text: str) -> bytes:
@@ -59,9 +59,11 @@ class Format:
     """Writes one kind of file."""
 
     def encode(self, results: Results) -> bytes:
+        """Return one chunk's results as bytes, to be stored until `join`."""
         raise NotImplementedError
 
     def join(self, chunks: Chunks, file: IO[bytes]) -> None:
+        """Write the whole output file from the encoded chunks."""
         raise NotImplementedError
 
 
@@ -100,6 +102,7 @@ class Delimited(Format):
             file.write(lines)
 
     def _lines(self, rows: Any) -> bytes:
+        """Return rows of cells as UTF-8 CSV or TSV lines."""
         text = io.StringIO(newline="")
         csv.writer(text, delimiter=self.delimiter).writerows(rows)
         return _to_bytes(text.getvalue())
@@ -126,20 +129,20 @@ class Parquet(Format):
         columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
         arrays = {}
         for name, values in (columns | results.columns).items():
-            with self._explaining(f"the column '{name}', from {results.records[0].place} on,"):
+            with self._explain_type_errors(f"the column '{name}', from {results.records[0].place} on,"):
                 arrays[name] = self._array(values)
         table = self.arrow.table(arrays)
-        with self._explaining(f"the rows from {results.records[0].place} on"):
-            self._widen(table.schema)  # now, so that a clash does not show only at the end of the job
+        with self._explain_type_errors(f"the rows from {results.records[0].place} on"):
+            self._widen_schema(table.schema)  # now, so that a clash does not show only at the end of the job
         stream = io.BytesIO()
         with self.arrow.ipc.new_stream(stream, table.schema) as writer:
             writer.write_table(table)
         return stream.getvalue()
 
     def join(self, chunks: Chunks, file: IO[bytes]) -> None:
-        with self._explaining("these rows"):
+        with self._explain_type_errors("these rows"):
             for chunk in chunks():
-                self._widen(self.arrow.ipc.open_stream(chunk).schema)
+                self._widen_schema(self.arrow.ipc.open_stream(chunk).schema)
             with self.parquet.ParquetWriter(file, self.schema) as writer:
                 group, size = [], 0
                 for chunk in chunks():
@@ -152,6 +155,7 @@ class Parquet(Format):
                     writer.write_table(self._row_group(group))
 
     def _array(self, values: Any) -> Any:
+        """Convert a column to an Arrow array. Vectors become fixed-size lists, and matrices lists of those."""
         if isinstance(values, np.ndarray) and values.ndim == 2:
             return self.arrow.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         if isinstance(values[0], np.ndarray) and values[0].ndim == 2:
@@ -159,14 +163,17 @@ class Parquet(Format):
             return self.arrow.ListArray.from_arrays(offsets, self._array(np.concatenate(values)))
         return self.arrow.array(values)
 
-    def _widen(self, schema: Any) -> None:
+    def _widen_schema(self, schema: Any) -> None:
+        """Widen the file's schema so that it also holds a chunk with this one."""
         self.schema = self.arrow.unify_schemas([self.schema, schema], promote_options="permissive")
 
     def _row_group(self, tables: list[Any]) -> Any:
+        """Concatenate chunks into one table with the file's schema."""
         return self.arrow.concat_tables([self.schema.empty_table(), *tables], promote_options="permissive")
 
     @contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
+    def _explain_type_errors(self, what: str) -> Iterator[None]:
+        """Turn Arrow's type errors in the `with` block into a `UserError` that names `what`."""
         try:
             yield
         except (self.arrow.ArrowException, OverflowError, UnicodeError) as error:

@@ -80,6 +80,7 @@ class Predictor(Work):
         task = self.task
 
         def encoded() -> Iterator[tuple[Any, list[Example]]]:
+            """Yield each chunk's (tag, records, windows of each row), with all its windows as one list of examples."""
             for tag, records in chunks:
                 windows_by_row = task.encode([task.unlabelled(record) for record in records])
                 yield (tag, records, windows_by_row), list(chain.from_iterable(windows_by_row))

@@ -78,7 +78,7 @@ def open_model(model: ModelOrName) -> OpenedModel:
 
 
 def set_up_process() -> None:
-    """Give this rank its share of the cores, and keep freed memory. It is for commands, which own their process."""
+    """Divide the CPU threads among the node's ranks, and tune the allocator and GC. It changes the whole process."""
     keep_compiler_caches_apart()
     gc.set_threshold(100_000)  # a chunk's rows are many small objects, none of them in a cycle
     if "OMP_NUM_THREADS" not in os.environ:
@@ -201,7 +201,7 @@ class _Launched:
 
 
 def pack_by_tokens(lengths: np.ndarray, most_tokens: int) -> list[list[int]]:
-    """Group examples' numbers, longest first, into microbatches. Only a lone example may exceed `most_tokens`."""
+    """Group examples' indices, longest first, into microbatches. Only a lone example may exceed `most_tokens`."""
     order = np.argsort(-lengths, kind="stable")
     ends = np.cumsum(lengths[order])
     groups, start = [], 0

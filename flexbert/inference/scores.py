@@ -101,6 +101,7 @@ def score_models(
 
 
 def _read_probes(path: Path) -> dict[str, ProbeConfig]:
+    """Return the config of each probe in a YAML file's `probes` section, by name."""
     sections = resolve(read_yaml(path), path).get("probes")
     if not sections or not isinstance(sections, dict):
         raise UserError(f"{path} has no `probes`. Add that section, as a training config has it.")
@@ -108,6 +109,7 @@ def _read_probes(path: Path) -> dict[str, ProbeConfig]:
 
 
 def _held_out_text(files: list[str], reading: Mapping[str, Any], max_seq_len: int, name: str) -> HeldOutText:
+    """Build a language model's test set from the `reading` flags. Raise for flags that are for fine-tuned models."""
     keys = {key: value for key, value in reading.items() if key not in ("max_seq_len", "mask_rate")}
     _refuse_flags(keys.keys() - TextInputs.model_fields.keys(), f"{name} is not a fine-tuned model")
     inputs = parse(TextInputs, {**keys, "inputs": files}, "The text")
@@ -115,6 +117,7 @@ def _held_out_text(files: list[str], reading: Mapping[str, Any], max_seq_len: in
 
 
 def _refuse_flags(keys: Collection[str], reason: str) -> None:
+    """Raise if there are any `keys`, saying that their flag does not apply for this `reason`."""
     if keys:
         raise UserError(f"{reason}, so --{min(keys).replace('_', '-')} does not apply. Remove it.")
 
@@ -158,7 +161,7 @@ class PretrainedModel:
             type(self.task).__name__,
         )
         with phase(f"Scoring {self.stored.origin}", unit="documents") as progress:
-            for numbers, sequences in self._tokenized(text):
+            for numbers, sequences in self._tokenize_in_batches(text):
                 lengths = np.array([len(ids) for ids in sequences])
                 digest = digest_of([digest, zlib.crc32(np.concatenate(sequences).tobytes())])
                 buckets = np.maximum(_SHORTEST_BUCKET, 2 ** np.ceil(np.log2(lengths))).clip(max=text.max_seq_len)
@@ -183,8 +186,8 @@ class PretrainedModel:
         by_length = [{"up_to": bucket, **_means(totals[bucket]), "rows": documents[bucket]} for bucket in totals]
         return _means(overall) | {"rows": sum(documents.values()), "by_length": by_length, "targets_digest": digest}
 
-    def _tokenized(self, text: HeldOutText) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        """Yield batches of documents' tokens, after the documents' numbers."""
+    def _tokenize_in_batches(self, text: HeldOutText) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
+        """Yield batches of (document indices, token ids), truncated at `max_seq_len`. Empty documents are skipped."""
         backend, seen, cut = fast_backend(self.tokenizer), 0, 0
         if text.max_seq_len <= backend.num_special_tokens_to_add(False):
             raise UserError(f"--max-seq-len is {text.max_seq_len}, which leaves no room for text. Raise it.")
@@ -201,6 +204,7 @@ class PretrainedModel:
             log.warning(f"{cut:,} of {seen:,} documents were cut to {text.max_seq_len:,} tokens. See --max-seq-len.")
 
     def _masked(self, numbers: np.ndarray, sequences: list[np.ndarray], rate: float) -> Arrays:
+        """Return a microbatch with the task's targets. Masks are seeded by each document's index in `numbers`."""
         lengths = np.array([len(ids) for ids in sequences])
         layout = stream_layout(lengths)
         draws = draw(np.repeat(draw(key_of("held-out masks"), numbers), lengths), layout["position_ids"])
@@ -230,6 +234,7 @@ class PretrainedModel:
 
 
 def _hidden_states(model: Any, batch: Microbatch) -> Tensor:
+    """Return the encoder's output for a microbatch, [tokens, hidden], without running the head."""
     return model.bert(batch.inputs["input_ids"], batch.packing)
 
 

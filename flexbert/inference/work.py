@@ -52,7 +52,7 @@ class Work:
         self._new_names: dict[str, str] = {}
 
     def process(self, chunks: Iterable[tuple[Tag, list[Record]]]) -> Iterator[tuple[Tag, Results]]:
-        """Yield each chunk's tag with its results, in order."""
+        """Run the model on (tag, records) chunks, and yield (tag, results) in order. A tag is only passed through."""
         raise NotImplementedError
 
     def warn_of_cut_rows(self, count: int) -> None:
@@ -134,6 +134,7 @@ class Work:
         return self._process_all(records, len(records))
 
     def _process_all(self, records: Iterable[Record], total: int | None = None) -> Iterator[Results]:
+        """Yield the results a chunk at a time with a progress bar, and then warn of any truncated rows."""
         cut = 0
         with phase(self.verb, total, "rows") as progress:
             for _, results in self.run(in_chunks(records, self.chunk_rows)):
@@ -202,7 +203,7 @@ def rows_in_memory(rows: Any) -> list[str | Mapping[str, Any]]:
 
 
 def in_chunks(records: Iterable[Record], most_rows: int) -> Iterator[tuple[str, list[Record]]]:
-    """Yield the records in chunks, each after its key."""
+    """Yield (key, records) for chunks of up to `most_rows` rows. The key hashes the chunk's index and content."""
     records = iter(records)
     for number in count():
         chunk, texts, size = [], [str(number)], 0

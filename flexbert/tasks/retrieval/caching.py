@@ -45,7 +45,7 @@ def cached_forward_backward(step: Step, embed: Callable[[Any, Microbatch], Tenso
     """Compute this rank's gradients of a loss over the global batch. Call it on all ranks.
 
     Args:
-        step: This rank's share.
+        step: This rank's microbatches, and how to run them.
         embed: Returns a microbatch's vectors.
         loss_terms: The loss. It is asked for this rank's rows, and sees the vectors of all ranks.
     """
@@ -67,7 +67,10 @@ def cached_forward_backward(step: Step, embed: Callable[[Any, Microbatch], Tenso
 def _gradients_of_vectors(
     batches: list[Microbatch], vectors: list[Tensor], loss_terms: LossTerms
 ) -> tuple[list[Tensor], tuple[Tensor, ...]]:
-    """Return for each microbatch the gradient of the sum of all ranks' losses at its vectors, and its rows' losses."""
+    """All-gather the embeddings, and return each microbatch's gradient at its own, and its rows' losses.
+
+    The gradient is that of the sum of all ranks' losses. Call it on all ranks.
+    """
     layouts_by_rank = gather([BatchLayout.of(batch) for batch in batches if batch.samples])  # fillers take no part
     before = [layout for layouts in layouts_by_rank[: rank()] for layout in layouts]
     first_row = sum(len(layout.candidate_counts) for layout in before)

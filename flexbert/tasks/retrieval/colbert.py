@@ -76,14 +76,15 @@ class ColBert(Retriever):
         self.dense = dense or [_PROJECTION]
 
     def resolve_keys(self) -> None:
+        """Use `[unused0]` and `[unused1]` as the prompts that were not set, if the tokenizer has those tokens."""
         for role, marker in _MARKERS.items():
-            if self._stated_prompts[role] is None and self._id_of(marker) is not None:
+            if self._stated_prompts[role] is None and self._token_id(marker) is not None:
                 self.prompts[role] = marker
         self.resolve(query_prompt=self.prompts["query"], document_prompt=self.prompts["document"], dense=self.dense)
         if self.query_expansion and self.tokenizer.mask_token_id is None:
             raise UserError("query_expansion needs a mask token, and the tokenizer has none. Set it to false.")
 
-    def _id_of(self, token: str) -> int | None:
+    def _token_id(self, token: str) -> int | None:
         return self.tokenizer.backend_tokenizer.token_to_id(token)
 
     @cached_property
@@ -91,16 +92,18 @@ class ColBert(Retriever):
         """The tokenizer, in which a prompt that starts with a token of the vocabulary keeps that token whole."""
         backend = fast_backend(self.tokenizer)
         for prompt in filter(str.strip, self.prompts.values()):
-            marker = next((each for each in (prompt, prompt.split()[0]) if self._id_of(each) is not None), None)
+            marker = next((each for each in (prompt, prompt.split()[0]) if self._token_id(each) is not None), None)
             if marker and backend.encode(marker, add_special_tokens=False).tokens != [marker]:
                 backend.add_special_tokens([AddedToken(marker, normalized=False, special=True)])
         return backend
 
     @cached_property
     def _skipped_ids(self) -> list[int]:
-        return [number for number in map(self._id_of, self.skiplist_words) if number is not None]
+        """The token ids of `skiplist_words`, which get no vector in a document."""
+        return [number for number in map(self._token_id, self.skiplist_words) if number is not None]
 
     def fit(self, ids: np.ndarray, role: Role) -> np.ndarray:
+        """Truncate a text's tokens. A query is cut to `query_length`, and with `query_expansion` padded by masks."""
         if role == "document":
             return super().fit(ids, role)
         ids = self.cut(ids, self.query_length)
@@ -109,6 +112,7 @@ class ColBert(Retriever):
         return np.pad(ids, (0, self.query_length - len(ids)), constant_values=self.tokenizer.mask_token_id)
 
     def stream_inputs(self, sequences: Sequence[np.ndarray], is_query: np.ndarray) -> Arrays:
+        """Pack the texts, and add which tokens get a vector and each query's length before its mask tokens."""
         inputs = super().stream_inputs(sequences, is_query)
         bounds = inputs["cu_seqlens"]
         in_query = np.repeat(is_query, np.diff(bounds))
@@ -134,7 +138,7 @@ class ColBert(Retriever):
         return F.normalize(self.project(model, torch.cat(parts).index_select(0, wanted)))
 
     def _encode_expanded(self, model: Any, input_ids: Tensor, lengths: Tensor) -> Tensor:
-        """Return the states of expanded queries, in which only the first `lengths` tokens are attended to."""
+        """Return the hidden states of mask-padded queries, attending only to each one's first `lengths` tokens."""
         if isinstance(model, TransformersAdapter):
             mask = torch.arange(self.query_length, device=lengths.device) < lengths[:, None]
             output = model.model.base_model(input_ids=input_ids.view_as(mask).long(), attention_mask=mask.long())
@@ -148,6 +152,7 @@ class ColBert(Retriever):
         return super().model_options(model_config, stated, pretrained)
 
     def similarity(self, queries: Vectors, documents: Vectors) -> Tensor:
+        """Return the MaxSim scores as [queries, documents]."""
         best = best_dot_products(queries.values, documents)  # [the queries' tokens, documents]
         return torch.segment_reduce(best, "sum", offsets=to_device(queries.bounds, best.device), unsafe=True)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def example_pair(examples: Examples, number: int) -> Pair:
-    """Return an example as a pair of token ids."""
+    """Return the example with this index as a `Pair`: its query's and documents' token ids, and its labels."""
     query, *documents = (sequence[0] for sequence in examples[number].sequences)
     positives, *scores = examples.labels[number].tolist()
     return Pair(query, documents, int(positives), scores)
@@ -34,6 +34,7 @@ class ShardReader:
     max_seq_len: int
 
     def __call__(self, files: Any, numbers: np.ndarray) -> list[Pair]:
+        """Read the pairs with these indices from a dataset's shards, truncating their longest texts to fit."""
         found = []
         for number, sample in zip(numbers.tolist(), files.read(numbers), strict=True):
             if not pairs.is_packed(sample):
@@ -47,7 +48,7 @@ class ShardReader:
 
 
 def _longest_that_fits(lengths: list[int], total: int) -> int:
-    """Return the length to cut texts to, so that they have `total` tokens at most."""
+    """Return the largest length at which to truncate all texts, so that together they have at most `total` tokens."""
     for place, length in enumerate(sorted(lengths)):
         if length * (len(lengths) - place) > total:
             return total // (len(lengths) - place)
@@ -94,7 +95,7 @@ class PairCollator:
         return self.arrays(self.read(samples), step) | sources
 
     def filler(self, lengths: np.ndarray) -> Arrays:
-        """Return a microbatch of made-up pairs with about these lengths."""
+        """Return a dummy microbatch of pairs of random tokens, with about these lengths in tokens."""
         made_up, longest = [], self.task.options.max_seq_len
         for row, length in enumerate(lengths.tolist()):
             tokens = draw(key_of("filler", row), np.arange(length + 1)) % np.uint64(len(self.task.tokenizer))
@@ -103,7 +104,11 @@ class PairCollator:
         return self.arrays(made_up, 0, limits_negatives=False)
 
     def arrays(self, rows: list[Pair], step: int, limits_negatives: bool = True) -> Arrays:
-        """Return the model's inputs, and the fields of a `BatchLayout`."""
+        """Return a microbatch of pairs: the packed queries and distinct documents, and the fields of a `BatchLayout`.
+
+        `step` seeds the choice of one positive for a row that has several. `limits_negatives` applies the task's
+        `negatives`.
+        """
         query_keys = [text_key(pair.query) for pair in rows]
         draws = draw(key_of("positive", step), np.array(query_keys)).tolist()
         documents: dict[int, np.ndarray] = {}

@@ -87,11 +87,13 @@ class Embedding(Retriever):
         return first @ second.T
 
     def trained_similarities(self, queries: Vectors, documents: Vectors) -> Iterator[Tensor]:
+        """Yield the score matrix of the whole vectors, and then that of each smaller Matryoshka size."""
         smaller = sorted(set(self.matryoshka) - {queries.values.shape[1]})
         return (self.similarity(queries, documents, size) for size in (None, *smaller))
 
     @classmethod
     def keys_of_model(cls, stored: StoredModel, files: Sequence[str] = ()) -> dict[str, Any] | None:
+        """Also recognize a plain encoder as an embedder, if `files` is a BEIR folder."""
         is_plain = not (is_fine_tuned(stored.task) or stored.module_files or stored.task_inputs)
         if is_plain and find_qrels(files, ["test"]):
             return cls.keys_of_plain_encoder(stored)
@@ -99,6 +101,7 @@ class Embedding(Retriever):
 
     @staticmethod
     def keys_of_plain_encoder(stored: StoredModel) -> dict[str, Any]:
+        """Warn that the model was not trained to embed, and return its task keys: a `max_seq_len` of at most 512."""
         log.warning(f"{stored.origin} was not trained to embed. A text's vector is the mean of its tokens' states.")
         return {"max_seq_len": min(512, SentenceModel(stored).text_keys()["max_seq_len"])}
 

@@ -39,10 +39,12 @@ def has_scored_pairs(rows: Rows) -> bool:
 
 
 def collection_of(rows: Rows) -> Collection:
+    """Return the queries, corpus and relevance labels of a BEIR folder, or those that a set of pairs implies."""
     return rows.collection if isinstance(rows, BeirRows) else collection_of_pairs(map(pair_of, rows))
 
 
 def _in_chunks(documents: Iterator[tuple[str, Any]]) -> Iterator[tuple[Sequence[str], Sequence[Any]]]:
+    """Yield (ids, texts) for up to 2,048 documents at a time."""
     while chunk := list(islice(documents, _DOCUMENTS_AT_ONCE)):
         names, texts = zip(*chunk, strict=True)
         yield names, texts
@@ -64,16 +66,17 @@ class SearchSet(Examples):
                 progress.advance(len(names))
 
         def judgments(_: Rows) -> bytes:
+            """Return the queries, relevance labels and document ids as bytes, for the set's fingerprint."""
             return json.dumps([[ids.tolist() for ids in self.queries], collection.gains, self.names]).encode()
 
         with phase(f"Tokenizing the documents of {rows.origin}", unit="documents") as progress:
             super().__init__(rows, documents(), None, judgments)
 
 
-def _embedded(
+def _embed_in_microbatches(
     task: "Retriever", sequences: Sequence[np.ndarray], role: Any, forward: Forward, *share: int
 ) -> Iterator[tuple[np.ndarray, Vectors]]:
-    """Yield the numbers and vectors of texts, a microbatch at a time. `share` is a rank and the number of ranks."""
+    """Yield the texts' indices and vectors, a microbatch at a time. `share`, if given, is (rank, world size)."""
 
     def inputs(numbers: list[int]) -> Any:
         return task.text_inputs([sequences[number] for number in numbers], role)
@@ -85,12 +88,13 @@ def _embedded(
 
 
 def _start_search(task: "Retriever", queries: Sequence[np.ndarray], forward: Forward) -> TopK:
-    numbers, parts = zip(*_embedded(task, queries, "query", forward), strict=True)
+    """Embed the queries, and return an empty top-k search for them, to which documents can be added."""
+    numbers, parts = zip(*_embed_in_microbatches(task, queries, "query", forward), strict=True)
     return TopK(Vectors.joined(parts).take(np.concatenate(numbers).argsort()), _KEPT, task.similarity)
 
 
 def _rankings(collection: Collection, found: Sequence[tuple[Any, Any]], names: Any) -> dict[str, Ranking]:
-    """Join the scores and numbers that several searches have found. `names` gives a document's id by its number."""
+    """Merge the ranks' (scores, document indices) into `{query id: {document id: score}}`. `names` maps index to id."""
     scores, numbers = (np.hstack(arrays).tolist() for arrays in zip(*found, strict=True))
     return {
         query: {names[number]: score for number, score in zip(own_numbers, own_scores, strict=True)}
@@ -98,7 +102,8 @@ def _rankings(collection: Collection, found: Sequence[tuple[Any, Any]], names: A
     }
 
 
-def _found_by(top: TopK) -> tuple[np.ndarray, np.ndarray]:
+def _results_on_host(top: TopK) -> tuple[np.ndarray, np.ndarray]:
+    """Return a search's best scores and document indices as NumPy arrays, each [queries, k]."""
     return top.scores.cpu().numpy(), top.numbers.cpu().numpy()
 
 
@@ -109,14 +114,16 @@ def search(task: "Retriever", collection: Collection, forward: Forward) -> dict[
     count = 0
     with phase("Searching", unit="documents") as progress:
         for new_names, texts in _in_chunks(collection.documents()):
-            for numbers, vectors in _embedded(task, task.token_ids(texts, "document"), "document", forward):
+            for numbers, vectors in _embed_in_microbatches(
+                task, task.token_ids(texts, "document"), "document", forward
+            ):
                 top.add(vectors, count + numbers)
                 progress.advance(len(numbers))
             names |= enumerate(new_names, count)
             count += len(new_names)
             if len(names) > 2 * top.numbers.numel():
                 names = {number: names[number] for number in top.numbers.flatten().tolist()}
-    return _rankings(collection, [_found_by(top)], names)
+    return _rankings(collection, [_results_on_host(top)], names)
 
 
 def score_search_set(
@@ -128,7 +135,7 @@ def score_search_set(
         vectors = Vectors(forward(batch, task.embed), batch.host_array("vector_bounds"))
         if batch.samples:
             top.add(vectors, batch.host_array("example_ids"))
-    return source.collection.score(_rankings(source.collection, gather(_found_by(top)), source.names))
+    return source.collection.score(_rankings(source.collection, gather(_results_on_host(top)), source.names))
 
 
 def score_pairs(task: "Retriever", batches: Iterable[Microbatch], forward: Forward) -> dict[str, float]:
@@ -145,6 +152,7 @@ def score_pairs(task: "Retriever", batches: Iterable[Microbatch], forward: Forwa
 
 
 def _pair_batches(task: "Retriever", rows: list[Pair], *share: int) -> Iterator[Microbatch]:
+    """Yield microbatches of these pairs. `share`, if given, is (rank, world size), and selects that rank's."""
     collator = PairCollator(task, lambda samples: [], {})
     lengths = [sum(map(len, pair.texts)) for pair in rows]
     for numbers, batch in microbatches_of(lengths, lambda own: collator.arrays([rows[n] for n in own], 0), *share):
@@ -152,7 +160,7 @@ def _pair_batches(task: "Retriever", rows: list[Pair], *share: int) -> Iterator[
 
 
 def score_shards(task: "Retriever", source: Any, forward: Forward) -> dict[str, float]:
-    """Return the metrics of evenly spaced rows of token shards. Call it on all ranks."""
+    """Return the metrics of up to 10,000 evenly spaced pairs of a tokenized dataset. Call it on all ranks."""
     numbers = np.unique(np.linspace(0, len(source) - 1, SHARD_ROWS_SCORED, dtype=np.int64))
     rows = ShardReader(task, task.options.max_seq_len)(source.files, numbers)
     if all(pair.is_scored_pair for pair in rows):
@@ -160,9 +168,9 @@ def score_shards(task: "Retriever", source: Any, forward: Forward) -> dict[str, 
     collection = collection_of_pairs(rows, text_key)
     names, documents = zip(*collection.documents(), strict=True)
     top = _start_search(task, list(collection.queries.values()), forward)
-    for numbers, vectors in _embedded(task, documents, "document", forward, rank(), world_size()):
+    for numbers, vectors in _embed_in_microbatches(task, documents, "document", forward, rank(), world_size()):
         top.add(vectors, numbers)
-    return collection.score(_rankings(collection, gather(_found_by(top)), names)) | {"samples": len(rows)}
+    return collection.score(_rankings(collection, gather(_results_on_host(top)), names)) | {"samples": len(rows)}
 
 
 def score_files(task: "Retriever", rows: Rows, forward: Forward) -> dict[str, Any]:

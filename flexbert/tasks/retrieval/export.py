@@ -39,7 +39,9 @@ def write_card(folder: Path, stored: StoredModel, library_class: str, call: str)
 def check_in_library(
     folder: Path, library_class: str, expected: Sequence[Tensor], outputs: Callable[[Any], Sequence[Tensor]]
 ) -> float:
-    """Return how far sentence-transformers' outputs are from those `expected`, or 0 if it cannot open the folder here.
+    """Load the export in sentence-transformers, and return its largest difference from the `expected` outputs.
+
+    It returns 0 if that class is not installed or the export has its own code, and raises if the difference is large.
 
     Args:
         folder: The export.

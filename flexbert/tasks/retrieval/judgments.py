@@ -40,29 +40,32 @@ class Collection:
         return sorted(names, key=lambda name: (ranking[name], name), reverse=True)
 
     def score(self, rankings: Mapping[str, Ranking]) -> dict[str, float]:
-        """Return each metric's mean over the queries."""
+        """Return the mean nDCG@10, recall@100 and MRR@10 over the queries, or `{}` if any score is NaN."""
         if any(np.isnan(list(ranking.values())).any() for ranking in rankings.values()):
             return {}
-        table = [_metrics(self.best_first(query, rankings.get(query, {})), self.gains[query]) for query in self.queries]
+        table = [
+            _query_metrics(self.best_first(query, rankings.get(query, {})), self.gains[query]) for query in self.queries
+        ]
         return dict(zip(RANKING_METRICS, np.mean(table, 0).tolist(), strict=True))
 
 
-def _metrics(ranked: list[str], gains: Mapping[str, float]) -> tuple[float, float, float]:
+def _query_metrics(ranked: list[str], gains: Mapping[str, float]) -> tuple[float, float, float]:
+    """Return one query's nDCG@10, recall@100 and MRR@10, from its ranked document ids and their relevance."""
     ideal = sorted((gain for gain in gains.values() if gain > 0), reverse=True)
     found = np.array([max(0, gains.get(name, 0)) for name in ranked[:DEPTH]])
     if not found.any():
         return 0, 0, 0
     first = int(np.flatnonzero(found)[0])
-    ndcg = _discounted(found[:TOP]) / _discounted(np.array(ideal[:TOP]))
+    ndcg = _discounted_cumulative_gain(found[:TOP]) / _discounted_cumulative_gain(np.array(ideal[:TOP]))
     return ndcg, np.count_nonzero(found) / len(ideal), 1 / (first + 1) if first < TOP else 0
 
 
-def _discounted(gains: np.ndarray) -> float:
+def _discounted_cumulative_gain(gains: np.ndarray) -> float:
     return float(gains @ (1 / np.log2(np.arange(len(gains)) + 2)))
 
 
 def relevant_places(pair: Pair) -> Sequence[int]:
-    """Return which of a row's documents are relevant: its positives, or else those that the teacher likes best."""
+    """Return the indices of a row's relevant documents: its positives, or else those with the highest score."""
     if pair.positives:
         return range(pair.positives)
     return np.flatnonzero(np.array(pair.scores) == max(pair.scores)).tolist()
@@ -81,7 +84,7 @@ def collection_of_pairs(pairs: Iterable[Pair], key: Callable[[Any], Any] = str) 
 
 
 def find_qrels(files: Sequence[str], splits: Sequence[str]) -> Path | None:
-    """Return the judgments of the BEIR folder that `files` names, or None if it names none.
+    """Return the path of the qrels (relevance labels) file if `files` names a BEIR folder, and else None.
 
     Args:
         files: A folder, or the file of one split in it: `FOLDER/qrels/dev.tsv`.
@@ -103,6 +106,7 @@ def find_qrels(files: Sequence[str], splits: Sequence[str]) -> Path | None:
 
 
 def _has_corpus(folder: Path) -> bool:
+    """Return whether a folder has BEIR's `corpus.*` and `queries.*` files."""
     return all(any(folder.glob(f"{stem}.*")) for stem in ("corpus", "queries"))
 
 
@@ -134,6 +138,7 @@ def read_beir(qrels: Path) -> Collection:
     relevant = {name for judged in gains.values() for name, gain in judged.items() if gain > 0}
 
     def documents() -> Iterator[tuple[str, str]]:
+        """Yield each document's id and its title with its text. Then warn or raise if relevant ones were missing."""
         seen = set()
         for row in _read(corpus, "_id", "text"):
             name = _id(row)
@@ -151,6 +156,7 @@ def read_beir(qrels: Path) -> Collection:
 
 
 def _file_in(folder: Path, stem: str) -> Path:
+    """Return the file called `stem.*` in a BEIR folder, or raise if there is none."""
     found = sorted(folder.glob(f"{stem}.*"))
     if not found:
         raise UserError(f"{folder} has no {stem}.jsonl. A BEIR folder has corpus.jsonl, queries.jsonl and qrels/.")
@@ -158,6 +164,7 @@ def _file_in(folder: Path, stem: str) -> Path:
 
 
 def _read(path: Path, *columns: str) -> Iterator[Record]:
+    """Yield the records of a file that must have these columns. A bad record is an error."""
     for file in find_inputs([str(path)], None):
         for record in read_records(file, ReadOptions(columns, ("title",))):
             if isinstance(record, BadRecord):
@@ -166,6 +173,7 @@ def _read(path: Path, *columns: str) -> Iterator[Record]:
 
 
 def _id(row: Record, column: str = "_id") -> str:
+    """Return the id in a row's `column` as stripped text, or raise if it is empty."""
     name = "" if row.values[column] is None else str(row.values[column]).strip()
     if not name:
         raise BadRecord(row.place, f"This row has no '{column}'. Give it one.")

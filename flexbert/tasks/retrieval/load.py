@@ -33,6 +33,7 @@ def retriever_task(stored: StoredModel, changes: Mapping[str, Any], tokenizer: T
 
 
 def _kind_and_keys(stored: StoredModel, changes: Mapping[str, Any]) -> tuple[type[Retriever], Mapping[str, Any]]:
+    """Return the `Retriever` class for a stored model, and the task keys to override. Raise if it does not embed."""
     name = keys_of_model(stored).get("kind")
     if not (name or is_fine_tuned(stored.task) or stored.module_files):
         return Embedding, {**Embedding.keys_of_plain_encoder(stored), **changes}

@@ -18,6 +18,7 @@ from flexbert.tasks.retrieval.search import to_device
 
 
 def text_key(token_ids: np.ndarray) -> int:
+    """Return a signed 64-bit hash of a text's tokens, which identifies its copies in any microbatch or rank."""
     digest = hashlib.blake2b(token_ids.astype(np.int32).tobytes(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
@@ -35,10 +36,12 @@ class BatchLayout(NamedTuple):
 
     @classmethod
     def of(cls, batch: Microbatch) -> "BatchLayout":
+        """Read the layout's arrays from a microbatch, on the host."""
         return cls(*(batch.host_array(name) for name in cls._fields))
 
     @classmethod
     def joined(cls, parts: Sequence["BatchLayout"]) -> "BatchLayout":
+        """Concatenate the layouts of several microbatches into that of one batch."""
         return cls(*(np.concatenate(arrays) for arrays in zip(*parts, strict=True)))
 
 
@@ -80,6 +83,7 @@ class Contrast:
         return len(np.unique(cells)) < len(queries) * len(self.documents)
 
     def targets(self, rows: np.ndarray, device: torch.device) -> Targets:
+        """Return, on `device`, these rows' own documents, their teacher scores, and the mask of false negatives."""
         queries, query_of_row = np.unique(self._query_keys[rows], return_inverse=True)
         wanted = np.isin(self._relevant_to, queries)
         cells = queries.searchsorted(self._relevant_to[wanted]) * len(self.documents) + self._relevant_columns[wanted]
@@ -132,5 +136,5 @@ def cosent(scores: Tensor, labels: np.ndarray) -> Tensor:
 
 
 def _log_softmax(logits: Tensor, exists: Tensor) -> Tensor:
-    """Return the log-softmax over what exists, and 0 elsewhere."""
+    """Return each row's log-softmax over the entries where `exists` is true, and 0 at the others."""
     return logits.masked_fill(~exists, -torch.inf).log_softmax(1).masked_fill(~exists, 0)

@@ -41,6 +41,7 @@ class Module(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The module's class name without its package, such as `Pooling`."""
         return self.type.rsplit(".", 1)[-1]
 
 
@@ -49,11 +50,11 @@ class SentenceModel:
 
     def __init__(self, stored: StoredModel) -> None:
         self.stored = stored
-        self.config = self._json(MODEL_CONFIG)
-        self.transformer_config = self._json(TRANSFORMER_CONFIG)
-        listed = self._json("modules.json") or []
+        self.config = self._read_json(MODEL_CONFIG)
+        self.transformer_config = self._read_json(TRANSFORMER_CONFIG)
+        listed = self._read_json("modules.json") or []
         self.modules = [
-            Module(each["type"], self._json(f"{each['path']}/config.json"), self._weights(each["path"]))
+            Module(each["type"], self._read_json(f"{each['path']}/config.json"), self._weights(each["path"]))
             for each in listed[1:]
         ]
 
@@ -61,6 +62,7 @@ class SentenceModel:
         return next((module for module in self.modules if module.name == name), None)
 
     def refuse(self, what: str) -> UserError:
+        """Return the error to raise for a model that has `what`, a feature that flexbert does not support."""
         return UserError(f"{self.stored.origin} has {what}, which flexbert does not compute. Name another model.")
 
     def check_modules(self, *known: str) -> None:
@@ -84,6 +86,7 @@ class SentenceModel:
         }
 
     def dense_layers(self) -> list[DenseLayer]:
+        """Return the size, bias and activation of each Dense module. Raise if one is not supported."""
         layers = []
         for config in (module.config for module in self.modules if module.name == "Dense"):
             activation = config.get("activation_function", "Tanh").rsplit(".", 1)[-1].lower()
@@ -105,13 +108,15 @@ class SentenceModel:
             for name, tensor in (module.weights or {}).items()
         }
 
-    def _json(self, name: str) -> Any:
+    def _read_json(self, name: str) -> Any:
+        """Parse one of the model's sentence-transformers files; `{}` if it is missing."""
         try:
             return json.loads(self.stored.module_files.get(name, "{}"))
         except ValueError as error:
             raise UserError(f"The {name} of {self.stored.origin} is damaged ({error}). Copy it again.") from None
 
     def _weights(self, folder: str) -> dict[str, Tensor]:
+        """Load the tensors in a module's subfolder; `{}` if it has none."""
         files = self.stored.module_files
         if f"{folder}/model.safetensors" in files:
             return safetensors.torch.load(files[f"{folder}/model.safetensors"])
@@ -131,7 +136,7 @@ def dense_stack(width: int, layers: Sequence[DenseLayer]) -> nn.Sequential:
 
 
 def dense_modules(stack: nn.Sequential, type: str) -> list[Module]:
-    """Return a `dense_stack` as modules of this type."""
+    """Convert a `dense_stack` to sentence-transformers' Dense modules, whose class path is `type`."""
     modules, layers = [], list[Any](stack)
     for linear, activation in zip(layers[::2], layers[1::2], strict=True):
         config = {

@@ -97,6 +97,7 @@ class Reranker(PairTask):
         }
 
     def describe_model(self, stored: StoredModel) -> StoredModel:
+        """Also leave `first_stage` out of the saved keys, since it belongs to the evaluation set."""
         stored = super().describe_model(stored)
         return replace(
             stored, task_inputs={key: value for key, value in stored.task_inputs.items() if key != "first_stage"}
@@ -115,7 +116,7 @@ class Reranker(PairTask):
 
     @classmethod
     def export(cls, stored: StoredModel, folder: Path, write: Callable[[StoredModel], float]) -> float:
-        """Tell sentence-transformers to give the logits as they are, and check that it does."""
+        """Export the model as a sentence-transformers CrossEncoder that gives raw logits. Return the largest error."""
         error = write(stored)
         config = json.loads((folder / "config.json").read_bytes())
         config[huggingface.TASK_INPUTS] = {"kind": cls.name, "max_seq_len": stored.task_inputs["max_seq_len"]}
@@ -138,6 +139,7 @@ class Reranker(PairTask):
     # Training
 
     def learn_from_rows(self, rows: Rows) -> None:
+        """Choose the loss if the user has not, and raise for rows that it cannot use."""
         super().learn_from_rows(rows)
         if not self.loss_name and len(pair_of(rows.first).documents) > 1:
             self.loss_name = "listwise"
@@ -159,7 +161,8 @@ class Reranker(PairTask):
             if self.loss_name == "binary" and not all(0 <= score <= 1 for score in pair.scores):
                 raise BadRecord(row.place, "The loss binary needs labels from 0 to 1. For logits, choose mse.")
 
-    def _trained(self, row: Record) -> Pair:
+    def _pair_with_limited_negatives(self, row: Record) -> Pair:
+        """Return a row's pair with only as many negatives as `negatives` allows."""
         pair = pair_of(row)
         end = pair.positives + self.negatives if pair.positives and self.negatives is not None else None
         return Pair(pair.query, pair.documents[:end], pair.positives, pair.scores[:end])
@@ -169,14 +172,17 @@ class Reranker(PairTask):
 
     def labels(self, rows: Rows) -> Iterator[Any]:
         """Yield what each document's logit is trained towards."""
-        for pair in map(self._trained, rows):
+        for pair in map(self._pair_with_limited_negatives, rows):
             targets = torch.tensor(_grades(pair), dtype=torch.float32)
             if self.loss_name == "listwise":
                 targets = targets.softmax(0) if pair.scores else targets / targets.sum()
             yield targets.numpy()
 
     def attach_label(self, windows: list[Example], label: Any) -> Iterator[tuple[Example, np.ndarray]]:
-        """A row is one target of the step, so its documents' labels travel in the example."""
+        """Yield the row's example with its documents' targets in `positions`. The label is only the first target.
+
+        The step counts one target for each entry of a label, and a whole row must count as one.
+        """
         example = windows[0]
         yield example._replace(sequences=example.sequences[: len(label)], positions=label), label[:1]
 
@@ -205,6 +211,7 @@ class Reranker(PairTask):
     # Scores and predictions
 
     def tokenize_evaluation(self, rows: Rows) -> CandidateSet:
+        """Return an example for each (query, candidate) pair: from the first stage for BEIR, else from the rows."""
         collection, graded = self._first_stage(rows) if isinstance(rows, BeirRows) else _own_candidates(rows)
         wanted = {document for _, document in graded}
         texts = {name: text for name, text in collection.documents() if name in wanted}
@@ -295,6 +302,7 @@ class Reranker(PairTask):
 
 
 def _has_one_output(stored: StoredModel) -> bool:
+    """Return whether a stored model is a sequence classifier with a single logit."""
     if stored.task != Reranker.head_name:
         return False
     config = stored.description()["model_config"]
@@ -302,6 +310,7 @@ def _has_one_output(stored: StoredModel) -> bool:
 
 
 def _has_queries(files: Sequence[str]) -> bool:
+    """Return whether the files have a `query` or `anchor` column, and no `text`."""
     try:
         columns = column_names(files, TaskConfig(train=list(files)))
     except UserError:  # they need flags to be read, and whichever task reads them will say so
@@ -315,7 +324,7 @@ def _grades(pair: Pair) -> list[float]:
 
 
 def _own_candidates(rows: Rows) -> tuple[Collection, dict[tuple[str, str], float]]:
-    """Return the task of ranking each query's own documents, from all its rows; and each one's label or score."""
+    """Return the rows' queries, documents and relevance, and the label or score of each (query id, document id)."""
     queries, documents = dict[str, str](), dict[str, str]()
     graded: dict[tuple[str, str], float] = {}
     gains, of_pairs = defaultdict[str, dict[str, float]](dict), defaultdict[str, dict[str, float]](dict)

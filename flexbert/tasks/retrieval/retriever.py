@@ -86,12 +86,12 @@ class Retriever(PairTask):
         yield self.similarity(queries, documents)
 
     def penalty(self, vectors: Vectors, contrast: Contrast) -> Tensor | None:
-        """Return a term of the loss that depends on the whole batch."""
+        """Return a regularization term over the whole batch's vectors, or None if the task has none."""
         return None
 
     @classmethod
     def published_keys(cls, model: SentenceModel) -> dict[str, Any] | None:
-        """Return the keys that compute a model of sentence-transformers, or None if it is of another kind."""
+        """Return the task keys that reproduce a saved sentence-transformers model, or None if it is of another kind."""
         raise NotImplementedError
 
     def module_files(self, model: Any) -> dict[str, bytes]:
@@ -102,6 +102,7 @@ class Retriever(PairTask):
 
     @cached_property
     def _backend(self) -> Any:
+        """The Rust tokenizer, without truncation. It raises if `max_seq_len` leaves no room for text."""
         backend = fast_backend(self.tokenizer)
         if self.options.max_seq_len <= backend.num_special_tokens_to_add(False):
             raise UserError(f"max_seq_len is {self.options.max_seq_len}, which leaves no room for text. Raise it.")
@@ -109,6 +110,7 @@ class Retriever(PairTask):
 
     @cached_property
     def _closing_tokens(self) -> int:
+        """The number of special tokens, such as [SEP], that the tokenizer puts after a text."""
         return len(special_ends(self._backend)[1])
 
     def token_ids(self, texts: Sequence[str], role: Role, prompt: str | None = None) -> list[np.ndarray]:
@@ -122,17 +124,17 @@ class Retriever(PairTask):
         return [self.fit(ids, role) for ids in self.uncut_ids(texts, role, prompt)]
 
     def uncut_ids(self, texts: Sequence[str], role: Role, prompt: str | None = None) -> list[np.ndarray]:
-        """Return what `token_ids` does, before each text is fitted to the model's length."""
+        """Return each text's token ids after its prompt, without truncation. The arguments are those of `token_ids`."""
         prompt = self.prompts[role] if prompt is None else prompt
         encodings = self._backend.encode_batch_fast([prompt + text for text in texts])
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def fit(self, ids: np.ndarray, role: Role) -> np.ndarray:
-        """Return a text's tokens at a length that the model takes."""
+        """Truncate a text's token ids to `max_seq_len`. A subclass may treat queries differently."""
         return self.cut(ids, self.options.max_seq_len)
 
     def cut(self, ids: np.ndarray, length: int) -> np.ndarray:
-        """Return a text's first tokens, and the special ones that end it."""
+        """Truncate token ids to `length`, keeping the special tokens at their end."""
         if len(ids) <= length:
             return ids
         return np.concatenate([ids[: max(1, length - self._closing_tokens)], ids[len(ids) - self._closing_tokens :]])
@@ -165,6 +167,7 @@ class Retriever(PairTask):
         return None
 
     def _choose_losses(self, first: Pair) -> None:
+        """Set `losses`, if the user has not, by whether the `first` row has positives and scores; and log them."""
         if not self.losses and first.is_scored_pair:
             self.losses = ["cosent"]
         elif not self.losses:
@@ -252,6 +255,7 @@ class Retriever(PairTask):
 
     @classmethod
     def keys_of_model(cls, stored: StoredModel, files: Sequence[str] = ()) -> dict[str, Any] | None:
+        """Return the task keys that a stored retriever of this kind fixes, or None if it is of another kind."""
         saved = stored.task_inputs
         if "kind" not in saved:
             return cls.published_keys(SentenceModel(stored))
@@ -262,6 +266,7 @@ class Retriever(PairTask):
         )
 
     def add_layers(self, model: Any, pretrained: StoredModel | None) -> None:
+        """Add the dense layers as `model.task_head`, with the pretrained model's weights if it has the same layers."""
         if not self.dense:
             return
         model.task_head = dense_stack(model.config.hidden_size, self.dense)
@@ -294,7 +299,7 @@ class Retriever(PairTask):
 
     @classmethod
     def export(cls, stored: StoredModel, folder: Path, write: Callable[[StoredModel], float]) -> float:
-        """Check that both we and sentence-transformers compute the model's vectors from the folder."""
+        """Export with sentence-transformers' modules, check the folder's vectors, and return the largest error."""
         error = write(stored)
         usage = "model.similarity(model.encode_query([query]), model.encode_document(documents))"
         export.write_card(folder, stored, cls.library_class, usage)
@@ -337,7 +342,7 @@ class Retriever(PairTask):
             yield everything, penalty.expand(len(rows))
 
     def pair_scores(self, vectors: Vectors, contrast: Contrast, size: int = 64) -> Tensor:
-        """Return each row's score for its first document, as [`trained_similarities`, rows]."""
+        """Return each query's score for its first document, as [Matryoshka sizes or 1, rows], `size` rows at a time."""
         blocks = []
         for start in range(0, len(contrast.queries), size):
             columns, column_of_row = np.unique(contrast.candidates[start : start + size, 0], return_inverse=True)
@@ -348,7 +353,7 @@ class Retriever(PairTask):
         return torch.cat(blocks, 1)
 
     def loss(self, model: Any, batch: Microbatch) -> Metrics:  # type: ignore[override]
-        """Return the loss of a microbatch that is a whole batch."""
+        """Return the mean loss of one microbatch by itself, and each row's. Other microbatches give it no negatives."""
         vectors = Vectors(self.embed(model, batch), batch.host_array("vector_bounds"))
         contrast = Contrast(BatchLayout.of(batch))
         losses = vectors.values.new_zeros(len(contrast.queries))
@@ -358,6 +363,7 @@ class Retriever(PairTask):
         return {"loss": losses.mean(), TARGET_LOSSES: losses[: batch.targets]}
 
     def forward_backward(self, step: Step) -> None:
+        """Compute this rank's gradients, by gradient caching if the loss compares texts across the global batch."""
         if not self.couples_microbatches:
             return Task.forward_backward(self, step)
 
@@ -398,6 +404,7 @@ class Retriever(PairTask):
         return evaluation.score_files(self, self.read(files, ["test"]), forward)
 
     def unlabelled(self, row: Record) -> Record:
+        """Raise a `UserError`: a retriever works with `flexbert embed`, and not with `flexbert predict`."""
         raise UserError("This model embeds texts, and labels none. Use `flexbert embed`.")
 
 
@@ -412,7 +419,7 @@ def open_as(kind: type[Retriever], stored: StoredModel, keys: Mapping[str, Any] 
 
 
 def task_as(kind: type[Retriever], stored: StoredModel, keys: Mapping[str, Any] | None, tokenizer: Tokenizer) -> Any:
-    """Return the task that `open_as` does, for a caller that has the tokenizer."""
+    """Return the task of a stored retriever of this kind, without its model. `keys` replace the stored ones."""
     keys = {"kind": kind.name, **(kind.keys_of_model(stored) or {}), **(keys or {})}
     task = build_supervised_task(parse(TaskConfig, {**keys, "train": []}, "The task"), tokenizer)
     longest = position_limit(config_of(stored)) if stored.hf_config else task.options.max_seq_len
@@ -423,6 +430,7 @@ def task_as(kind: type[Retriever], stored: StoredModel, keys: Mapping[str, Any] 
 
 @torch.no_grad()
 def _sample_vectors(task: Retriever, model: nn.Module) -> list[Tensor]:
+    """Return the vectors of `SAMPLE_TEXTS` as queries and as documents, to check an export against."""
     roles: tuple[Role, ...] = ("query", "document")
     inputs = (task.text_inputs(task.token_ids(export.SAMPLE_TEXTS, role), role) for role in roles)
     return [task.embed(task.adapt(model), StepBatch.single(arrays)) for arrays in inputs]

@@ -61,7 +61,7 @@ class PairTask(SupervisedTask):
             return rows
 
     def with_pair(self, row: Record, labelled: bool = True) -> Record:
-        """Return a row as `pair_of` takes it, whichever tool's columns it has."""
+        """Return the row with its query and documents parsed into a `Pair`, which `pair_of` then gives."""
         options = self.options
         stated = {
             "query": None if options.text == "text" else options.text,
@@ -71,7 +71,7 @@ class PairTask(SupervisedTask):
         return self.row_of(pair_in(row, stated, labelled), row.place)
 
     def row_of(self, pair: Pair, place: str = "") -> Record:
-        """Return the row of a pair. Its `text` and `text_pair` decide which rows are held out together."""
+        """Wrap a pair as a record, whose `text` and `text_pair` decide which rows are held out together."""
         options = self.options
         values = {options.text: pair.query, _PAIR: pair}
         if options.text_pair and pair.documents:
@@ -95,7 +95,7 @@ class PairTask(SupervisedTask):
             raise UserError(f"The task {self.name} groups rows by their query. Remove task.group.")
 
     def check_examples(self, examples: Examples, is_training: bool) -> None:
-        """Pairs need no labels, so constant ones are no fault."""
+        """Check nothing: pairs need no labels, so constant ones are no fault."""
 
     def metric_names(self, source: Any) -> Sequence[str]:
         """Return the metrics that an evaluation set has. The first is the usual one."""
@@ -114,7 +114,7 @@ class PairTask(SupervisedTask):
 
 
 def _read_triples(name: str) -> Iterator[tuple[Pair, str]]:
-    """Yield the pairs, and their places, of a folder or hub dataset in ColBERT's format: ids, and tables of texts."""
+    """Yield each pair with its file and line, from a folder or hub dataset in ColBERT's format of ids and tables."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         from huggingface_hub import snapshot_download
@@ -147,7 +147,7 @@ def _read_triples(name: str) -> Iterator[tuple[Pair, str]]:
 def microbatches_of(
     lengths: Sequence[int], inputs: Callable[[list[int]], Arrays], rank: int = 0, ranks: int = 1
 ) -> Iterator[tuple[np.ndarray, Microbatch]]:
-    """Yield one rank's microbatches of some items, each after its items' numbers.
+    """Split items among the ranks, and yield this rank's microbatches, each as (its items' indices, the batch).
 
     Args:
         lengths: The items' tokens.

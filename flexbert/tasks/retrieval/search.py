@@ -28,11 +28,13 @@ class Vectors(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Vectors"]) -> "Vectors":
+        """Concatenate the vectors of several groups of texts."""
         counts = np.concatenate([np.diff(part.bounds) for part in parts])
         return cls(torch.cat([part.values for part in parts]), bounds_of(counts))
 
     @property
     def texts(self) -> int:
+        """The number of texts."""
         return len(self.bounds) - 1
 
     def take(self, texts: np.ndarray) -> "Vectors":
@@ -48,13 +50,13 @@ Similarity = Callable[[Vectors, Vectors], Tensor]
 
 
 def query_blocks(vector_counts: np.ndarray, documents: int) -> Iterator[slice]:
-    """Divide queries with so many vectors each into blocks whose scores against `documents` stay within the limit."""
+    """Yield slices of the queries, each small enough that its vectors times `documents` fit in `BLOCK_CELLS`."""
     size = max(1, BLOCK_CELLS // (documents * int(vector_counts.max(initial=1))))
     return (slice(start, start + size) for start in range(0, len(vector_counts), size))
 
 
 def best_dot_products(probes: Tensor, texts: Vectors) -> Tensor:
-    """Return the largest dot product of each probe with any vector of each text, as [probes, texts].
+    """Return [probes, texts]: the largest dot product of each row of `probes` with any vector of each text.
 
     Texts of about one length are taken together, a block at a time. The backward pass keeps only where each maximum
     was, so the dot products never exist whole.

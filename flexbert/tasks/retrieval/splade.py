@@ -56,6 +56,7 @@ class Splade(Retriever):
         self.ramp = 1.0
 
     def follow(self, model: nn.Module, clock: Clock) -> None:
+        """Set the sparsity penalties' ramp, which rises quadratically to 1 over the first third of the run."""
         self.ramp = min(1.0, clock.done / _RAMP) ** 2
 
     def embed(self, model: Any, batch: Microbatch) -> Tensor:
@@ -75,7 +76,7 @@ class Splade(Retriever):
 
     @staticmethod
     def transformers_logits(model: Any, **inputs: Tensor) -> Tensor:
-        """Return what the masked-LM head gives to its decoder."""
+        """Return the masked-LM head's hidden states, and not logits, by bypassing its vocabulary projection."""
         decoder = model.get_output_embeddings()
         decoder.forward = lambda hidden: hidden
         try:
@@ -84,6 +85,7 @@ class Splade(Retriever):
             del decoder.forward
 
     def penalty(self, vectors: Vectors, contrast: Contrast) -> Tensor:
+        """Return the FLOPS regularizer: the summed squares of each term's mean weight, for queries and documents."""
         queries, documents = (
             vectors.take(texts).values.mean(0).square().sum() for texts in (contrast.queries, contrast.documents)
         )
