@@ -404,6 +404,7 @@ class _Speed:
         self.show(0)
 
     def show(self, share_of_chunk: float) -> None:
+        """Update the rows/s and the time left. `share_of_chunk` is the fraction of the current chunk that is done."""
         computed = self.computed + share_of_chunk * self.chunk_rows
         self.progress.done = self.skipped + int(computed)
         rate, left = computed / (time.monotonic() - self.started), self.total - self.progress.done

@@ -36,7 +36,7 @@ class Journal:
         self._own_log = folder / f"{uuid.uuid4().hex}.log"
 
     def append(self, key: str, rows: int, cut: int, content: bytes) -> None:
-        """Store a chunk under `key`, which is 16 hexadecimal digits."""
+        """Append a chunk's encoded results under `key` (16 hex digits), with its counts of rows and truncated rows."""
         header = _HEADER.pack(bytes.fromhex(key), rows, cut, len(content))
         with writing(self._own_log), self._own_log.open("ab") as file:
             file.writelines([header, content, _CHECKSUM.pack(zlib.crc32(content, zlib.crc32(header)))])

@@ -174,7 +174,7 @@ class Splitter:
         return pieces
 
     def _cuts(self, text: str, encoding: Any) -> Iterator[int]:
-        """Yield the characters at which pieces start, but for the first. No piece is only white space."""
+        """Yield the character offsets at which to split a text, between words if possible. No piece is blank."""
         if len(encoding) <= self.room:
             return
         offsets, words = encoding.offsets, encoding.word_ids

@@ -49,7 +49,7 @@ class LabelNumbers:
         return [self._number(row, name) for name in names]
 
     def _matches_by_schema_name(self, schema: list[str]) -> bool:
-        """Return whether a file's numbers stand for its own names, since each file has its own order of them."""
+        """Return whether a file's integer labels are looked up in its `schema` of names, and matched by name."""
         if all(name.casefold() in self._by_lower_case for name in schema):
             return True
         return schema != self.renamed and not _are_placeholders(schema) and not _are_placeholders(self.numbers)

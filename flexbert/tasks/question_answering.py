@@ -112,6 +112,7 @@ class QuestionAnswering(SupervisedTask):
         self.resolve(unanswerable=self.unanswerable, max_answer_tokens=self.max_answer_tokens)
 
     def check_examples(self, examples: Examples, is_training: bool) -> None:
+        """Refuse a set with no answers. Warn of unexpected unanswerable rows, and of answers that fit no window."""
         answered, origin = sum(map(bool, self.labels(examples.rows))), examples.origin
         if not answered:
             raise UserError(f"No question of {origin} has an answer, as is usual in a test set. Name a labelled one.")

@@ -162,6 +162,7 @@ class SupervisedTask(Task):
 
     @cached_property
     def _backend(self) -> Any:
+        """A copy of the Rust tokenizer. It truncates at `max_seq_len`, unless the task reads in windows."""
         backend, max_seq_len = fast_backend(self.tokenizer), self.options.max_seq_len
         if max_seq_len <= backend.num_special_tokens_to_add(True) + 1:
             raise UserError(f"max_seq_len is {max_seq_len}, which leaves no room for text. Raise it.")

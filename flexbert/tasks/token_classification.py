@@ -191,7 +191,7 @@ class TokenClassification(Classification):
         return _word_spans_in_stream(examples)[:, 0]
 
     def model_inputs(self, examples: list[Example]) -> Arrays:
-        """Add the words' later tokens, and for each the number of its word."""
+        """Also return each word's tokens after its first (`later_tokens`), and their words' indices."""
         starts, ends = _word_spans_in_stream(examples).T
         words = np.repeat(np.arange(len(starts)), (ends - starts - 1).clip(min=0))
         tokens = starts[words] + 1 + np.arange(len(words)) - np.searchsorted(words, words)

@@ -74,6 +74,7 @@ class PairCollator:
 
     @classmethod
     def of_shards(cls, task: "Retriever", plan: Plan, is_mixture: bool) -> "PairCollator":
+        """Return a collator that reads pairs from the plan's token shards, and refuses any that the loss cannot use."""
         reader = ShardReader(task, plan.phase.order.max_seq_len)
 
         def read(samples: np.ndarray) -> list[Pair]:

@@ -96,7 +96,7 @@ class Contrast:
 
 
 def contrastive(scores: Tensor, targets: Targets) -> Tensor:
-    """Return each row's cross-entropy of its positive among all documents (InfoNCE, or in-batch negatives)."""
+    """Return each row's InfoNCE loss over the batch's documents. Others that are relevant to its query are masked."""
     logits = scores.masked_fill(targets.is_masked, -torch.inf)
     return F.cross_entropy(logits, targets.candidates[:, 0], reduction="none")
 

@@ -87,7 +87,7 @@ class Reranker(PairTask):
 
     @classmethod
     def keys_of_model(cls, stored: StoredModel, files: Sequence[str] = ()) -> dict[str, Any] | None:
-        """Any classifier with one output can rerank. It does so where the files hold queries."""
+        """Return `max_seq_len` for a one-output classifier that is a reranker or is given queries; else None."""
         if not _has_one_output(stored) or stored.task_inputs.get("kind", cls.name) != cls.name:
             return None
         if not ("kind" in stored.task_inputs or (files and (find_qrels(files, ["test"]) or _has_queries(files)))):

@@ -368,6 +368,7 @@ class Retriever(PairTask):
             return Task.forward_backward(self, step)
 
         def terms(vectors: Vectors, layout: BatchLayout, rows: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+            """Return these rows' loss terms in the global batch. Raise if a contrastive batch has no negatives."""
             contrast = Contrast(layout)
             if "contrastive" in self.losses and not contrast.has_negatives:
                 raise UserError(
