@@ -102,6 +102,7 @@ def local_copy(url: str, folder: Path | None = None) -> tuple[Path, str]:
 
 
 def _folder_in_cache(remote: Remote, entry: Entry) -> Path:
+    """Return the cache folder for downloads of one version of a remote checkpoint."""
     return cache_folder() / "checkpoints" / digest_of((remote.url, entry))
 
 

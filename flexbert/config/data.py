@@ -246,7 +246,7 @@ class LoaderConfig(Section):
 
     @field_validator("batch_size_warmup_min_size", mode="before")
     @classmethod
-    def _refuse_auto(cls, size: object) -> object:
+    def _refuse_auto_warmup_size(cls, size: object) -> object:
         if size == "auto":
             raise ValueError("The batches must not depend on a device's memory. Give a number here, not auto.")
         return size

@@ -84,7 +84,7 @@ class Pluggable:
         common = {key: value for key, value in values.items() if key in ("name", *fields)}
         kind: Any = create_model(name, __base__=Choice, **fields)
         section = kind.model_validate(common)
-        return section.model_copy(update=check_keys(self.kind, name, _without(values, common)).arguments)
+        return section.model_copy(update=check_keys(self.kind, name, _without_keys(values, common)).arguments)
 
 
 def import_plug_ins(modules: Any, folder: Path) -> None:
@@ -136,7 +136,7 @@ def check_keys(kind: str, name: str, values: Any, section: str = "", other_keys:
         raise UserError(str(error)) from None
     keys = keys_of_entry(kind, name)
     fields = {str(field.alias): attribute for attribute, field in keys.model_fields.items()}
-    unchecked = _without(values, [*fields, *keys.no_effect]) if isinstance(values, dict) else {}
+    unchecked = _without_keys(values, [*fields, *keys.no_effect]) if isinstance(values, dict) else {}
     takes_any = any(
         each.kind == each.VAR_KEYWORD for each in inspect.signature(entries(kind)[name]).parameters.values()
     )
@@ -144,7 +144,7 @@ def check_keys(kind: str, name: str, values: Any, section: str = "", other_keys:
         key = next(iter(unchecked))
         raise UserError(f"The {kind} {name}: Unknown key '{key}'. {suggest(str(key), [*fields, *other_keys])}")
 
-    checked = parse(keys, _without(values, unchecked) if unchecked else values, f"The {kind} {name}", section)
+    checked = parse(keys, _without_keys(values, unchecked) if unchecked else values, f"The {kind} {name}", section)
     stored = checked.model_dump(mode="json", by_alias=True, exclude_unset=not is_built_in(kind, name))
     return EntryKeys({key: getattr(checked, fields[key]) for key in stored} | unchecked, stored | unchecked)
 
@@ -165,7 +165,7 @@ def keys_of_entry(kind: str, name: str) -> type[Section]:
     return keys
 
 
-def _without(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+def _without_keys(values: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in keys}
 
 

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def _check_microbatch_size(size: Any) -> Any:
+    """Return a microbatch size as a positive integer or "auto", or raise."""
     size = int(size) if isinstance(size, str) and size.isdecimal() else size
     if size != "auto" and not (type(size) is int and size > 0):
         raise ValueError(f"Give a whole number above zero, or auto, not {size!r}.")
@@ -238,6 +239,7 @@ class RunConfig(Section):
     @field_validator("max_duration")
     @classmethod
     def _check_max_duration(cls, duration: Duration) -> Duration:
+        """Raise if `max_duration` is zero, is a fraction of itself (`dur`), or has too many steps."""
         if duration.unit == "dur" or not duration.value:
             raise ValueError("Give a length above zero in tok, ba, sp or ep.")
         if duration.unit == "ba":

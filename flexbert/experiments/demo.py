@@ -34,7 +34,7 @@ def run_demo(out: Path, steps: int) -> None:
         shutil.rmtree(out / name, ignore_errors=True)
     write_files(out, {CONFIG_NAME: config})
 
-    _announce("Making a corpus, a tokenizer and training data")
+    _print_heading("Making a corpus, a tokenizer and training data")
     corpus = out / "corpus.jsonl"
     write_files(out, {corpus.name: "".join(json.dumps({"text": text}) + "\n" for text in _library_passages())})
     train_tokenizer(TextSample(TextInputs(inputs=[str(corpus)]), 10**8), out / "tokenizer", vocab_size=2048)
@@ -44,7 +44,7 @@ def run_demo(out: Path, steps: int) -> None:
 
     overrides = [f"max_duration={steps}ba", f"save_interval={steps // 5}ba"]
     command = [sys.executable, "-m", "flexbert.main", CONFIG_NAME, *overrides]
-    _announce("Training, until a kill -9 halfway")
+    _print_heading("Training, until a kill -9 halfway")
     with subprocess.Popen(command, cwd=out) as run:
         while next(read_backwards(out / "run"), {"step": 0})["step"] < steps // 2:
             if run.poll() is not None:
@@ -53,21 +53,21 @@ def run_demo(out: Path, steps: int) -> None:
         run.kill()
     before = _read_losses_by_step(out / "run")
 
-    _announce(f"Killed at step {max(before)}. The same command again")
+    _print_heading(f"Killed at step {max(before)}. The same command again")
     if code := subprocess.run(command, cwd=out).returncode:
         raise FlexBertError(f"The demo's run ended with exit code {code}; its log is above.")
     after = _read_losses_by_step(out / "run")
     if any(after[step] != before[step] for step in before):
         raise FlexBertError("The steps that were trained twice gave other losses the second time.")
     last = max(before)
-    _announce(
+    _print_heading(
         f"The resume was exact: step {last} had the loss {before[last]!r} before the kill, and {after[last]!r} after"
     )
-    _announce("The model's guesses")
+    _print_heading("The model's guesses")
     _fill_masks(out)
 
 
-def _announce(text: str) -> None:
+def _print_heading(text: str) -> None:
     print(f"\n== {text}", flush=True)
 
 

@@ -85,7 +85,7 @@ class Doctor:
 
     @cached_property
     def model(self) -> torch.nn.Module:
-        """The run's model on the meta device, for its shapes. It raises if the data check has failed."""
+        """The run's model on the meta device, for its shapes. It raises if the data or the tokenizer did not open."""
         if self.inputs is None:
             raise FlexBertError("Not checked, since the data or the tokenizer did not open.")
         with torch.device("meta"):

@@ -68,6 +68,7 @@ class RaggedArray:
         return len(self._ends) - 1
 
     def _as_array(self, content: bytearray) -> np.ndarray:
+        """View bytes as an array with the dtype and the trailing dimensions of the stored arrays."""
         return np.frombuffer(content, self._template.dtype).reshape(-1, *self._template.shape[1:])
 
 

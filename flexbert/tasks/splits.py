@@ -59,7 +59,10 @@ def hold_out(task: SupervisedTask, rows: Rows) -> tuple[Rows, Rows]:
 
 
 def check_overlap(task: SupervisedTask, train: Rows, evaluation: Rows) -> None:
-    """Warn of evaluation rows that are also in the training set. Raise if over about 20% are, unless it is the same."""
+    """Warn of evaluation rows that are also in the training set, and raise if there are many.
+
+    The limit is 20% of them, and more where the training set repeats its own texts. One set given twice only warns.
+    """
     trained, scored = (_hashes(repr(task.texts(row)) for row in rows) for rows in (train, evaluation))
     if np.array_equal(trained, scored):
         log.warning(f"{train.origin} is scored on the rows that it trains on. Leave out --eval to hold some out.")

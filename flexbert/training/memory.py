@@ -323,6 +323,7 @@ def _max_rows_per_rank(batch_size: int, ranks: int) -> int:
 
 
 def _shrink_rows(rows: int) -> int:
+    """Return the microbatch size to try after running out of memory: three quarters of `rows`, and at least 1."""
     return max(1, int(rows * _SHRINK))
 
 

@@ -300,12 +300,14 @@ def _wait_for(condition: Callable[[], object], seconds: float) -> object:
 
 
 def _descendants(process: psutil.Process) -> list[psutil.Process]:
+    """Return all processes below `process`, or `[]` if it has gone."""
     with suppress(psutil.Error):  # every rank of the node kills a frozen one, and only one is first
         return process.children(recursive=True)
     return []
 
 
 def _kill(processes: list[psutil.Process]) -> None:
+    """Send SIGKILL to each process, ignoring those that have gone."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
