@@ -114,9 +114,13 @@ class SupervisedTask(Task):
         """Return labelled rows in the form that the task's other methods take. By default they are unchanged."""
         return rows
 
+    @cached_property
+    def _separator(self) -> str:
+        return self.tokenizer.sep_token or self.tokenizer.eos_token or ""  # transformers is slow to look these up
+
     def text(self, row: Record, column: str) -> str:
         """Return the text in a column or template. It is an error if it is empty, or is not text."""
-        separator = self.tokenizer.sep_token or self.tokenizer.eos_token or ""
+        separator = self._separator
         if not separator and "{sep_token}" in column:
             raise UserError(f"The tokenizer has no separator for the template {column!r}. Write other text there.")
         return text_in(row, column, separator, self.options.allow_empty)
