@@ -61,6 +61,7 @@ class Splade(Retriever):
 
     def embed(self, model: Any, batch: Microbatch) -> Tensor:
         input_ids, packing = batch.inputs["input_ids"], batch.packing
+        hidden: Any
         if isinstance(model, TransformersAdapter):
             every_token = torch.arange(len(input_ids), device=input_ids.device)
             hidden = model(input_ids, packing=packing, target_indices=every_token).logits
