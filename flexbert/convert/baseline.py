@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def is_baseline(config: dict[str, Any]) -> bool:
-    """Return whether a config.json is of a model that FlexBERT cannot express."""
+    """Return whether transformers must run this config.json's model: any but a ModernBERT or FlexBERT."""
     return config["model_type"] not in ("modernbert", "modernbert-decoder", "flexbert")
 
 
@@ -105,7 +105,10 @@ def module_names(weights: Iterable[str]) -> str:
 
 
 def scale_outputs(model: Any) -> None:
-    """Make a regression model multiply its output by `config.target_std` and add `target_mean`, as ours do."""
+    """Hook a regression model to return `output * target_std + target_mean`, and make its `save_pretrained` raise.
+
+    With a mean of 0 and a deviation of 1, do nothing.
+    """
     mean, std = model.config.target_mean, model.config.target_std
 
     def refuse(*arguments: Any, **options: Any) -> None:
@@ -126,6 +129,7 @@ def fold_scale(model: Any) -> None:
 
 
 def _last_layer(model: nn.Module) -> nn.Linear:
+    """Return a regression model's output layer: its last `Linear` with one output."""
     return [each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == 1][-1]
 
 

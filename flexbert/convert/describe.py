@@ -10,6 +10,7 @@ from flexbert.redact import redact
 
 
 def describe_checkpoint(path: Path) -> dict[str, Any]:
+    """Verify a checkpoint, and return its counters, size, data position and config, with secrets redacted."""
     checkpoint = open_checkpoint(path, verify=True)
     own, clock = checkpoint.saved, checkpoint.timestamp
     distinct = {tensor.data_ptr(): tensor.numel() for tensor in checkpoint.weights.values()}

@@ -71,7 +71,7 @@ class SavableModel(nn.Module):
 
     @classmethod
     def for_config(cls, config: FlexBertConfig) -> "type[SavableModel]":
-        """Return the class that runs this head's weights under `config`."""
+        """Return the class that runs this head's weights under `config`. By default it is this class."""
         return cls
 
     @classmethod

@@ -52,7 +52,7 @@ def is_model_folder(path: Path) -> bool:
 
 
 def read_folder(root: Path, origin: str) -> StoredModel:
-    """Read a model with its own tokenizer. A ModernBERT is compared with transformers' class on the way.
+    """Read a model folder with its tokenizer. A ModernBERT's hidden states are checked against transformers'.
 
     Args:
         root: A model's folder, an adapter's, a sentence-transformers model's, or a Trainer's `output_dir`.
@@ -148,6 +148,7 @@ def download(name: str, revision: str | None = None) -> Path:
 
 
 def _read_weight_file(path: Path) -> dict[str, Tensor]:
+    """Return the tensors of a .safetensors or .bin file. Raise an error if it is damaged or an LFS pointer."""
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             raise UserError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
@@ -161,7 +162,7 @@ def _read_weight_file(path: Path) -> dict[str, Tensor]:
 
 
 def _read_config(folder: Path, origin: str) -> dict[str, Any]:
-    """Return config.json, unless it describes a model that transformers' own classes would compute wrongly."""
+    """Return config.json. Raise an error for a quantized model, or one with custom code other than ours."""
     config = read_json(folder / "config.json")
     if not isinstance(config.get("model_type"), str):
         raise UserError(f"The config.json of {origin} has no model_type. Name a folder that transformers wrote.")
@@ -278,7 +279,7 @@ def _base_model_of(adapter: dict[str, Any], folder: Path, base: Path, saved: dic
 
 
 def _untie_different_tables(stored: StoredModel) -> None:
-    """Keep both tables where the config ties the decoder to different embeddings, as transformers 5 does."""
+    """Turn off `tie_word_embeddings` if the stored decoder and embeddings differ, as transformers 5 does."""
     embeddings, decoder = map(stored.weights.get, ("bert.embeddings.tok_embeddings.weight", "decoder.weight"))
     if embeddings is None or decoder is None:
         return

@@ -138,12 +138,16 @@ def config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
 
 
 def _rope_base(config: Any, layer_type: str, older_key: str) -> float:
+    """Return the RoPE theta of `layer_type`: from transformers 5's `rope_parameters`, or else from `older_key`."""
     ropes = getattr(config, "rope_parameters", None) or {}
     return ropes.get(layer_type, {}).get("rope_theta") or getattr(config, older_key)
 
 
 def _decoder_config_from(stored: dict[str, Any], origin: object) -> FlexBertConfig:
-    """The decoder's window counts the token itself among the keys. Ours counts only those before it."""
+    """Return our causal config for the config.json of a ModernBERT decoder.
+
+    Its window counts the token itself among the keys. Ours counts only those before it.
+    """
     keys = stored.get("sliding_window") or (stored.get("local_attention") or 128) // 2
     as_encoder = {key: value for key, value in stored.items() if key != "sliding_window"}
     encoder = config_from(as_encoder | {"model_type": "modernbert", "local_attention": 2 * (keys - 1)}, origin)
@@ -170,7 +174,7 @@ def head_name(class_name: str) -> str:
 
 
 def task_of(stored: dict[str, Any], weights: dict[str, Tensor]) -> tuple[str, list[str]]:
-    """Return the stored name of a model's head, and the names of its labels."""
+    """Return a model's head name, such as `token_classification`, and its label names, from its config.json."""
     import transformers
 
     architecture = (stored.get("architectures") or [""])[0]
@@ -232,6 +236,7 @@ def config_for(
 
 
 def _class_name(config: FlexBertConfig, head: "type[SavableModel]") -> str:
+    """Return the name of transformers' ModernBERT class for this head, such as `ModernBertForMaskedLM`."""
     return f"ModernBert{'Decoder' if config.causal_mask else ''}{head.transformers_suffix or 'Model'}"
 
 
@@ -239,6 +244,7 @@ def token_ids(config: FlexBertConfig, tokenizer: Tokenizer | None) -> dict[str, 
     """Return the ids of the special tokens, by their keys in config.json."""
 
     def first_of(*roles: str) -> int | None:
+        """Return the tokenizer's id for the first of these special token roles that it has, or None."""
         numbers = (getattr(tokenizer, f"{role}_token_id", None) for role in roles)
         return next((number for number in numbers if number is not None), None)
 
@@ -258,7 +264,7 @@ def label_names(config: FlexBertConfig, head: "type[SavableModel]", labels: list
 
 
 def _options_in_use(config: FlexBertConfig, head: "type[SavableModel]") -> dict[str, Any]:
-    """Return the config's options, without those of the other kind of head."""
+    """Return the config as a dict, without `head_pred_*` for a classifier, or `head_class_*` for a language model."""
     other_head = "head_pred_" if head.is_fine_tuned else "head_class_"
     return {name: value for name, value in config.to_dict().items() if not name.startswith(other_head)}
 
@@ -294,7 +300,7 @@ def obstacles(config: FlexBertConfig, head: "type[SavableModel]") -> list[str]:
 
 
 def weights_for(ours: dict[str, Tensor], config: FlexBertConfig) -> dict[str, Tensor]:
-    """Return our weights under ModernBERT's names, with a regression's scale folded into its last layer."""
+    """Return our weights under ModernBERT's names, with a regression's scale folded in and no tied decoder."""
     if "classifier.weight" in ours:
         weight, bias = (ours[f"classifier.{part}"] * config.target_std for part in ("weight", "bias"))
         ours = ours | {"classifier.weight": weight, "classifier.bias": bias + config.target_mean}

@@ -56,7 +56,7 @@ def from_checkpoint(checkpoint: Checkpoint, ignored_options: Collection[str] = (
     """Return the model in a checkpoint, ours or upstream's. `ignored_options` are left out of upstream's config."""
     if checkpoint.saved:
         run = checkpoint.saved.run
-        stored = _described(str(checkpoint.path), run.model, checkpoint.weights, run.tokenizer)
+        stored = _model_from_description(str(checkpoint.path), run.model, checkpoint.weights, run.tokenizer)
         stored.surgery = [name for name in ("alibi", "gated_linear_units") if run.config["algorithms"].get(name)]
         stored.checkpoint = checkpoint.path
         stored.precision = run.config["precision"]
@@ -65,6 +65,7 @@ def from_checkpoint(checkpoint: Checkpoint, ignored_options: Collection[str] = (
 
 
 def _from_upstream(checkpoint: Checkpoint, ignored_options: Collection[str]) -> StoredModel:
+    """Return the model in an upstream Composer checkpoint, with its config and tokenizer if it embeds them."""
     origin = str(checkpoint.path)
     integration = checkpoint.state.get("integrations", {}).get("huggingface")
     if not integration:
@@ -91,7 +92,7 @@ def _from_upstream(checkpoint: Checkpoint, ignored_options: Collection[str]) -> 
     if "classifier.weight" in checkpoint.weights:
         description["task"] = huggingface.head_name(kind)
         options["num_labels"] = len(checkpoint.weights["classifier.weight"])
-    return _described(origin, description, checkpoint.weights, files)
+    return _model_from_description(origin, description, checkpoint.weights, files)
 
 
 def _refuse_unknown_options(config: dict[str, Any], origin: str) -> None:
@@ -107,9 +108,10 @@ def _refuse_unknown_options(config: dict[str, Any], origin: str) -> None:
         )
 
 
-def _described(
+def _model_from_description(
     origin: str, description: dict[str, Any], weights: dict[str, Tensor], files: dict[str, str]
 ) -> StoredModel:
+    """Build a `StoredModel` from the dict that `StoredModel.description` writes, its weights and tokenizer `files`."""
     stored = StoredModel(origin, weights, tokenizer_files=files, task_inputs=description.get("task_inputs", {}))
     stored.task = description.get("task", stored.task)
     stored.labels = description.get("labels", [])
@@ -124,13 +126,14 @@ def _described(
 
 
 def _from_our_folder(path: Path, origin: str) -> StoredModel:
+    """Read a model folder in flexbert's own format, as `StoredModel.save` writes it."""
     description = folder.read_json(path / "config.json")
     check_format(origin, description.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     weights = folder.read_weights(path, origin)
     if is_mosaic_bert(weights):
         weights = with_our_names(weights)
     files = {name: (path / name).read_text("utf-8", "replace") for name in TOKENIZER_FILES if (path / name).exists()}
-    stored = _described(origin, description, weights, files)
+    stored = _model_from_description(origin, description, weights, files)
     _, stored.module_files = folder.split_sentence_model(path)
     return stored
 

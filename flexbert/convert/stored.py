@@ -113,7 +113,7 @@ def load_saved_weights(path: Path) -> dict[str, Tensor]:
 
 
 def weights_digest(weights: Mapping[str, Tensor]) -> str:
-    """Return a hash of the weights' names and values, which does not depend on how they are stored."""
+    """Return a hash of the tensors' names and raw bytes. It changes with the dtype, but not with order or strides."""
     raw = {name: tensor.detach().contiguous().view(-1).view(torch.uint8).numpy() for name, tensor in weights.items()}
     return digest_of({name: zlib.crc32(content.data) for name, content in raw.items()})
 

@@ -53,7 +53,7 @@ def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer) -
     tables = [name for name in _TOKEN_WEIGHTS if name in taken and name in fresh]
     if tables:
         rows = _old_rows(stored, tokenizer, len(taken[tables[0]]), len(fresh[tables[0]]))
-        taken |= {name: _rearranged(taken[name], rows) for name in tables if rows}
+        taken |= {name: _remap_embeddings(taken[name], rows) for name in tables if rows}
     if "decoder.weight" in new and new["decoder.weight"].data_ptr() == fresh[_TOKEN_WEIGHTS[0]].data_ptr():
         new["decoder.weight"] = taken[_TOKEN_WEIGHTS[0]]
     load_weights(model, taken | new, stored.origin)
@@ -68,7 +68,7 @@ def _head_shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
 
 
 def _old_rows(stored: StoredModel, tokenizer: Tokenizer, old_size: int, size: int) -> list[list[int]] | None:
-    """Return the old rows that each new row of the embeddings is made from, or None if nothing changes."""
+    """Return, for each new embedding row, the old rows to average, or None if the vocabulary and size are the same."""
     rows = [[row] if row < old_size else [] for row in range(size)]
     if not stored.tokenizer_files:
         if not 0 <= old_size - len(tokenizer) < _MOST_PADDING:
@@ -101,7 +101,8 @@ def _old_rows(stored: StoredModel, tokenizer: Tokenizer, old_size: int, size: in
     return rows
 
 
-def _rearranged(table: Tensor, rows: list[list[int]]) -> Tensor:
+def _remap_embeddings(table: Tensor, rows: list[list[int]]) -> Tensor:
+    """Return a table whose row i is the mean of the old rows `rows[i]`, or of all old rows if that is empty."""
     mean = table.float().mean(0)
     return torch.stack([table[pieces].float().mean(0) if pieces else mean for pieces in rows])
 
@@ -130,6 +131,7 @@ def grow(
     small_width = small["bert.embeddings.tok_embeddings.weight"].shape[1]
 
     def source_layer(layer: re.Match[str]) -> str:
+        """Return the old layer at the same relative depth as the matched new layer, as text."""
         return str(min(round(int(layer[0]) * depth / config.num_hidden_layers), depth - 1))
 
     grown = dict(large)
@@ -146,8 +148,8 @@ def grow(
             raise UserError(f"Cannot grow {name} from {list(source.shape)} to {list(target.shape)}: it would shrink.")
         if "position_embeddings" in name:  # a position keeps its row
             source = source[torch.arange(len(target)) % len(source)]
-        olds = _parts(name, source, small_width, config)
-        news = _parts(name, target, config.hidden_size, config)
+        olds = _split_fused_weight(name, source, small_width, config)
+        news = _split_fused_weight(name, target, config.hidden_size, config)
         grown[name] = torch.cat([_fill(old, new, mode) for old, new in zip(olds, news, strict=True)])
     return grown
 
@@ -184,7 +186,7 @@ def take_layers(teacher: StoredModel, student: Any, layers: bool | list[int]) ->
 
 
 def spaced_layers(teacher: FlexBertConfig, student: FlexBertConfig) -> list[int]:
-    """Return evenly spaced layers of the teacher, with a local one for each local layer of the student."""
+    """Return a teacher layer for each student layer: evenly spaced, and local or global like it if possible."""
     stride, chosen = (teacher.num_hidden_layers - 1) / max(1, student.num_hidden_layers - 1), list[int]()
     for place, spec in enumerate(student.layers):
         costs = [
@@ -195,8 +197,8 @@ def spaced_layers(teacher: FlexBertConfig, student: FlexBertConfig) -> list[int]
     return chosen
 
 
-def _parts(name: str, tensor: Tensor, width: int, config: FlexBertConfig) -> list[Tensor]:
-    """Split a fused projection into its parts, which are tiled separately."""
+def _split_fused_weight(name: str, tensor: Tensor, width: int, config: FlexBertConfig) -> list[Tensor]:
+    """Split a fused weight into Q, K and V and a GLU's two halves, to be grown separately. Others stay whole."""
     if ".Wqkv" in name:
         qkv, gated = tensor[: 3 * width], tensor[3 * width :]
         return [*qkv.chunk(3), *(gated.chunk(2) if len(gated) else [])]
@@ -205,6 +207,7 @@ def _parts(name: str, tensor: Tensor, width: int, config: FlexBertConfig) -> lis
 
 
 def _fill(old: Tensor, new: Tensor, mode: str) -> Tensor:
+    """Return a tensor shaped like `new`: `old` copied into its centre, or tiled from the edge or middle, by `mode`."""
     starts = [(large - small) // 2 for small, large in zip(old.shape, new.shape, strict=True)]
     if mode == "tile_weights_from_edge":
         starts = [0] * old.ndim
@@ -235,7 +238,7 @@ def average_models(names: Sequence[str]) -> StoredModel:
 
 
 def _check_alike(model: StoredModel, last: StoredModel) -> None:
-    """Raise an error unless the same weights mean the same in both models."""
+    """Raise an error unless two models can be averaged: same shapes, task, tokenizer and config but for RoPE's base."""
     both = f"{model.origin} and {last.origin}"
     ours, theirs = ({name: tensor.shape for name, tensor in each.weights.items()} for each in (model, last))
     for name in sorted(ours | theirs):
@@ -255,6 +258,7 @@ def _check_alike(model: StoredModel, last: StoredModel) -> None:
 
 
 def _outputs_of(model: StoredModel) -> tuple[object, ...]:
+    """Return what gives a model's outputs their meaning, for comparison: its task, labels, target scale and pooling."""
     config = model.config
     scale_and_pooling = config and (config.target_mean, config.target_std, config.pooling_type)
     return model.task, model.labels, model.module_files, scale_and_pooling

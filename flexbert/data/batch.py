@@ -1,4 +1,4 @@
-"""What the loader hands to the trainer."""
+"""The batches that the loader yields to the trainer."""
 
 from dataclasses import dataclass, replace
 
@@ -13,12 +13,12 @@ Arrays = dict[str, np.ndarray]
 
 Layout = dict[str, tuple[slice, torch.dtype, tuple[int, ...]]]  # each array's bytes, type and shape
 
-_ALIGNMENT = 16
+_ALIGNMENT = 16  # bytes, so that each array in the buffer can be viewed in its own dtype
 
 
 @dataclass(frozen=True)
 class Microbatch:
-    """One flat token stream. Its counts are plain integers, so nobody asks the device for a shape."""
+    """Documents packed into one flat token stream. Counts stay on the host, so reading them needs no GPU sync."""
 
     packing: Packing
     inputs: dict[str, torch.Tensor]
@@ -32,17 +32,18 @@ class Microbatch:
 
     @property
     def targets(self) -> int:
-        """The number of targets, which is its weight in the step."""
+        """The number of rows of `labels`, which weights its loss in the step. It is 0 for a filler."""
         return len(self.inputs["labels"]) if self.samples else 0
 
     def to(self, device: torch.device) -> "Microbatch":
+        """Return a copy on `device`, without waiting for the transfer. The CPU inputs are kept for `host_array`."""
         inputs = {name: value.to(device, non_blocking=True) for name, value in self.inputs.items()}
         return replace(self, packing=self.packing.to(device), inputs=inputs, _on_host=self._on_host or self.inputs)
 
 
 @dataclass(frozen=True)
 class StepBatch:
-    """One rank's share of a step.
+    """One rank's microbatches for one optimizer step.
 
     All arrays lie in one buffer, which crosses from the worker, and is pinned, in one piece.
     """
@@ -58,6 +59,7 @@ class StepBatch:
 
     @classmethod
     def pack(cls, microbatches: list[Arrays], samples: list[int]) -> "StepBatch":
+        """Copy the microbatches' arrays into one byte buffer. `samples` counts those of each microbatch."""
         parts, layouts, offset = [], list[Layout](), 0
         for arrays in microbatches:
             layouts.append({})
@@ -71,7 +73,7 @@ class StepBatch:
 
     @classmethod
     def single(cls, arrays: Arrays) -> Microbatch:
-        """Return a microbatch that belongs to no step."""
+        """Turn one set of arrays into a `Microbatch` of CPU tensors, for use outside the loader."""
         return cls.pack([arrays], [len(arrays["cu_seqlens"]) - 1]).microbatches()[0]
 
     def pin_memory(self) -> "StepBatch":
@@ -79,15 +81,17 @@ class StepBatch:
 
     @property
     def lengths(self) -> np.ndarray:
-        """The lengths of this rank's samples, without fillers."""
+        """The length in tokens of each sequence on this rank, without filler microbatches."""
         parts = [each.packing.host_cu_seqlens.diff().numpy() for each in self.microbatches() if each.samples]
         return np.concatenate([np.empty(0, np.int32), *parts])
 
     @property
     def targets(self) -> int:
+        """The number of prediction targets on this rank, over all its microbatches."""
         return sum(microbatch.targets for microbatch in self.microbatches())
 
     def microbatches(self) -> list[Microbatch]:
+        """Return the microbatches, whose tensors are views of the buffer."""
         result = []
         for layout, samples in zip(self.layouts, self.samples, strict=True):
             inputs = {

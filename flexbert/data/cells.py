@@ -36,7 +36,7 @@ def as_list(value: Any) -> list[Any] | None:
 
 
 def looks_like_a_list(value: Any) -> bool:
-    """Return whether a cell was meant as a list, even one that is cut short or whose items lack their quotes."""
+    """Return whether a string was meant as a list, even one that is cut short or whose items lack quotes."""
     return isinstance(value, str) and bool(re.match(r"""\[['"].*['"][\s,]|\[[^\]]*(,|\.\.\.)[^\]]*\]$""", value, re.S))
 
 
@@ -56,7 +56,7 @@ class _ArraysAsLists(ast.NodeTransformer):
 
 
 def parse_cell(cell: Any) -> Any:
-    """Parse a cell that holds JSON or a Python literal. Other text, such as `[1]`, is the answer itself."""
+    """Parse a cell with a JSON or Python list or dict of strings or spans. Return others, such as `[1]`, as is."""
     if isinstance(cell, str) and re.match(r"""\s*(\[\s*\]|[\[{\s]+['"]|\[\s*(array\()?[\[(]\s*\d+,)""", cell):
         with suppress(ValueError):
             return json.loads(cell)

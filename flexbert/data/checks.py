@@ -37,7 +37,7 @@ def refuse(check: str, allowed: Container[str], problem: str) -> None:
 
 
 def unknown_id(backend: Any) -> int:
-    """Return the id that stands for text outside the vocabulary, or -1 if there is none."""
+    """Return the id of a Rust tokenizer's unknown token, or -1 if it has none."""
     if type(backend.model).__name__ == "Unigram":
         number = json.loads(backend.to_str())["model"]["unk_id"]
     else:
@@ -56,7 +56,7 @@ def count_text(counts: Counter[str], text: object, ids: np.ndarray, unknown: int
 
 
 def check_texts(counts: Counter[str], origin: str, allowed: Container[str]) -> None:
-    """Refuse texts that are only numbers, or that the tokenizer cannot spell.
+    """Raise an error if over 90% of the texts are only numbers, or over 20% of the text is unknown tokens.
 
     Args:
         counts: What `count_text` has counted.

@@ -13,12 +13,16 @@ GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
 def key_of(*parts: int | str) -> np.uint64:
+    """Hash `parts` into a 64-bit seed for `draw`."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
 
 
 def draw(key: np.uint64 | np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """Return outputs number `indices` of splitmix64 seeded with `key`. Under one key, no two are equal."""
+    """Return 64 random bits for each of `indices`: those outputs of splitmix64, seeded with `key`.
+
+    Under one key, different indices give different values.
+    """
     state = indices.astype(np.uint64)
     state += np.uint64(1)
     state *= GOLDEN_GAMMA

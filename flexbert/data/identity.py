@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 FILE_NAME = "flexbert-tokenizer.json"  # beside a dataset's shards
 
 _PLACEHOLDER = re.compile(r"[\[<].*(unused|reserved|placeholder).*[\]>]", re.IGNORECASE)  # which users rename
-_LANDMARKS = 32
+_LANDMARKS = 32  # about this many ordinary tokens are stored, to name a difference
 PROBE_TEXT = (
     "The  Quick fox's 12345.67 caf\u00e9s, cafe\u0301 \ufb01ne \uff21!"
     "\n\tdef f(x_y): \u4e2d\u6587 \u0939\u093f\u0902\u0926\u0940 \U0001f600 "
@@ -65,7 +65,7 @@ class Identity:
         return json.dumps(asdict(self), indent=1)
 
     def difference(self, backend: Any) -> str | None:
-        """Describe an id that means another token in `backend`, or return None if there is none."""
+        """Describe how `backend`'s vocabulary conflicts with this one, or return None if it does not."""
         here = _tokens_by_id(backend)
         for number, token in (self.landmarks | self.added).items():
             found = here.get(int(number), token)
@@ -108,7 +108,7 @@ def backend_of(files: dict[str, str], origin: object) -> Any:
 
 
 def check_same_tokenizer(files: dict[str, str], backend: Any, what: object, fix: str) -> None:
-    """Run `Identity.check` for the tokenizer that a checkpoint or a model holds in `files`."""
+    """Raise an error if `backend` conflicts with the tokenizer stored in `files`. Only warn if none is stored."""
     if "tokenizer.json" not in files:
         log.warning(f"{what} holds no tokenizer, so nothing shows whether it was trained with this one.")
     elif files["tokenizer.json"] != backend.to_str():
@@ -119,7 +119,7 @@ def check_same_tokenizer(files: dict[str, str], backend: Any, what: object, fix:
 
 
 def encode_alike(one: Any, other: Any) -> bool:
-    """Return whether two Rust tokenizers give the same ids, to a text that holds every one of their tokens."""
+    """Return whether two Rust tokenizers have one fingerprint, and encode their whole decoded vocabulary alike."""
     if Identity.of(one) != Identity.of(other):
         return False
     size = one.get_vocab_size()
@@ -133,4 +133,5 @@ def _tokens_by_id(backend: Any) -> dict[int, str]:
 
 
 def _probe_ids(backend: Any) -> list[int]:
+    """Return the ids of `PROBE_TEXT`, which show how a tokenizer normalizes and splits text."""
     return backend.encode(PROBE_TEXT, add_special_tokens=False).ids

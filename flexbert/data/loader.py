@@ -28,13 +28,13 @@ from flexbert.errors import FlexBertError
 from flexbert.system.processes import follow_parent
 from flexbert.system.progress import LOADING, WAITING, activity
 
-FILLER_LENGTHS = np.array([2])
+FILLER_LENGTHS = np.array([2])  # a dummy microbatch is one document of two tokens
 _STEPS_AHEAD_OF_FETCHES = 8  # each new window of the shuffle needs a burst of new data
 
 
 @dataclass(frozen=True)
 class Steps:
-    """The steps to train, without end."""
+    """The step numbers from `first` on, without end, leaving out the `skipped` ranges."""
 
     first: int
     skipped: list[tuple[int, int]]  # ranges, with both ends
@@ -45,7 +45,7 @@ class Steps:
 
 @dataclass
 class RankBatches(Dataset[StepBatch]):
-    """A rank's share of any step, by its number."""
+    """A dataset whose item number `step` is this rank's microbatches for that step."""
 
     plan: Plan
     collate: Collator
@@ -56,6 +56,7 @@ class RankBatches(Dataset[StepBatch]):
     costs: Callable[[np.ndarray], np.ndarray] | None = None  # of documents by their lengths, if not just those
 
     def __getitem__(self, step: int) -> StepBatch:
+        """Return this rank's batch. If reading fails, return dummy microbatches with `error` set."""
         samples = self.plan.samples(step, one_pass=self.one_pass)
         microbatch_tokens = self.microbatch_size * self.plan.phase.order.max_seq_len
         costs = self.costs(samples["length"]) if self.costs else None
@@ -70,6 +71,7 @@ class RankBatches(Dataset[StepBatch]):
         return replace(batch, step=step, digest=digest, global_tokens=tokens, global_samples=len(samples))
 
     def _filler(self) -> Arrays:
+        """Return a dummy microbatch of two tokens, so that a rank with no samples still joins every collective."""
         return self.collate.filler(FILLER_LENGTHS)
 
 
@@ -85,6 +87,7 @@ class Loader(Iterator[StepBatch]):
     _pass: Iterator[StepBatch] | None = None
 
     def __next__(self) -> StepBatch:
+        """Return the next batch, and store the seconds spent waiting for it in `waited`."""
         activity.mark(LOADING)
         asked_at = time.perf_counter()
         try:
@@ -107,7 +110,7 @@ class Loader(Iterator[StepBatch]):
         return batch
 
     def seek(self, steps: Iterable[int]) -> None:
-        """Drop the batches that were made ahead, and go on with these steps."""
+        """Discard the prefetched batches, and continue with `steps`."""
         self.close()
         self.steps = steps
 
@@ -119,6 +122,7 @@ class Loader(Iterator[StepBatch]):
                 worker.kill()
 
     def _start(self) -> Iterator[StepBatch]:
+        """Start a torch `DataLoader` over `steps`, and return its iterator."""
         # Seek before forking, so that the workers share the result instead of each working it out.
         self.batches.plan.samples(next(iter(self.steps)))
         workers = self.config.num_workers
@@ -158,11 +162,14 @@ def _to_shared_memory(batch: Any) -> StepBatch | FlexBertError:
 
 
 def _start_worker(parent: int, worker_id: int) -> None:
+    """Make a loader worker exit with the process `parent`, and not on the SIGTERM that the whole job gets."""
     follow_parent(parent, outlives_sigterm=True)
 
 
 @dataclass(frozen=True)
 class _OnlyWhileLoading:
+    """Wraps torch's SIGCHLD handler, and suppresses its error unless a batch is being loaded."""
+
     handler: Callable[[int, FrameType | None], object]
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -186,6 +193,7 @@ def _defer_worker_errors() -> None:
 
 
 def _check_alive(workers: Iterable[BaseProcess]) -> None:
+    """Raise an error if a worker has exited with a failure."""
     for worker in workers:
         code = worker.exitcode
         if code:

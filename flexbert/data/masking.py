@@ -45,7 +45,7 @@ class Words:
 
     @classmethod
     def of(cls, backend: Any) -> "Words":
-        """Find which tokens join up, by decoding each in mid-text, whatever mark the tokenizer has for a space."""
+        """Find which tokens can continue a word, by decoding each after another token and looking for a space."""
         vocabulary = backend.get_vocab()
         if backend.decoder is None and type(backend.model).__name__ != "WordLevel":
             raise UserError("The tokenizer has no decoder, so its words are unknown. Add one, or set masking: tokens.")
@@ -53,22 +53,22 @@ class Words:
         pairs = backend.decode_batch([[anchor, number] for number in range(max(vocabulary.values()) + 1)])
         skipped = len(backend.decode([anchor]))
         texts = [pair[skipped:] or "\n" for pair in pairs]  # a special token has no text
-        left = np.array([not (text[0].isspace() or _stands_alone(text[0])) for text in texts])
-        right = np.array([not (text[-1] == "\n" or _stands_alone(text[-1])) for text in texts])
+        left = np.array([not (text[0].isspace() or _is_in_unspaced_script(text[0])) for text in texts])
+        right = np.array([not (text[-1] == "\n" or _is_in_unspaced_script(text[-1])) for text in texts])
         suffix = getattr(backend.model, "end_of_word_suffix", None)
         if suffix:
             right[[number for token, number in vocabulary.items() if token.endswith(suffix)]] = False
         return cls(left, right)
 
     def starts(self, tokens: np.ndarray, position_ids: np.ndarray) -> np.ndarray:
-        """Return the place of each word's first token."""
+        """Return the index in `tokens` of each word's first token."""
         starts = position_ids == 0
         starts[1:] |= ~(self.joins_right[tokens[:-1]] & self.joins_left[tokens[1:]])
         return np.flatnonzero(starts)
 
 
 class Masker:
-    """Chooses the targets, and shows each as the mask token, as a random token or as it is."""
+    """Chooses the MLM targets, and replaces each with the mask token or a random token, or leaves it as it is."""
 
     def __init__(
         self,
@@ -88,7 +88,11 @@ class Masker:
     def __call__(
         self, tokens: np.ndarray, draws: np.ndarray, rate: float, position_ids: np.ndarray | None = None
     ) -> Masked:
-        """Mask `tokens` at `rate`. The top bits of a token's draw choose it, and the lowest 16 what it shows."""
+        """Return the masked input ids, the targets' indices and their original ids. Special tokens are never targets.
+
+        `draws` holds 64 random bits for each token: the top bits select it with probability `rate`, and the lowest
+        16 choose its replacement.
+        """
         shared = draws
         if self.words:
             assert position_ids is not None
@@ -114,5 +118,5 @@ def _starts_a_span(draws: np.ndarray, position_ids: np.ndarray) -> np.ndarray:
     return (words - np.maximum.accumulate(words * starts)) % LONGEST_SPAN == 0
 
 
-def _stands_alone(character: str) -> bool:
+def _is_in_unspaced_script(character: str) -> bool:
     return unicodedata.name(character, "").startswith(_UNSPACED_SCRIPTS)

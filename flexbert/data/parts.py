@@ -1,4 +1,4 @@
-"""For jobs that resume: group input files into parts, and tell whether they have changed since the job began."""
+"""Group input files into parts, the units of work of a resumable job, and detect files that change meanwhile."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def content_digest(files: Sequence[InputFile]) -> str:
 
 
 def file_version(file: InputFile) -> str:
-    """Return a digest that changes when the file is written again."""
+    """Return a digest of the file's timestamps or ETag. It is empty for MDS and Hugging Face datasets."""
     if file.format in ("mds", "dataset"):
         return ""
     filesystem, path = filesystem_of(file.url)

@@ -22,7 +22,7 @@ from flexbert.system.progress import activity
 log = logging.getLogger(__name__)
 
 _DOCUMENTS_SAMPLED, _FEWEST_TO_JUDGE = 32, 8
-_NEARLY_ALL = 0.9
+_NEARLY_ALL = 0.9  # a fraction of the sampled documents
 _MASKED = "hold the tokenizer's mask token, so they may be masked already, or from another tokenizer"
 _PADDED = "are padded, and no attention_mask column says so: the padding will be trained on and counted"
 _SOURCES_SHOWN, _TOKENS_SHOWN = 3, 40
@@ -67,7 +67,10 @@ def check_sources(
 
 
 def stored_identity(files: ShardFiles) -> str | None:
-    """Return the identity of a dataset's tokenizer as JSON, or None. Version 0.1.0 left the tokenizer beside it."""
+    """Return the fingerprint (`Identity`, as JSON) of the tokenizer that made a dataset, or None if it is unknown.
+
+    If no fingerprint is stored, it is computed from the `tokenizer` folder that `prepare` wrote beside the split.
+    """
     if isinstance(files, RemoteShardFiles):
         return files.texts.get(FILE_NAME)
     with suppress(FileNotFoundError):
@@ -83,6 +86,7 @@ _identities: dict[int, str] = {}  # by the hash of a tokenizer's text, which a m
 
 
 def _identity_in(path: Path) -> str:
+    """Return the fingerprint, as JSON, of the tokenizer.json at `path`. It is cached by the file's text."""
     text = path.read_text("utf-8", "replace")
     if hash(text) not in _identities:
         _identities[hash(text)] = Identity.of(backend_of({"tokenizer.json": text}, path.parents[1])).to_json()
@@ -92,7 +96,10 @@ def _identity_in(path: Path) -> str:
 def _check_special_tokens(
     documents: list[np.ndarray], tokenizer: Tokenizer, backend: Any, config: DatasetConfig, origin: str
 ) -> str | None:
-    """Raise an error if another tokenizer's special tokens frame the documents. Return any lesser problem."""
+    """Raise an error if the documents begin and end with another tokenizer's special tokens.
+
+    Return the text of a lesser problem, such as padding or mask tokens in the data, or None.
+    """
     prefix, suffix = special_ends(backend)
     first, last = _common_id(documents, 0), _common_id(documents, -1)
     inside = Counter(np.concatenate([document[1:-1] for document in documents]).tolist())
@@ -125,11 +132,12 @@ def _check_special_tokens(
 
 
 def _common_id(documents: list[np.ndarray], place: int) -> int | None:
-    """Return the id that nearly all documents have at `place`, or None."""
+    """Return the token id that at least 90% of the documents have at index `place`, or None."""
     ((token, count),) = Counter(int(document[place]) for document in documents).most_common(1)
     return token if count >= _NEARLY_ALL * len(documents) else None
 
 
 def _preview(documents: list[np.ndarray], backend: Any) -> str:
+    """Return a sentence that shows the start of the first document, decoded by `backend`."""
     ids = documents[0][:_TOKENS_SHOWN].astype(np.int64).clip(0, 2**31).tolist()
     return f"With this one, the first reads: {backend.decode(ids, skip_special_tokens=False)!r}"

@@ -58,16 +58,20 @@ def open_sources(
     sources: dict[str, NoStreamingDataset] = {}
 
     def open_all(names: list[str]) -> None:
+        """Open these sources into `sources`, and tokenize any that is still text."""
         with ThreadPoolExecutor(IO_THREADS) as pool:
             each = pool.map if any(locations[name].remote for name in names) else map
             found = list(each(lambda name: _open_files(locations[name], config), names))
         for name, files in zip(names, found, strict=True):
             if tokenizer and not files.layout(0).token_column and "text" in files.layout(0).names:
-                files = ShardFiles(_tokenized(files, tokenizer(), workers or usable_cores(), config.check_tokenizer))
+                files = ShardFiles(
+                    _tokenize_once(files, tokenizer(), workers or usable_cores(), config.check_tokenizer)
+                )
             sources[name] = NoStreamingDataset(files, workers, locations[name].token_dtype)
             activity.ticks += 1
 
     def check_local_sources() -> dict[str, Any]:
+        """Open the local sources, and return the summaries from which other ranks can open them lazily."""
         open_all([name for name, location in locations.items() if location.remote in (None, location.local)])
         return {name: source.summary(cut) for name, source in sources.items() if source.is_plain}
 
@@ -79,6 +83,7 @@ def open_sources(
 
 
 def _open_files(location: Location, dataset: DatasetConfig) -> ShardFiles:
+    """Return a dataset's shards: the local ones if they are complete or there is no remote, or else the remote ones."""
     url = "/".join(filter(None, [(location.remote or "").rstrip("/"), location.split]))
     local = Path(location.local).expanduser() / (location.split or "") if location.local else None
     if local and location.remote in (None, location.local):
@@ -93,7 +98,7 @@ def _open_files(location: Location, dataset: DatasetConfig) -> ShardFiles:
     return RemoteShardFiles(remote, folder, dataset.cache_limit, whole_shards=bool(location.validate_hash))
 
 
-def _tokenized(files: ShardFiles, tokenizer: Tokenizer, workers: int, checks: bool) -> Path:
+def _tokenize_once(files: ShardFiles, tokenizer: Tokenizer, workers: int, checks: bool) -> Path:
     """Return the folder of a text dataset's tokens. The first process to come tokenizes it, once for a tokenizer."""
     some = range(0, len(files.shards), 1 + len(files.shards) // 16)
     probes = [files.probe(number).hex() for number in some] if files.is_plain else []

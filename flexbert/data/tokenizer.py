@@ -105,7 +105,7 @@ def fast_backend(tokenizer: Tokenizer) -> Any:
 
 def lowercase_inputs(tokenizer: Tokenizer) -> None:
     """Make a tokenizer lowercase every text first."""
-    _normalize_first(tokenizer.backend_tokenizer, normalizers.Lowercase())
+    _prepend_normalizer(tokenizer.backend_tokenizer, normalizers.Lowercase())
 
 
 def separate_pairs(tokenizer: Tokenizer) -> None:
@@ -146,7 +146,7 @@ def add_prefix_space(backend: Any) -> None:
     if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
         backend.pre_tokenizer.add_prefix_space = True
     else:
-        _normalize_first(backend, normalizers.Prepend(" "))
+        _prepend_normalizer(backend, normalizers.Prepend(" "))
     if any(start == 1 < end for start, end in backend.encode("a a").offsets):  # a token covers the space
         others = [backend.post_processor] if backend.post_processor else []
         backend.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=True), *others])
@@ -159,7 +159,7 @@ def _sample_text(backend: Any) -> str:
     return backend.decode(list(range(backend.get_vocab_size())[-64:]))
 
 
-def _normalize_first(backend: Any, normalizer: Any) -> None:
+def _prepend_normalizer(backend: Any, normalizer: Any) -> None:
     backend.normalizer = normalizers.Sequence([normalizer, backend.normalizer]) if backend.normalizer else normalizer
 
 
@@ -190,7 +190,7 @@ def masker_for(tokenizer: Tokenizer, options: Masking | None = None) -> Masker:
 
 
 def resolve_special_tokens(tokenizer: Tokenizer, stated: dict[str, int]) -> None:
-    """Check the token ids that a config states against the tokenizer.
+    """Check the special token ids that a config states against the tokenizer, and set any that it lacks.
 
     Args:
         tokenizer: If it lacks a role, as Gemma's lacks a mask token, it gets the id that a loader's section states.

@@ -44,7 +44,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Packing, AttentionOptions], Tensor]
 
 @dataclass(frozen=True)
 class AfterRope:
-    """Self-attention by a back end that starts from Q, K and V."""
+    """Self-attention that projects to Q, K and V, applies RoPE and any QK-norm, and then calls `attend`."""
 
     attend: Attend
 
@@ -57,7 +57,10 @@ class AfterRope:
 
 
 def attend_to_first_tokens(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
-    """Attend as `packing.key_counts` says, with an explicit mask. It is for short texts, on any device."""
+    """Run SDPA on sequences of one length, masking all keys but the first `packing.key_counts` of each.
+
+    Q, K, V and the result are [tokens, heads, head size]. The mask is explicit, so it suits only short texts.
+    """
     assert packing.key_counts is not None
     positions = torch.arange(packing.max_seqlen, device=q.device)
     back = positions[:, None] - positions
@@ -95,7 +98,7 @@ def load_flash(name: str, deterministic: bool) -> Attend | None:
 
 
 def from_package(varlen: Callable[..., Any], version: int, deterministic: bool) -> Attend:
-    """Adapt the `flash_attn_varlen_func` of FlashAttention 2, 3 or 4."""
+    """Wrap the `flash_attn_varlen_func` of FlashAttention 2, 3 or 4 as an `Attend`. Only 2 has dropout and ALiBi."""
     unlimited = (None, None) if version == 4 else (-1, -1)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
@@ -106,7 +109,7 @@ def from_package(varlen: Callable[..., Any], version: int, deterministic: bool) 
             max_seqlen_q=packing.max_seqlen,
             max_seqlen_k=packing.max_seqlen,
             causal=options.causal,
-            window_size=unlimited if options.window is None else _sides(options.window, options.causal),
+            window_size=unlimited if options.window is None else _left_and_right_window(options.window, options.causal),
             deterministic=deterministic,
             **({"dropout_p": options.dropout, "alibi_slopes": options.slopes} if version == 2 else {}),
         )
@@ -119,11 +122,14 @@ def from_package(varlen: Callable[..., Any], version: int, deterministic: bool) 
 def torch_flash(
     q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions, deterministic: bool
 ) -> Tensor:
+    """Run torch's built-in varlen FlashAttention. Q, K, V and the result are [tokens, heads, head size]."""
     arguments = (q, k, v, packing.cu_seqlens, packing.max_seqlen, options.dropout, options.causal, options.window)
     return _Deterministic.apply(*arguments) if deterministic else _forward(*arguments)[0]
 
 
 class _Deterministic(torch.autograd.Function):
+    """torch's FlashAttention with a backward pass that gives the same bits in every run."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -146,14 +152,16 @@ class _Deterministic(torch.autograd.Function):
         return *_deterministic_backward(grad, list(ctx.saved_tensors), *ctx.options), None, None, None, None, None
 
 
-def _sides(window: int | None, causal: bool) -> tuple[int | None, int | None]:
+def _left_and_right_window(window: int | None, causal: bool) -> tuple[int | None, int | None]:
+    """Return how many keys a query sees on its left and right, or None for no limit. A causal window's right is 0."""
     return window, 0 if causal and window is not None else window
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, dropout: float, causal: bool, window: int | None
 ) -> tuple[Tensor, ...]:
-    left, right = _sides(window, causal)
+    """Call ATen's FlashAttention with `bounds` as cu_seqlens. Return the output, log-sum-exp, RNG state and more."""
+    left, right = _left_and_right_window(window, causal)
     return torch.ops.aten._flash_attention_forward(
         *(q, k, v, bounds, bounds, longest, longest, dropout, causal),
         return_debug_mask=False,
@@ -166,7 +174,8 @@ def _forward(
 def _deterministic_backward(
     grad: Tensor, saved: list[Tensor], longest: int, dropout: float, causal: bool, window: int | None
 ) -> list[Tensor]:
-    (*results, bounds, random_state, offset), (left, right) = saved, _sides(window, causal)
+    """Return the gradients of Q, K and V from ATen's FlashAttention, in its deterministic mode."""
+    (*results, bounds, random_state, offset), (left, right) = saved, _left_and_right_window(window, causal)
     with deterministic_algorithms():
         grads = torch.ops.aten._flash_attention_backward(
             *(grad.contiguous(), *results, bounds, bounds, longest, longest, dropout, causal, random_state, offset),

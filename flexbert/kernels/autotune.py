@@ -43,7 +43,7 @@ class Result(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        """Whether another try would end the same way. A fault may be mended by then."""
+        """Whether the result may be cached: the candidate was timed, or it needs too much shared memory."""
         return self.seconds is not None or (self.failure is not None and not is_fault(self.failure))
 
 
@@ -120,7 +120,7 @@ class _Autotuner:
     table: dict[str, dict[str, Result]] = field(default_factory=dict)
 
     def keep(self, operation: Operation, name: str | None) -> bool:
-        """Take an earlier choice if it is still right on every rank, and return whether it was."""
+        """Select the earlier choice `name` if it passes its check on every rank, and return whether it did."""
         if name is None:
             return False
         candidate = self.selection.candidates(operation, wide=True).get(name)
@@ -140,7 +140,7 @@ class _Autotuner:
         passed = {name: candidates[name] for name, result in results.items() if not result.failure}
         if passed:
             results |= self._time_at_full_size(operation, passed)
-        results = _pool(self.gather({name: results.get(name, Result()) for name in candidates}))
+        results = _combine_rank_results(self.gather({name: results.get(name, Result()) for name in candidates}))
         self.table[operation.name] = results
 
         for name, result in results.items():
@@ -167,6 +167,7 @@ class _Autotuner:
         }
 
     def log_cost_of_determinism(self) -> None:
+        """Log how many ms a microbatch loses to deterministic kernels, if any candidate was not one."""
         config, cost = self.selection.config, 0.0
         for operation, results in self.table.items():
             exact, fastest = _fastest(results, deterministic=True), _fastest(results, deterministic=False)
@@ -179,7 +180,7 @@ class _Autotuner:
             log.info(f"Bit-exact kernels cost {price}. They are {state}, by model_config.deterministic.")
 
     def _check_within_budget(self, operation: Operation, candidates: dict[str, Candidate]) -> dict[str, Result]:
-        """Check the candidates on short documents, which also compiles them.
+        """Check the candidates on short documents, skipping Triton ones after `operation.autotune_seconds`.
 
         The budget starts once one of our Triton candidates has passed, and only those count against it. So no other
         operation, reference or package can use it up.
@@ -206,6 +207,7 @@ class _Autotuner:
         expected, _ = attempt(partial(trial.run, operation.reference), f"the reference of {operation.name}", device)
 
         def is_repeatable(candidate: Candidate) -> bool:
+            """Return whether two runs give the same bits. Raise an error if the result is far from the reference."""
             found = trial.run(candidate.run)
             error = distance(found, expected) if expected else 0.0
             if error > 2 * TOLERANCES[self.selection.dtype]:  # both are rounded
@@ -230,7 +232,7 @@ def time_of(name: str, work: Callable[[], object], device: torch.device) -> floa
     return seconds(work, device, budget=0, warm=True)
 
 
-def _pool(tables: list[dict[str, Result]]) -> dict[str, Result]:
+def _combine_rank_results(tables: list[dict[str, Result]]) -> dict[str, Result]:
     """Combine the ranks' results: a candidate is as slow as on the slowest rank, and fails if it fails on any."""
     pooled = {}
     for name in dict.fromkeys(name for table in tables for name in table):
@@ -253,6 +255,7 @@ def _describe_failures(failures: list[str | None]) -> str | None:
 
 
 def _fastest(results: dict[str, Result], deterministic: bool) -> str | None:
+    """Return the name of the fastest timed candidate, among deterministic ones if `deterministic`, or None."""
     times = {
         name: result.seconds
         for name, result in results.items()
@@ -262,7 +265,7 @@ def _fastest(results: dict[str, Result], deterministic: bool) -> str | None:
 
 
 def _setting(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Return what a choice is made for. While this stays the same, a resume keeps its choice."""
+    """Return the GPU name, dtype and config values that a kernel choice depends on. A change invalidates it."""
     keys: tuple[str, ...] = (
         *("hidden_size", "intermediate_size", "num_attention_heads", "sliding_window", "residual_dtype"),
         *("attention_layer", "attention_probs_dropout_prob", "rotary_emb_dim", "rotary_emb_interleaved"),
@@ -275,6 +278,7 @@ def _setting(config: FlexBertConfig, device: torch.device, dtype: torch.dtype) -
 
 
 def _choice(setting: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    """Return the record that checkpoints and the cache store: the chosen kernels' `names`, and their `setting`."""
     return {"format_version": FORMAT_VERSION, "setting": setting, "names": names}
 
 
@@ -297,11 +301,13 @@ def _cache_file(setting: dict[str, Any], offered: dict[str, list[str]], lengths:
 
 
 def _read(cache: Path) -> Any:
+    """Return the cached kernel choice, or None if its file is missing or damaged."""
     with suppress(OSError, ValueError):
         return json.loads(cache.read_text())
 
 
 def _write(cache: Path, choice: dict[str, Any]) -> None:
+    """Write a kernel choice to the cache file. A failure is only a warning."""
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
         write_json(cache, choice, durable=False)

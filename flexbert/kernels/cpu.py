@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 _SMALLEST_MATMUL = 1 << 24  # multiply-adds; below this, setting up oneDNN for a new shape costs more than it saves
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # mallopt's parameters, from glibc's malloc.h
 
 speed_comes_first = ContextVar("speed_comes_first", default=False)
 
 
 @cache
 def prefers_onednn() -> bool:
-    """Return whether this is an AMD processor, where torch's default, MKL, can be half as fast as oneDNN."""
+    """Return whether this is an AMD CPU and torch has both MKL and oneDNN. There MKL can be half as fast."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as processors:
         amd = "AuthenticAMD" in processors.read(256)
         return amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -30,7 +30,7 @@ def prefers_onednn() -> bool:
 
 @contextmanager
 def fastest_inference() -> Iterator[None]:
-    """Let models in eval mode use the quicker matmul library too. Outside it, they round as transformers does."""
+    """Within the block, let `Linear` use oneDNN in eval mode too. It may round differently from transformers."""
     token = speed_comes_first.set(True)
     try:
         yield
@@ -39,7 +39,7 @@ def fastest_inference() -> Iterator[None]:
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """Return whether oneDNN should compute `left @ right.T`."""
+    """Return whether `left @ right.T` should use oneDNN: a large, eager, 2-D fp32 matmul on an AMD CPU."""
     return (
         not torch.compiler.is_compiling()
         and left.device.type == "cpu"
@@ -52,7 +52,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `left @ right.T + bias`, outside autograd."""
+    """Return `left @ right.T + bias`, by oneDNN where `suits_onednn` says so. Use it only outside autograd."""
     if suits_onednn(left, right):
         dense = right if right.T.is_contiguous() else right.contiguous()
         return torch.ops.mkldnn._linear_pointwise(left, dense, bias, "none", [], "")
@@ -60,7 +60,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
-    """Return `output_grad.T @ inputs`."""
+    """Return a linear layer's weight gradient, `output_grad.T @ inputs`, by oneDNN where that is quicker."""
     if suits_onednn(output_grad.T, inputs.T) and output_grad.shape[1] > inputs.shape[1]:
         return matmul(inputs.T, output_grad.T).T  # oneDNN copies the left side to transpose it
     return matmul(output_grad.T, inputs.T)

@@ -31,7 +31,10 @@ class Totals(NamedTuple):
 def cross_entropy_chunk(
     logits: Tensor, labels: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool
 ) -> Tensor:
-    """Return each row's loss, z-loss and correctness, as [3, rows]. With `grad`, `logits` becomes its gradient."""
+    """Return each row's loss (with z-loss), z-loss and whether its argmax is the label, as [3, rows].
+
+    With `grad`, `logits` is overwritten by the summed loss's gradient. In fp32 it is overwritten even without.
+    """
     x = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if scale != 1:
         x.mul_(scale)
@@ -64,7 +67,7 @@ def linear_cross_entropy(
     z_weight: float = 0.0,
     kernel: CrossEntropyChunk = cross_entropy_chunk,
 ) -> Totals:
-    """Return the loss of the logits `hidden @ weight.T + bias`, with the matmuls in `hidden`'s type.
+    """Return the summed cross-entropy of `hidden @ weight.T + bias`, computing the logits a chunk at a time.
 
     With no weight, `hidden` holds the logits themselves, as `layers.matmul_operands` returns them for a hooked decoder.
     """
@@ -76,10 +79,13 @@ def linear_cross_entropy(
 
 
 class _CrossEntropy(torch.autograd.Function):
+    """The summed cross-entropy of ready logits. The forward pass computes their gradient too."""
+
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, kernel: CrossEntropyChunk, options: Any
     ) -> tuple[Tensor, ...]:
+        """Return the fields of `Totals`, and save the gradient of the logits."""
         grad = logits.clone(memory_format=torch.contiguous_format)
         results = kernel(grad, labels, *options)
         loss, z_loss, correct = (row.sum() for row in results)
@@ -90,10 +96,13 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        """Scale the gradient that the forward pass has already computed."""
         return ctx.saved_tensors[0] * loss_grad.reshape(1), None, None, None
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """The decoder's matmul and the summed cross-entropy, in chunks. The forward pass computes all gradients."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -104,6 +113,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         kernel: CrossEntropyChunk,
         options: Any,
     ) -> tuple[Tensor, ...]:
+        """Return the fields of `Totals`. If gradients are on, also compute and save those of the inputs."""
         grad = options[-1]
         exact = torch.promote_types(weight.dtype, torch.float32)
         decoder = weight.to(hidden.dtype)
@@ -136,12 +146,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        """Scale the gradients that the forward pass has already computed."""
         # The scale goes in as a vector, or a bf16 gradient would round it to 8 bits first.
         grads = [None if grad is None else grad * loss_grad.reshape(1) for grad in ctx.saved_tensors]
         return *grads, None, None, None
 
 
 def _chunk_rows(targets: int, vocabulary: int, device: torch.device) -> int:
+    """Return the targets in a chunk, so that chunks are about equal and within the device's limit on logits."""
     most = max(1, (CPU_CHUNK_LOGITS if device.type == "cpu" else GPU_CHUNK_LOGITS) // vocabulary)
     chunks = max(1, -(-targets // most))
     return max(1, -(-targets // chunks))

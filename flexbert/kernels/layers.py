@@ -27,6 +27,7 @@ class Linear(nn.Linear):
         """Do nothing: the model initializes its weights."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Apply the layer. Large fp32 matmuls on an AMD CPU use oneDNN, in training or under `fastest_inference`."""
         if input.is_cpu and cpu.suits_onednn(input, self.weight) and (self.training or cpu.speed_comes_first.get()):
             return cpu.OneDNNLinear.apply(input, self.weight, self.bias)
         return nn.functional.linear(input, self.weight, self.bias)
@@ -53,18 +54,22 @@ def can_fuse(projection: Projection) -> TypeGuard[Linear]:
 
 
 def matmul_operands(x: Tensor, projection: Projection) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the input, weight and bias for a fused kernel; or, if the projection must be called, its output alone."""
+    """Return (x, weight, bias) for a fused kernel, or (projection(x), None, None) if it cannot be fused."""
     if can_fuse(projection):
         return x, projection.weight, projection.bias
     return projection(x), None, None
 
 
 def cast_like(x: Tensor, parameter: Tensor | None) -> Tensor | None:
+    """Return `parameter` in the dtype of `x`, or None if it is None."""
     return None if parameter is None else parameter.to(x.dtype)
 
 
 def linear_backward(grad: Tensor, x: Tensor, weight: Tensor | None, needed: Sequence[bool]) -> list[Tensor | None]:
-    """Return the gradients of a linear layer's input, weight and bias. With no weight, the layer is the identity."""
+    """Return the gradients of a linear layer's input, weight and bias, or None for each that is not `needed`.
+
+    With no weight, the layer is the identity.
+    """
     if weight is None:
         return [grad, None, None]
     return [
@@ -89,6 +94,7 @@ class Embedding(nn.Embedding):
     """An embedding whose gradient has the same bits in every run."""
 
     def forward(self, input: Tensor) -> Tensor:
+        """Look up the embeddings. Off the CPU, the backward pass uses torch's deterministic algorithm."""
         if input.is_cpu:
             return super().forward(input)
         return _Lookup.apply(self.weight, input, -1 if self.padding_idx is None else self.padding_idx)

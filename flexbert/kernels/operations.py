@@ -60,7 +60,10 @@ class Operation:
         dtype: torch.dtype,
         rope: Rope | None = None,
     ) -> Trial:
-        """Return a trial with this model's shapes, on documents of `lengths`. Attention uses `rope`, if given."""
+        """Return random test inputs with this model's shapes, in documents of `lengths`, to check or time a kernel.
+
+        Attention uses the implementation `rope`, if given.
+        """
         kinds_of_layer = list(dict.fromkeys(self.layers(config)))
         return self.build_trial(_TrialBuilder(config, kinds_of_layer, lengths, device, dtype, rope or reference.rope))
 
@@ -75,6 +78,7 @@ class Operation:
         wants_triton = config.kernels == "triton" or (config.kernels == "auto" and generation > 0)
 
         def ours(required: bool) -> dict[str, Candidate]:
+            """Return our Triton candidates. If Triton cannot build here, return none, or raise if `required`."""
             if device.type == "cuda" and not triton_works(required or config.kernels == "triton"):
                 return {}
             module, function = self.triton_candidates.split(".")
@@ -119,9 +123,11 @@ class _TrialBuilder:
         self.generator = torch.Generator(device).manual_seed(0)
 
     def rope(self) -> Trial:
+        """Return test inputs and a call for the QKV projection with RoPE."""
         return Trial(self._qkv_inputs(), lambda rope, *inputs: rope(self._qkv(self.layers[-1], *inputs)))
 
     def attention(self) -> Trial:
+        """Return test inputs and a call that runs attention once for each kind of layer."""
         slopes = alibi_slopes(self.config.num_attention_heads).to(self.device)
 
         def attend(attention: Any, layer: LayerSpec, x: Tensor, *weights: Any) -> Tensor:
@@ -133,6 +139,7 @@ class _TrialBuilder:
         return Trial(self._qkv_inputs(), lambda run, *inputs: [attend(run, layer, *inputs) for layer in self.layers])
 
     def add_norm(self) -> Trial:
+        """Return test inputs and a call for the residual add and norm."""
         rms = self.config.normalization == "rmsnorm"
         stream_dtype = reference.stream_dtype(self.config, self.dtype, torch.float32)
         stream = self._random(self.tokens, self.width, dtype=stream_dtype)
@@ -143,16 +150,18 @@ class _TrialBuilder:
         )
 
     def glu(self) -> Trial:
+        """Return test inputs and a call for the gated MLP."""
         config, layer, inner = self.config, self.layers[-1], self.config.intermediate_size
 
         def mlp(glu: Any, x: Tensor, *weights: Any) -> list[Tensor]:
             return [glu(x, _projection(layer, *weights[:2]), _projection(layer, *weights[2:]), config.mlp_activation)]
 
-        weights = self._weights(self.width, 2 * inner, config.mlp_in_bias)
-        weights += self._weights(inner, self.width, config.mlp_out_bias)
+        weights = self._random_weight_and_bias(self.width, 2 * inner, config.mlp_in_bias)
+        weights += self._random_weight_and_bias(inner, self.width, config.mlp_out_bias)
         return Trial([self._random(self.tokens, self.width), *weights], mlp)
 
     def cross_entropy(self) -> Trial:
+        """Return test inputs and a call for the decoder and loss, with 30% of the tokens as targets."""
         targets, vocabulary = max(1, int(0.3 * self.tokens)), self.config.vocab_size
         labels = torch.randint(vocabulary, (targets,), generator=self.generator, device=self.device, dtype=torch.int32)
         smoothing = self.config.loss_kwargs.label_smoothing
@@ -166,16 +175,19 @@ class _TrialBuilder:
         return Trial([hidden, self._random(vocabulary, self.width, dtype=torch.float32, scale=self.width**-0.5)], loss)
 
     def _random(self, *shape: int, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
+        """Return seeded normal values with standard deviation `scale`, by default in the matmuls' dtype."""
         return (scale * torch.randn(shape, generator=self.generator, device=self.device)).to(dtype or self.dtype)
 
-    def _weights(self, inputs: int, outputs: int, bias: bool) -> list[Tensor | None]:
+    def _random_weight_and_bias(self, inputs: int, outputs: int, bias: bool) -> list[Tensor | None]:
         return [self._random(outputs, inputs, scale=inputs**-0.5), self._random(outputs, scale=0.3) if bias else None]
 
     def _qkv_inputs(self) -> list[Tensor | None]:
+        """Return random hidden states, and the weight and bias of the QKV projection."""
         x = self._random(self.tokens, self.width)
-        return [x, *self._weights(self.width, 3 * self.width, self.config.attn_qkv_bias)]
+        return [x, *self._random_weight_and_bias(self.width, 3 * self.width, self.config.attn_qkv_bias)]
 
     def _qkv(self, layer: LayerSpec, x: Tensor, *weights: Any) -> reference.QKV:
+        """Bundle hidden states, the projection's weight and bias, and the layer's RoPE table as a `QKV`."""
         table = None
         if layer.rope_dim:
             table = reference.rope_table(layer.rope_dim, layer.rope_base, self.packing.max_seqlen, self.device)
@@ -191,6 +203,7 @@ def linear_with(weight: Any, bias: Any) -> Linear:
 
 
 def _projection(layer: LayerSpec, weight: Any, bias: Any) -> Projection:
+    """Return a linear layer with these parameters. For a parallel block, return its `forward`, which is never fused."""
     linear = linear_with(weight, bias)
     return linear.forward if "parallel" in layer.block else linear  # a parallel block's matmul is never fused
 
@@ -309,7 +322,7 @@ def triton_works(required: bool = False) -> bool:
 
 @cache
 def _triton_problem() -> str | None:
-    """Have Triton build its link to the driver, which is a Python extension in C."""
+    """Return why Triton cannot build kernels here, or None. It tries by building Triton's C driver extension."""
     try:
         import_module("triton.runtime").driver.active.get_current_target()
     except ImportError as error:
@@ -331,6 +344,7 @@ def _warn_once(message: str) -> None:
 
 
 def _flash_candidates(name: str) -> dict[str, Candidate]:
+    """Return the deterministic and the atomic variant of the FlashAttention `name`, or none if it is missing."""
     try:
         loaded = {(name, True): load_flash(name, True), (f"{name} with atomics", False): load_flash(name, False)}
     except Exception as error:  # a package that was built for another torch can fail in any way

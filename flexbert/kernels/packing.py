@@ -19,17 +19,22 @@ class Packing:
 
     @classmethod
     def on_host(cls, cu_seqlens: Tensor, position_ids: Tensor) -> "Packing":
+        """Build a packing from CPU tensors. It keeps a CPU copy of `cu_seqlens`, and computes `max_seqlen`."""
         # Copies, not views: torch.compile would guard on the buffer that they were cut from.
         return cls(cu_seqlens.clone(), position_ids, int(cu_seqlens.diff().max()), cu_seqlens.clone())
 
     @classmethod
     def of_lengths(cls, lengths: Tensor | list[int]) -> "Packing":
+        """Build a packing, on the CPU, for documents of these lengths laid end to end."""
         lengths = torch.as_tensor(lengths).cpu()
         cu_seqlens = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
         position_ids = torch.arange(int(cu_seqlens[-1])) - cu_seqlens[:-1].repeat_interleave(lengths)
         return cls.on_host(cu_seqlens.int(), position_ids.int())
 
     def to(self, device: torch.device | str) -> "Packing":
+        """Return a copy on `device`, without waiting for the transfer. `spans` is dropped, and `key_counts` is not
+        moved.
+        """
         return replace(
             self,
             cu_seqlens=self.cu_seqlens.to(device, non_blocking=True),
@@ -38,7 +43,7 @@ class Packing:
         )
 
     def with_spans(self) -> "Packing":
-        """Return this packing with its `spans`, which are computed on the device, once for all layers."""
+        """Return this packing with `spans` filled in: the start and end of each token's document, as [tokens, 2]."""
         if self.spans is not None:
             return self
         bounds = self.cu_seqlens

@@ -36,6 +36,7 @@ def rope_table(dim: int, base: float, length: int, device: torch.device) -> Tens
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _table(dim: int, base: float, length: int, device: torch.device) -> Tensor:
+    """Compute and cache the RoPE cosines and sines for exactly `length` positions, as fp32 [length, 2, dim / 2]."""
     frequencies = 1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     angles = torch.arange(length, dtype=torch.float32)[:, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=1).to(device)
@@ -52,6 +53,7 @@ def rope(qkv: QKV) -> tuple[Tensor, ...]:
     cos, sin = torch.stack([cos, cos], axis), torch.stack([-sin, sin], axis)
 
     def rotate(x: Tensor) -> Tensor:
+        """Apply RoPE to the first `dim` channels of each head, and pass the rest through."""
         rotary, rest = x.split([dim, x.shape[-1] - dim], dim=-1) if dim < x.shape[-1] else (x, None)
         pairs = rotary.unflatten(-1, shape)
         rotated = (pairs * cos + pairs.flip(axis) * sin).flatten(-2).to(x.dtype)

@@ -21,7 +21,7 @@ from flexbert.kernels.packing import Packing
 # ModernBERT-base turns a change in the order of a sum into 1e-3 in its logits. So inference on a
 # CPU takes documents up to this length in one piece, as transformers does, and gets the same bits.
 _WHOLE_IN_INFERENCE = 1024
-_SMALLEST_TILE = 64
+_SMALLEST_TILE = 64  # tokens
 _ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this
 
 
@@ -50,13 +50,14 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOp
 
 @torch.compiler.disable
 def _batched(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+    """Run SDPA off the CPU: on padded documents, or on banded tiles if the sliding window is shorter than one."""
     with without_cudnn_attention():
         if options.window is None or options.window + 1 >= packing.max_seqlen:
-            return _by_length(q, k, v, packing, options)
-        return _in_bands(q, k, v, packing, options, options.window)
+            return _attend_in_length_groups(q, k, v, packing, options)
+        return _attend_in_sliding_window(q, k, v, packing, options, options.window)
 
 
-def _by_length(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+def _attend_in_length_groups(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
     """Attend over whole documents, with one call for each group whose lengths are within a factor of two."""
     bounds = packing.host_cu_seqlens.numpy()
     lengths = np.diff(bounds)
@@ -82,8 +83,10 @@ def _by_length(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Atten
     return torch.cat(outputs).index_select(0, places)
 
 
-def _in_bands(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions, window: int) -> Tensor:
-    """Attend within a window, in one call: each tile of the stream sees itself and a window's reach to each side."""
+def _attend_in_sliding_window(
+    q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions, window: int
+) -> Tensor:
+    """Run sliding-window attention in one SDPA call, batching tiles of queries with the keys within their reach."""
     tokens, spans = len(q), packing.with_spans().spans
     assert spans is not None
     reach = _round_up(window, _ALIGNMENT)
@@ -121,6 +124,8 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 class _Tile(NamedTuple):
+    """A run of one document's queries, with the keys that they may see."""
+
     queries: slice
     keys: slice
     neighbours: slice  # the tiles that make up `keys`
@@ -131,6 +136,10 @@ class _Tile(NamedTuple):
 def _tiles(
     q: Tensor, cu_seqlens: Tensor, slopes: Tensor | None, window: int | None, causal: bool, whole: int = 0
 ) -> list[_Tile]:
+    """Split each document into tiles of queries, each with its range of keys and additive mask, for CPU attention.
+
+    A document is one tile if there is no sliding window, or if it has at most `whole` tokens.
+    """
     longest = max(1, int(cu_seqlens.diff().max()))
     if window is not None and window + 1 >= longest:
         window = None
@@ -154,7 +163,7 @@ def _tiles(
 
 
 def _biases(span: int, slopes: Tensor | None, window: int | None, causal: bool, like: Tensor) -> Tensor | None:
-    """Return what is added to the score of each pair of positions, as [1, heads or 1, span, span]."""
+    """Return the additive mask (ALiBi, window, causal) as [1, heads or 1, span, span]; None with no ALiBi or window."""
     if window is None and slopes is None:
         return None
     positions = torch.arange(span, device=like.device)
@@ -172,6 +181,7 @@ def _heads_first(x: Tensor) -> Tensor:
 
 @torch.compiler.disable
 def _tile_by_tile(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: AttentionOptions) -> Tensor:
+    """Run SDPA on each tile of queries in turn, under autograd. It is the CPU path for attention dropout."""
     tiles = _tiles(q, packing.host_cu_seqlens, options.slopes, options.window, options.causal)
     # Split, not sliced: the gradient of each slice would be as large as the whole stream.
     sizes = [tile.queries.stop - tile.queries.start for tile in tiles]
@@ -216,10 +226,12 @@ class _OnCPU(torch.autograd.Function):
 
 
 def _forward_outputs(q: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    """Allocate the attention output and each query's log-sum-exp. It is also the custom op's fake kernel."""
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def _backward_outputs(grad: Tensor, *unused: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Allocate zeroed gradients of Q, K and V. It is also the custom op's fake kernel."""
     return grad.new_zeros(grad.shape), grad.new_zeros(grad.shape), grad.new_zeros(grad.shape)
 
 
@@ -234,6 +246,7 @@ def _cpu_forward(
     causal: bool,
     whole: int,
 ) -> tuple[Tensor, Tensor]:
+    """Run SDPA's CPU kernel on each tile of queries. Return the output, and the log-sum-exp as [tokens, heads]."""
     results = _forward_outputs(q)
     tiles = _tiles(q, cu_seqlens, slopes, window, causal, whole)
     q, k, v, out, log_sums = map(_heads_first, (q, k, v, *results))
@@ -257,6 +270,7 @@ def _cpu_backward(
     window: int | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of Q, K and V, summed over the tiles from SDPA's CPU backward kernel."""
     results = _backward_outputs(grad)
     tiles = _tiles(q, cu_seqlens, slopes, window, causal)
     grad, q, k, v, out, log_sums, dq, dk, dv = map(_heads_first, (grad.contiguous(), q, k, v, out, log_sums, *results))

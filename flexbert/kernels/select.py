@@ -68,9 +68,11 @@ class Selection:
         self._short_trials: dict[str, tuple[Trial, list[Tensor]]] = {}
 
     def candidates(self, operation: Operation, wide: bool = False) -> dict[str, Candidate]:
+        """Return the operation's fast implementations for this model and device, by name. `wide` adds tile sizes."""
         return operation.candidates(self.config, self.device, self.dtype, wide)
 
     def trial(self, operation: Operation, lengths: list[int]) -> Trial:
+        """Return test inputs for the operation, in documents of `lengths`. Attention uses the RoPE chosen so far."""
         return operation.trial(self.config, lengths, self.device, self.dtype, self.chosen["rope"])
 
     def check(self, operation: Operation, name: str, candidate: Candidate) -> str | None:
@@ -88,11 +90,14 @@ class Selection:
         return attempt(compare, f"{operation.name} by {name}", self.device)[1]
 
     def take(self, operation: Operation, name: str, candidate: Candidate) -> None:
+        """Select `candidate` as the operation's implementation."""
         self.chosen[operation.name] = candidate.run
         self.names[operation.name] = name
 
     def report(self, operation: Operation, name: str, failure: str | None) -> None:
-        """Warn of a failed check, if it is a fault."""
+        """Record and warn of a failed check. A kernel that only lacks shared memory on this GPU is passed over in
+        silence.
+        """
         if is_fault(failure):
             self.failures.append(f"{operation.name} by {name} failed its check ({failure})")
             log.warning(f"{self.failures[-1]}. Another implementation takes its place.")

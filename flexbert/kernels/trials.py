@@ -41,12 +41,12 @@ class Trial:
         return [result.detach() for result in (*outputs, *grads)]
 
     def error(self, fast: Callable[..., Any], reference: Callable[..., Any]) -> float:
-        """Return the distance of `fast` from `reference` in float64."""
+        """Return the largest relative error of `fast`'s outputs and gradients, against `reference` run in float64."""
         return distance(self.run(fast), self.run(reference, torch.float64))
 
 
 def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """Return the largest error of any of the tensors, relative to its norm."""
+    """Return the largest relative L2 error among the pairs of tensors. A NaN counts as infinity."""
     errors = []
     for one, other in zip(found, expected, strict=True):
         other = other.to(torch.promote_types(other.dtype, torch.float32))
@@ -58,7 +58,7 @@ def distance(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 def dropout_error(
     add_norm: Callable[..., Any], config: FlexBertConfig, device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Return how far `add_norm` is from dropping its share, scaling the rest, and using one mask in both passes.
+    """Return the relative error of `add_norm`'s dropout scaling in both passes, or infinity if its rate is wrong.
 
     It draws its own masks, so a comparison with the reference cannot show this.
     """
@@ -76,7 +76,10 @@ def dropout_error(
 
 
 def attempt(work: Callable[[], T], what: str, device: torch.device, retry: bool = True) -> tuple[T | None, str | None]:
-    """Run `work` with gradients on and autocast off. Return its result and None, or None and why it failed."""
+    """Run `work` with gradients on and autocast off. Return its result and None, or None and why it failed.
+
+    It raises if Triton's cache folder fails twice, or if the GPU is left unusable.
+    """
     result, failure = None, None
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
@@ -115,6 +118,7 @@ def seconds(work: Callable[[], object], device: torch.device, budget: float, war
 
 
 def wait_for(device: torch.device) -> None:
+    """Block until the GPU has finished its queued work. On a CPU, do nothing."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type == "mps":

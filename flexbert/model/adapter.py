@@ -50,7 +50,7 @@ class TransformersAdapter:
         labels: Tensor | None = None,
         token_type_ids: Tensor | None = None,
     ) -> Output:
-        """Return the logits at `target_indices`; or, given their token `labels`, the cross-entropy."""
+        """Return the logits at `target_indices`; or, given their `labels`, the mean cross-entropy and accuracy."""
         if labels is not None:
             return self._token_loss(input_ids, packing, target_indices, labels.long())
         logits = self._run_padded(self.logits_of, input_ids, token_type_ids, packing)
@@ -59,7 +59,7 @@ class TransformersAdapter:
     def _run_padded(
         self, run: Callable[..., Tensor], input_ids: Tensor, token_type_ids: Tensor | None, packing: Packing
     ) -> Tensor:
-        """Return what `run` gives for each token, or for each document, in the stream's order."""
+        """Call `run` on padded batches, and return its outputs for each token or document, unpadded and in order."""
         parts, order = [], []
         for documents, places, inputs in self._padded_groups(input_ids, token_type_ids, packing):
             with without_cudnn_attention():
@@ -70,7 +70,7 @@ class TransformersAdapter:
         return torch.cat(parts)[torch.from_numpy(np.concatenate(order).argsort())]
 
     def _token_loss(self, input_ids: Tensor, packing: Packing, target_indices: Tensor, labels: Tensor) -> Output:
-        """Return the mean cross-entropy, keeping only the targets' logits of each group."""
+        """Return the mean cross-entropy and accuracy at `target_indices`. Documents must come longest first."""
         is_target = torch.zeros_like(input_ids, dtype=torch.bool)
         is_target[target_indices.long()] = True
         parts = []  # documents come longest first, so the groups are in the targets' order
@@ -87,9 +87,9 @@ class TransformersAdapter:
     def _padded_groups(
         self, input_ids: Tensor, token_type_ids: Tensor | None, packing: Packing
     ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, Tensor]]]:
-        """Pad together documents that are within a factor of two in length, so that under half is padding.
+        """Yield padded batches of documents that are within a factor of two in length, so that under half is padding.
 
-        Yields the documents' numbers, their tokens' places in the stream (-1 for padding), and the model's inputs.
+        Each is the documents' indices, their tokens' indices in the stream (-1 for padding), and the model's inputs.
         """
         bounds = packing.host_cu_seqlens.numpy()
         lengths = np.diff(bounds)

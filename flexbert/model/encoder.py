@@ -32,6 +32,7 @@ class Embeddings(nn.Module):
         self.drop = nn.Dropout(config.embed_dropout_prob)
 
     def forward(self, input_ids: Tensor, token_type_ids: Tensor | None, packing: Packing, kernels: Kernels) -> Tensor:
+        """Return the token, position and type embeddings' sum, after norm and dropout, as [tokens, hidden size]."""
         x = self.tok_embeddings(input_ids)
         if self.position_embeddings is not None:
             if packing.max_seqlen > (limit := self.position_embeddings.num_embeddings):
@@ -77,7 +78,7 @@ class FlexBertModel(nn.Module):
         kernels, packing = self.kernels(), packing.with_spans()
         stream = self.embeddings(input_ids, token_type_ids, packing, kernels)
         early = rows if hidden_states is None and self.can_drop_rows(stream) else None
-        if hidden_states is None and self._replays(stream):
+        if hidden_states is None and self._uses_cuda_graphs(stream):
             early, hidden = None, self._replay(stream, packing, kernels)
         else:
             hidden = self._encode(stream, packing, early, hidden_states)
@@ -86,6 +87,7 @@ class FlexBertModel(nn.Module):
     def _encode(
         self, stream: Tensor, packing: Packing, rows: Tensor | None = None, hidden_states: list[Tensor] | None = None
     ) -> Tensor:
+        """Run the blocks and the final norm on the embeddings `stream`. With `rows`, return only those tokens."""
         kernels, blocks, update = self.kernels(), self.blocks, None
         recompute = self.gradient_checkpointing and self.training
         if hidden_states is not None:
@@ -103,23 +105,28 @@ class FlexBertModel(nn.Module):
         return hidden
 
     def rope_tables(self, length: int, device: torch.device) -> list[Tensor | None]:
-        """Return each layer's RoPE table. They are looked up anew, since a schedule may change the base."""
+        """Return each layer's RoPE table for at least `length` positions, or None for a layer without RoPE."""
         return [
             rope_table(each.rope_dim, each.rope_base, length, device) if each.rope_dim else None
             for each in self.config.layers
         ]
 
     def can_drop_rows(self, stream: Tensor) -> bool:
-        """Return whether the last block may skip unwanted rows. On a CPU, that would change a seed's dropout masks."""
+        """Return whether the last block may compute only the wanted tokens. Not when training on a CPU with dropout.
+
+        There, skipping tokens would change the dropout masks that a seed gives.
+        """
         config = self.config
         draws = config.attn_out_dropout_prob or config.mlp_dropout_prob or config.hidden_act == "rrelu"
         return not (draws and self.training and stream.is_cpu)
 
-    def _replays(self, stream: Tensor) -> bool:
+    def _uses_cuda_graphs(self, stream: Tensor) -> bool:
+        """Return whether this pass is a CUDA graph: in training, with `cuda_graphs`, and few enough tokens."""
         short = stream.device.type in graphs.DEVICES and len(stream) <= graphs.MOST_TOKENS
         return self.config.cuda_graphs and short and self.training and torch.is_grad_enabled()
 
     def _replay(self, stream: Tensor, packing: Packing, kernels: Kernels) -> Tensor:
+        """Run the blocks and the final norm as a CUDA graph, which is captured on first use."""
         if self.is_compiled or self.gradient_checkpointing:
             raise UserError("cuda_graphs cannot be combined with compile_model or gradient_checkpointing.")
         if self._graphs is None:
@@ -164,4 +171,5 @@ class FlexBertModel(nn.Module):
             block.compile(**{"dynamic": True, **options})
 
     def __getstate__(self) -> dict[str, Any]:
+        """Return the state to pickle or copy, without the chosen kernels, CUDA graphs and compilation."""
         return {**super().__getstate__(), "_kernels": {}, "_graphs": None, "is_compiled": False}

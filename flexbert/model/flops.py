@@ -18,7 +18,10 @@ _TERAFLOPS = {
 
 
 def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) -> dict[str, float]:
-    """Return the FLOPs of both passes, by operation: 6 for each multiply-add of the forward pass."""
+    """Return the matmul FLOPs of a forward and backward pass, by operation, for documents of these `lengths`.
+
+    Each multiply-add of the forward pass counts as 6. `targets` is the number of tokens that the decoder predicts.
+    """
     width = config.hidden_size
     tokens = int(lengths.sum())
     layers = config.layers
@@ -34,7 +37,7 @@ def training_flops(config: FlexBertConfig, lengths: np.ndarray, targets: int) ->
 
 
 def document_costs(config: FlexBertConfig, lengths: np.ndarray) -> np.ndarray:
-    """Return what each document costs the blocks, in multiply-adds for each unit of their width."""
+    """Return each document's forward multiply-adds in the blocks, divided by hidden_size, for load balancing."""
     layers = config.layers
     mlp_matrices = sum(3 if "glu" in layer.mlp else 2 for layer in layers)
     per_token = len(layers) * 4 * config.hidden_size + mlp_matrices * config.intermediate_size
@@ -44,6 +47,7 @@ def document_costs(config: FlexBertConfig, lengths: np.ndarray) -> np.ndarray:
 
 
 def _attended_pairs(config: FlexBertConfig, lengths: np.ndarray, window: int | None) -> np.ndarray:
+    """Return the number of (query, key) pairs in each document, under the sliding `window` and any causal mask."""
     lengths = lengths.astype(np.int64)
     beyond = np.zeros_like(lengths) if window is None else np.maximum(lengths - window, 1)
     both_ways = lengths * lengths - beyond * (beyond - 1)
@@ -51,7 +55,7 @@ def _attended_pairs(config: FlexBertConfig, lengths: np.ndarray, window: int | N
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
-    """Return the GPU's nominal dense FLOP/s, or None if it is not known."""
+    """Return the GPU's dense FLOP/s from its data sheet, or None if unknown. For fp32 that is without tensor cores."""
     name = torch.cuda.get_device_name(device).lower() if device.type == "cuda" else ""
     half, full = next((rates for gpu, rates in _TERAFLOPS.items() if gpu in name), (0, 0))
     return 1e12 * (full if dtype == torch.float32 else half) or None

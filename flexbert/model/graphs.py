@@ -22,7 +22,7 @@ Run = Callable[[Tensor, Packing], Tensor]
 
 
 def bucket_size(tokens: int) -> int:
-    """Round up to 256, 384, 512, 768, 1,024 and so on, so that at most a third is padding."""
+    """Return the padded token count of a CUDA graph: `tokens` rounded up to 256, 384, 512, 768, 1,024 and so on."""
     power = max(FEWEST_TOKENS, 1 << (tokens - 1).bit_length())
     return power * 3 // 4 if power > FEWEST_TOKENS and tokens <= power * 3 // 4 else power
 
@@ -34,6 +34,7 @@ class Recorder:
         self.device, self.pool, self.stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def record(self, *passes: Callable[[], None]) -> list[Callable[[], None]]:
+        """Run each function once to warm up, then capture it as a CUDA graph. Return the graphs' replay functions."""
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self.stream):
             for work in passes:  # compiles the kernels, and gives cuBLAS its workspace
@@ -48,7 +49,7 @@ class Recorder:
 
 
 class Graphs:
-    """Runs `run`, whose parameters are those of `module`, by replaying it."""
+    """Runs the function `run`, whose parameters are those of `module`, as CUDA graphs: a pair for each padded size."""
 
     def __init__(self, module: nn.Module, run: Run, recorder: Recorder) -> None:
         self.module, self.run, self.recorder = module, run, recorder
@@ -60,7 +61,10 @@ class Graphs:
         self.forward_passes = 0
 
     def __call__(self, stream: Tensor, packing: Packing, constants: list[object]) -> Tensor:
-        """Replay `run`. It is recorded again if a parameter or one of `constants`, its other inputs, moves."""
+        """Return `run(stream, packing)` by replaying its CUDA graph, with autograd.
+
+        The graphs are captured again if a parameter's storage or one of `constants`, its other inputs, is replaced.
+        """
         parameters = [getattr(owner, name) for owner, name in self.owners]
         signature = [*map(id, constants), *((each.data_ptr(), each.requires_grad) for each in parameters)]
         if signature != self.signature:
@@ -74,16 +78,19 @@ class Graphs:
 
     @contextmanager
     def detached_parameters(self) -> Iterator[list[Tensor]]:
-        """Swap in new leaves on the parameters' memory. The originals are tied to the default stream and to DDP."""
+        """Within the block, replace the parameters by new leaves on the same memory, and yield the trainable ones.
+
+        The originals are tied to the default stream and to DDP's hooks, which a CUDA graph must not capture.
+        """
         originals = [getattr(owner, name) for owner, name in self.owners]
         leaves = [nn.Parameter(each.detach(), each.requires_grad) for each in originals]
         try:
-            self._install(leaves)
+            self._set_parameters(leaves)
             yield [leaf for leaf in leaves if leaf.requires_grad]
         finally:
-            self._install(originals)
+            self._set_parameters(originals)
 
-    def _install(self, parameters: list[nn.Parameter]) -> None:
+    def _set_parameters(self, parameters: list[nn.Parameter]) -> None:
         for (owner, name), parameter in zip(self.owners, parameters, strict=True):
             setattr(owner, name, parameter)
 
@@ -92,6 +99,7 @@ class _Bucket:
     """The two graphs of one size, and the tensors through which they read and write."""
 
     def __init__(self, graphs: Graphs, size: int, stream: Tensor, packing: Packing) -> None:
+        """Allocate the static tensors for `size` tokens, and capture the forward and backward graphs."""
         device, kind = stream.device, stream.device.type
         self.blank = Packing.of_lengths([1] * size).to(device).with_spans()
         assert self.blank.spans is not None
@@ -106,6 +114,7 @@ class _Bucket:
         in_flight: list[Any] = []
 
         def forward() -> None:
+            """Run the blocks on the static input, and copy the result to the static output."""
             leaf = self.stream.detach().requires_grad_()
             # Autocast's cache would keep the weights as they were when this was recorded.
             autocast = torch.autocast(kind, dtype, enabled=mixed, cache_enabled=False)
@@ -116,6 +125,7 @@ class _Bucket:
             self.out.copy_(in_flight[0].detach())
 
         def backward() -> None:
+            """Backpropagate the static output gradient, and copy the results to the static gradients."""
             grads = torch.autograd.grad(in_flight[0], in_flight[1], self.out_grad)
             in_flight.clear()
             for target, grad in zip([self.stream_grad, *graphs.grads], grads, strict=True):
@@ -127,6 +137,7 @@ class _Bucket:
             self.forward, self.backward = graphs.recorder.record(forward, backward)
 
     def load(self, stream: Tensor, packing: Packing) -> None:
+        """Copy a microbatch into the graphs' static inputs, and pad it with documents of one token."""
         tokens = len(stream)
         self.stream[:tokens], self.stream[tokens:] = stream, 0
         for name in ("position_ids", "spans"):
@@ -141,6 +152,7 @@ class _Replay(torch.autograd.Function):
     def forward(
         ctx: Any, graphs: Graphs, bucket: _Bucket, packing: Packing, stream: Tensor, *trainable: Tensor
     ) -> Tensor:
+        """Replay the forward graph on `stream`, and return a copy of the output without its padding."""
         graphs.forward_passes += 1
         ctx.graphs, ctx.bucket, ctx.number = graphs, bucket, graphs.forward_passes
         bucket.load(stream, packing)
@@ -149,6 +161,7 @@ class _Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Replay the backward graph. It must follow its own forward pass, since the graphs share their memory."""
         graphs, bucket, tokens = ctx.graphs, ctx.bucket, len(out_grad)
         if ctx.number != graphs.forward_passes:
             raise UserError(

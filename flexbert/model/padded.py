@@ -27,11 +27,12 @@ class Output:
 
     @property
     def start_logits(self) -> Tensor | None:
-        """In question answering, by transformers' name."""
+        """In question answering, the logits of the answer's first token."""
         return None if self.logits is None else self.logits[:, 0]
 
     @property
     def end_logits(self) -> Tensor | None:
+        """In question answering, the logits of the answer's last token."""
         return None if self.logits is None else self.logits[:, 1]
 
 
@@ -43,9 +44,11 @@ class Unpadder:
         self.packing = Packing.of_lengths(self.real.sum(-1).flatten()).to(input_ids.device)
 
     def flatten(self, padded: Tensor | None) -> Tensor | None:
+        """Return the tokens that the attention mask keeps, as [tokens, ...], or None for None."""
         return None if padded is None else padded[self.real]
 
     def pad(self, flat: Tensor) -> Tensor:
+        """Scatter [tokens, ...] back to [rows, length, ...], with zeros for padding."""
         return flat.new_zeros(*self.real.shape, *flat.shape[1:]).index_put_((self.real,), flat)
 
 
@@ -61,7 +64,7 @@ Encode = Callable[..., Tensor]
 
 
 def pool(encode: Encode, packing: Packing, kind: str) -> Tensor:
-    """Return one vector for each document, by the `pooling_type` in `kind`: [documents, hidden size]."""
+    """Run `encode`, and pool each document by `kind` ("cls", "last", "mean" or "max") into [documents, hidden size]."""
     if kind == "cls":
         return encode(rows=packing.cu_seqlens[:-1])
     if kind == "last":
@@ -71,6 +74,6 @@ def pool(encode: Encode, packing: Packing, kind: str) -> Tensor:
 
 
 def pick(logits: Tensor, indices: Tensor) -> Tensor:
-    """Select rows of [n, outputs] logits. 2-D `indices` give [rows, outputs, places], with -inf where one is -1."""
+    """Select rows of [n, outputs] logits. [rows, k] `indices` give [rows, outputs, k], with -inf where one is -1."""
     picked = logits.index_select(0, indices.clamp(min=0).flatten()).view(*indices.shape, logits.shape[1])
     return picked if indices.ndim == 1 else picked.masked_fill(indices[..., None] < 0, -torch.inf).transpose(1, 2)

@@ -38,7 +38,7 @@ class Context:
     rows: Tensor | None = None  # in the last block: the only tokens whose outputs are wanted
 
     def keep(self, x: Tensor) -> Tensor:
-        """Return the wanted rows of `x`."""
+        """Return the tokens `self.rows` of `x`, or all of `x` if that is None. Only the last block drops tokens."""
         return x if self.rows is None else x.index_select(0, self.rows)
 
 
@@ -63,7 +63,7 @@ class Norm(nn.Module):
         dropout: float = 0.0,
         dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the new stream, and its norm in `dtype`, which is by default that of the matmuls."""
+        """Return `stream + dropout(update)`, and its norm in `dtype`, which is by default that of the matmuls."""
         dtype = dtype or kernels.dtype
         if self.absent:
             stream = stream if update is None else stream + nn.functional.dropout(update, dropout).to(stream.dtype)
@@ -75,7 +75,7 @@ class Norm(nn.Module):
         return self(x, None, kernels)[1]
 
     def in_stream(self, stream: Tensor, update: Tensor | None, kernels: Kernels, dropout: float = 0.0) -> Tensor:
-        """Return the norm of the sum in the stream's own type, to serve as the new stream."""
+        """Return the norm of `stream + dropout(update)` in the residual stream's dtype, for a post-norm block."""
         return self(stream, update, kernels, dropout, stream.dtype)[1]
 
 
@@ -98,6 +98,7 @@ class Attention(nn.Module):
         self.Wo = Linear(width, width, config.attn_out_bias, "out", layer)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """Return attention over the packed [tokens, width] input, projected. The last block returns `context.rows`."""
         kernels, packing = context.kernels, context.packing
         qkv = QKV(x, self.Wqkv, self.heads, context.rope_table, packing.position_ids, self.interleaved)
         slopes = None if self.slopes is None else self.slopes.float()
@@ -124,6 +125,7 @@ class MLP(nn.Module):
         self.Wo = Linear(inner, width, config.mlp_out_bias, "out", layer)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """Apply the MLP. GeGLU and SwiGLU use the chosen, possibly fused, kernel."""
         if self.gated and self.act_name in GLU_ACTIVATIONS:
             drops = self.training and self.drop.p > 0
             return context.kernels.glu(x, self.Wi, self._drop_and_project if drops else self.Wo, self.act_name)
@@ -161,6 +163,10 @@ class PreNormBlock(Block):
         self.mlp_norm = Norm(config)
 
     def forward(self, stream: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+        """Add the previous block's `update` to the residual `stream`, and run this block.
+
+        Return the stream and the MLP's output, which the next norm adds to it.
+        """
         stream, x = self.attn_norm(stream, update, context.kernels)
         stream, x = self.mlp_norm(context.keep(stream), self.attn(x, context), context.kernels, self.dropout)
         return stream, self.mlp(x, context)
@@ -175,6 +181,7 @@ class PostNormBlock(Block):
         self.mlp_norm = Norm(config)
 
     def forward(self, stream: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, None]:
+        """Run the block on `stream + update`. Return the normalized result, and None as nothing is left to add."""
         kernels, x = context.kernels, stream if update is None else stream + update.to(stream.dtype)
         x = self.attn_norm.in_stream(context.keep(x), self.attn(x.to(kernels.dtype), context), kernels, self.dropout)
         return self.mlp_norm.in_stream(x, self.mlp(x.to(kernels.dtype), context), kernels), None
@@ -190,6 +197,10 @@ class ParallelBlock(Block):
         self.Wqkvff = Linear(config.hidden_size, sum(self.widths), config.attn_qkv_bias, "in")
 
     def forward(self, stream: Tensor, update: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+        """Add the previous block's `update` to the residual `stream`, and run this block.
+
+        Return the stream and the sum of attention and the MLP, which the next norm adds to it.
+        """
         stream, x = self.norm(stream, update, context.kernels)
         qkv, inner = self.Wqkvff(x).split(self.widths, dim=1)
         mixed = nn.functional.dropout(self.attn(qkv, context), self.dropout)

@@ -81,17 +81,22 @@ class StableAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
+        """Update the parameters that have gradients. If `cancel`, a boolean on the device, is true, change nothing."""
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if parameters:
                 self._step_group(group, parameters, not_cancelled(cancel, parameters[0].device))
 
     def _step_group(self, group: dict[str, Any], parameters: list[Tensor], applied: Tensor) -> None:
+        """Update the moments and then the `parameters`, dividing each one's rate by its update's RMS if that is over 1.
+
+        If `applied`, a boolean on the device, is false, nothing changes.
+        """
         steps = group["step"] = (group["step"].to(applied.device) if "step" in group else 0) + applied.int()
         # The newest gradient's weight in each moment is (1 - beta) / (1 - beta ** steps), which corrects its bias.
         betas = group["beta1"], group["beta2"]
         weights = torch.stack([(beta - 1) / (steps * math.log(beta or 1e-30)).expm1() for beta in betas])
-        rows = [self._row(parameter, group["eps"]) for parameter in parameters]
+        rows = [self._local_tensors(parameter, group["eps"]) for parameter in parameters]
         is_fp32 = all(parameter.dtype == torch.float32 for parameter in parameters)
         passes = self.passes(rows) if is_fp32 else PlainPasses(rows)
         sums = passes.moments(weights.where(applied, 0), group["eps"])
@@ -101,10 +106,11 @@ class StableAdamW(torch.optim.Optimizer):
         passes.update(group["lr"] * applied / rms.clamp(min=1), self.decay(group), group["eps"])
 
     def decay(self, group: dict[str, Any]) -> float:
-        """Return the group's weight decay for each unit of learning rate."""
+        """Return the weight decay to multiply by the learning rate. `decouple_lr` divides it by the peak rate."""
         return group["weight_decay"] / (group["max_lr"] if group["decouple_lr"] else 1)
 
-    def _row(self, parameter: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _local_tensors(self, parameter: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return this rank's shards of the parameter, its gradient and both moments. Create the state if need be."""
         state = self.state[parameter]
         if not state:
             state |= _new_moments(parameter) | {"eps_sq": torch.tensor(eps**2), "kahan_comp": None}
@@ -119,12 +125,14 @@ class AdamW(torch.optim.Optimizer):
         super().__init__(parameters, defaults | {"amsgrad": False})
 
     def decay(self, group: dict[str, Any]) -> float:
+        """Return the weight decay to multiply by the learning rate."""
         return group["weight_decay"]
 
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
+        """Update the parameters that have gradients. If `cancel`, a boolean on the device, is true, change nothing."""
         for group in self.param_groups:
-            rows = [self._row(parameter) for parameter in group["params"] if parameter.grad is not None]
+            rows = [self._local_tensors(parameter) for parameter in group["params"] if parameter.grad is not None]
             if rows:
                 parameters, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
                 beta1, beta2 = group["betas"]
@@ -141,7 +149,8 @@ class AdamW(torch.optim.Optimizer):
                     maximize=False,
                 )
 
-    def _row(self, parameter: Tensor) -> tuple[Tensor, ...]:
+    def _local_tensors(self, parameter: Tensor) -> tuple[Tensor, ...]:
+        """Return this rank's shards of the parameter, its gradient and both moments, then its step count."""
         state = self.state[parameter]
         if not state:
             state |= _new_moments(parameter) | {"step": torch.zeros((), device=parameter.device)}
@@ -153,10 +162,14 @@ class DecoupledAdamW(AdamW):
     """AdamW whose weight decay follows the schedule, but does not scale with the peak learning rate."""
 
     def decay(self, group: dict[str, Any]) -> float:
+        """Return the weight decay divided by the peak learning rate, since the step multiplies it by the rate."""
         return group["weight_decay"] / group["initial_lr"]
 
     def parts_of_update(self, parameter: Tensor) -> dict[str, Tensor]:
-        """Return the tensors that `optimizer_monitor` logs. As in Composer, it uses the first group's settings."""
+        """Return the parameter, its first moment and its update, recomputed for `optimizer_monitor` to log.
+
+        As in Composer, it uses the first group's settings.
+        """
         state, group = self.state[parameter], self.param_groups[0]
         steps = state["step"].clamp(min=1)
         mean, square = (state[key] / (1 - beta**steps) for key, beta in zip(_MOMENTS, group["betas"], strict=True))
@@ -165,6 +178,8 @@ class DecoupledAdamW(AdamW):
 
 
 def _register(name: str, optimizer: type[torch.optim.Optimizer], **fixed: Any) -> None:
+    """Register `optimizer` under `name` for configs, with the `fixed` arguments always passed."""
+
     @register("optimizer", name)
     def build(model: nn.Module, filter_bias_norm_wd: bool, deterministic: bool, **options: Any) -> Any:
         return optimizer(decay_groups(model.parameters(), filter_bias_norm_wd), **options, **fixed)
@@ -177,7 +192,7 @@ _register("decoupled_adamw", DecoupledAdamW)
 
 
 def fastest_passes(device: torch.device) -> Any:
-    """Return the fused Triton passes on a GPU where they match the plain ones, and else `PlainPasses`."""
+    """Return the class that computes StableAdamW's step: `FusedPasses` on a GPU that passes its check, or plain."""
     if device.type != "cuda" or not triton_works():
         return PlainPasses
     try:
@@ -215,4 +230,5 @@ def _new_moments(parameter: Tensor) -> dict[str, Any]:
 
 @cache
 def _sizes(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return the parameters' element counts as a tensor on `device`. It is cached, to spare a copy in each step."""
     return torch.tensor(sizes, dtype=torch.float32, device=device)

@@ -23,7 +23,9 @@ class EMA:
 
     @torch.no_grad()
     def update(self, before: Clock, now: Clock) -> None:
-        """Start or update the average, if the step from `before` to `now` calls for that."""
+        """Start the average at `ema_start`, or update it if the step from `before` to `now` crossed the update
+        interval.
+        """
         if not self.other and now.elapsed(self.start.unit) >= self.start.value:
             self.other = {name: parameter.clone() for name, parameter in self.parameters.items()}
         elif self.other and now.crossed(self.interval, before):

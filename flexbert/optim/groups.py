@@ -22,7 +22,10 @@ def layer_of(name: str) -> int | None:
 
 
 def parameter_roles(model: nn.Module) -> dict[Tensor, Role]:
-    """Return each parameter's role. A decoder that is tied to the embeddings counts as `embedding`."""
+    """Return each parameter's role: embedding, matrix (in a block), head, norm or bias.
+
+    A decoder that is tied to the embeddings counts as `embedding`.
+    """
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
 
     def role(name: str, parameter: Tensor) -> Role:
@@ -35,7 +38,7 @@ def parameter_roles(model: nn.Module) -> dict[Tensor, Role]:
 
 
 def decay_groups(parameters: Iterable[Tensor], spare_vectors: bool) -> list[dict[str, Any]]:
-    """Return upstream's parameter groups: one, or with `spare_vectors` a first one of undecayed biases and norms."""
+    """Group the trainable parameters: in one group, or with `spare_vectors` first the 1-D ones with no decay."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not spare_vectors:
         return [{"params": trained}]
@@ -81,7 +84,7 @@ def _split_off(optimizer: torch.optim.Optimizer, chosen: set[Any]) -> list[dict[
 
 def freeze_for_good(model: nn.Module, rules: list[FreezeOptions]) -> None:
     """Turn off the gradients of the parameters that stay frozen all run. Call it before DDP or FSDP wraps them."""
-    chosen = [_chosen(model, rule) for rule in rules]
+    chosen = [_parameters_to_freeze(model, rule) for rule in rules]
     if rules and set().union(*chosen) == set(model.parameters()):
         raise UserError("optimizer.freeze leaves nothing to train. Take out a role or a layer.")
     for rule, parameters in zip(rules, chosen, strict=True):
@@ -95,7 +98,7 @@ class Thaw:
     """Freezes parameters for the first part of a run by dropping their gradients: DDP cannot add any later."""
 
     def __init__(self, model: nn.Module, rules: list[FreezeOptions]) -> None:
-        self.waiting = [(rule.until, _chosen(model, rule)) for rule in rules if rule.until]
+        self.waiting = [(rule.until, _parameters_to_freeze(model, rule)) for rule in rules if rule.until]
 
     def drop_gradients(self, clock: Clock) -> int:
         """Drop the gradients of the parameters that are still frozen, and return how many rules still apply."""
@@ -106,7 +109,8 @@ class Thaw:
         return len(frozen)
 
 
-def _chosen(model: nn.Module, rule: FreezeOptions) -> list[Tensor]:
+def _parameters_to_freeze(model: nn.Module, rule: FreezeOptions) -> list[Tensor]:
+    """Return the parameters with one of the rule's roles or layers. Raise an error if it names one that is missing."""
     roles = parameter_roles(model)
     layers: dict[Tensor, Any] = {each: layer_of(name) for name, each in model.named_parameters()}
     for kind, wanted, found in (("role", rule.roles, roles), ("layer", rule.layers, layers)):

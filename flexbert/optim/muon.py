@@ -1,6 +1,8 @@
 """Muon (Jordan et al., 2024) and NorMuon (Li et al., 2025) for the blocks' matrices, and StableAdamW for the rest.
 
 Matrices of one shape are stacked, and each rank orthogonalizes a share of the stack.
+
+A weight's `parts` are the row counts of the matrices fused in it, such as Q, K and V. Each is orthogonalized alone.
 """
 
 import math
@@ -44,6 +46,7 @@ class Muon(StableAdamW):
 
     @torch.no_grad()
     def step(self, closure: None = None, *, cancel: Tensor | None = None) -> None:  # type: ignore[override]
+        """Update the blocks' matrices by Muon, and the rest by StableAdamW. If `cancel` is true, change nothing."""
         stacks: dict[tuple[Parts, int, float], dict[Tensor, Any]] = defaultdict(dict)
         for group in self.param_groups:
             trained = [parameter for parameter in group["params"] if parameter.grad is not None]
@@ -56,6 +59,7 @@ class Muon(StableAdamW):
             self._step_stack(groups, parts, momentum, cancel)
 
     def _step_stack(self, groups: dict[Tensor, Any], parts: Parts, momentum: float, cancel: Tensor | None) -> None:
+        """Apply one Muon step to same-shaped matrices as a batch. `groups` maps each to its parameter group."""
         matrices = list(groups)
         applied = not_cancelled(cancel, matrices[0].device)
         gradients = torch.stack([local(matrix.grad) for matrix in matrices]).where(applied, 0)  # [stack, rows, columns]
@@ -79,6 +83,7 @@ class Muon(StableAdamW):
         torch._foreach_sub_(weights, steps)
 
     def _momentum(self, matrix: Tensor) -> Tensor:
+        """Return this rank's shard of the matrix's momentum. Create it if need be, and drop any Adam second moment."""
         state = self.state[matrix]
         if "exp_avg" not in state:
             state["exp_avg"] = torch.zeros_like(matrix)
@@ -86,6 +91,7 @@ class Muon(StableAdamW):
         return local(state["exp_avg"])
 
     def _rescale(self, updates: Tensor, matrices: list[Tensor], parts: Parts, applied: Tensor) -> Tensor:
+        """Return the orthogonalized updates as they are. NorMuon overrides this to normalize each row."""
         return updates
 
 
@@ -96,7 +102,10 @@ class NorMuon(Muon):
     BETA = 0.95
 
     def _rescale(self, updates: Tensor, matrices: list[Tensor], parts: Parts, applied: Tensor) -> Tensor:
-        """Divide each row by its running RMS. Every rank keeps that of all rows, even under FSDP."""
+        """Divide each row of the updates by its running RMS, and scale each fused matrix to `UPDATE_RMS`.
+
+        Every rank keeps the running RMS of all rows, even under FSDP.
+        """
         squares = updates.new_zeros(len(matrices), sum(parts))  # [stack, rows]
         own = _own_rows(matrices[0])
         squares[:, own] = updates.square().mean(2)
@@ -112,6 +121,7 @@ class NorMuon(Muon):
         return updates.mul_(factors[:, own, None])
 
     def _row_squares(self, matrix: Tensor) -> Tensor:
+        """Return the running mean square of each row's update, for all rows of the matrix. It starts at zero."""
         state = self.state[matrix]
         if "row_squares" not in state:
             state["row_squares"] = local(matrix).new_zeros(len(matrix))
@@ -129,7 +139,10 @@ def newton_schulz(matrices: Tensor) -> Tensor:
 
 
 def orthogonalize(stack: Tensor, parts: Parts) -> Tensor:
-    """Orthogonalize each part of each matrix separately, and scale it to an RMS of about `UPDATE_RMS`."""
+    """Orthogonalize a [stack, rows, columns] batch, and scale it to an RMS of about `UPDATE_RMS`.
+
+    `parts` are the row counts of the fused matrices, such as Q, K and V, each of which is treated separately.
+    """
     if len(parts) > 1 and len(set(parts)) == 1:  # equal parts can share the matmuls
         return orthogonalize(stack.reshape(-1, parts[0], stack.shape[2]), parts[:1]).view(stack.shape)
     scaled = [newton_schulz(part) * (UPDATE_RMS * math.sqrt(max(part.shape[1:]))) for part in stack.split(parts, 1)]
@@ -137,7 +150,7 @@ def orthogonalize(stack: Tensor, parts: Parts) -> Tensor:
 
 
 def _orthogonalize_copies(stack: Tensor, parts: Parts) -> Tensor:
-    """Orthogonalize a stack that every rank has whole. Each does some matrices, and an all-reduce joins them."""
+    """Orthogonalize a stack that is replicated, as in DDP. Each rank does some, and an all-reduce joins them."""
     updates, share = torch.zeros_like(stack), slice(rank(), None, world_size())
     if rank() < len(stack):
         updates[share] = orthogonalize(stack[share], parts)
@@ -145,7 +158,10 @@ def _orthogonalize_copies(stack: Tensor, parts: Parts) -> Tensor:
 
 
 def _orthogonalize_shards(stack: Tensor, parts: Parts, group: Any) -> Tensor:
-    """Orthogonalize a stack that is sharded by rows. An all-to-all gives each rank some whole matrices."""
+    """Orthogonalize a stack that FSDP shards by rows, and return this rank's rows. Call it on all of `group`.
+
+    An all-to-all gives each rank some whole matrices, and another returns the results.
+    """
     (count, own_rows, _), rows, ranks = stack.shape, sum(parts), group.size()
     share, height = math.ceil(count / ranks), math.ceil(rows / ranks)
 
@@ -161,10 +177,12 @@ def _orthogonalize_shards(stack: Tensor, parts: Parts, group: Any) -> Tensor:
 
 
 def _shard_group(matrix: Any) -> Any:
+    """Return the process group over which FSDP shards this DTensor: its mesh's last dimension."""
     return matrix.device_mesh.get_group(matrix.device_mesh.ndim - 1)
 
 
 def _own_rows(matrix: Tensor) -> slice:
+    """Return the rows of `matrix` that this rank holds under FSDP, or all if it is not sharded."""
     if not is_sharded(matrix):
         return slice(None)
     group = _shard_group(matrix)
@@ -173,15 +191,17 @@ def _own_rows(matrix: Tensor) -> slice:
 
 
 def _fast_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype for Newton-Schulz: bf16 on a GPU that supports it natively, or else fp32."""
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def block_matrices(model: nn.Module) -> dict[Tensor, Parts]:
-    """Return the blocks' weight matrices, each with its parts: three for Q, K and V, and two for a GLU."""
+    """Return the blocks' weight matrices, each with the row counts of what it fuses: Q, K and V, or a GLU's two."""
     named, roles = dict(model.named_parameters()), parameter_roles(model)
 
     def parts(name: str, rows: int, width: int) -> Parts:
+        """Return the row counts of the matrices that are fused in the weight `name`."""
         if name.endswith(".Wqkvff.weight"):
             return (width,) * 3 + ((rows - 3 * width) // 2,) * 2
         if name.endswith(".Wqkv.weight"):
@@ -196,6 +216,8 @@ def block_matrices(model: nn.Module) -> dict[Tensor, Parts]:
 
 
 def _register(name: str, optimizer: type[Muon]) -> None:
+    """Register `optimizer` under `name` for configs, with the blocks' matrices as those that it orthogonalizes."""
+
     @register("optimizer", name)
     def build(model: nn.Module, filter_bias_norm_wd: bool, deterministic: bool, **options: Any) -> Muon:
         return optimizer(decay_groups(model.parameters(), filter_bias_norm_wd), block_matrices(model), **options)

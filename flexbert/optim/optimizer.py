@@ -46,7 +46,7 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module, heads: nn.Module 
 
 
 def update(optimizer: Optimizer, share_of_rate: float, cancel: Tensor) -> None:
-    """Take one step at `share_of_rate` times each group's peak learning rate, unless `cancel` is true."""
+    """Step the optimizer at `share_of_rate` times each group's peak learning rate, unless `cancel` is true."""
     for group in optimizer.param_groups:
         group["lr"] = group["initial_lr"] * share_of_rate
     if "cancel" in inspect.signature(optimizer.step).parameters:
@@ -76,7 +76,7 @@ def load_named_state(optimizer: Optimizer, names: Mapping[Tensor, str], stored: 
         groups.append(theirs | {"params": keys})
         for key, parameter in zip(keys, ours["params"], strict=True):
             if key in stored["state"]:
-                state[key] = {name: _placed(value, parameter) for name, value in stored["state"][key].items()}
+                state[key] = {name: _copy_state_value(value, parameter) for name, value in stored["state"][key].items()}
     optimizer.load_state_dict(stored | {"state": state, "param_groups": groups})
     return True
 
@@ -94,7 +94,8 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _placed(value: Any, parameter: Tensor) -> Any:
+def _copy_state_value(value: Any, parameter: Tensor) -> Any:
+    """Copy a stored state tensor, on the parameter's device and shards if it has its shape. Pass others through."""
     if not torch.is_tensor(value):
         return value
     return placed_like(value, parameter) if value.shape == parameter.shape else value.clone()
@@ -119,6 +120,7 @@ class LossScale:
             self.good_steps = self.good_steps * ~grows
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state in GradScaler's format, or {} if scaling is off."""
         rule = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": self.GROWTH_INTERVAL}
         return {"scale": self.value.item(), "_growth_tracker": self.good_steps.item(), **rule} if self.enabled else {}
 
@@ -130,7 +132,7 @@ class LossScale:
 
 @torch.no_grad()
 def share_of_norm(tensors: list[Any], order: int = 2) -> Tensor:
-    """Return this rank's term of norm ** order. The sum over the ranks gives that of all the tensors together."""
+    """Return this rank's term of the tensors' total norm ** `order`. Sum it over the ranks, and take the root."""
     return get_total_norm(list(map(local, tensors)), order) ** order / copies_of(tensors[0])
 
 

@@ -35,7 +35,7 @@ class TorchBuild:
         return f"cu{self.cuda[0]}{self.cuda[1]}"
 
     def fits(self, driver: Driver) -> bool:
-        """Return whether it runs there. Any driver of the same major version of CUDA will do."""
+        """Return whether the driver's CUDA major version is at least this build's, and it has kernels for all GPUs."""
         return driver.cuda[0] >= self.cuda[0] and all(each in self.capabilities for each in driver.capabilities)
 
 
@@ -56,6 +56,7 @@ def find_driver() -> Driver | None:
         return None
 
     def ask(function: str, *arguments: int) -> int:
+        """Call a CUDA driver function, and return the integer that it writes to its first argument."""
         answer = ctypes.c_int()
         getattr(cuda, function)(ctypes.byref(answer), *arguments)
         return answer.value
@@ -94,7 +95,7 @@ def install_advice(driver: Driver) -> str:
 
 
 def install_options(build: TorchBuild) -> str:
-    """Return the options that make `uv pip install` take this build."""
+    """Return the options that make `uv pip install` choose this build of torch."""
     default = TORCH_BUILDS[0]
     options = ["--overrides torch-overrides.txt"] if build.torch == default.torch else []
     if build != default:

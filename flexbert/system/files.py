@@ -66,7 +66,7 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 
 
 def write_files(folder: Path, files: dict[str, str]) -> None:
-    """Create `folder`, and write each text of `files` in it under its name."""
+    """Create `folder`, and write each text of `files` in it atomically, under the last component of its name."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
@@ -163,6 +163,7 @@ def cache_folder() -> Path:
 
 @cache  # each of a mixture's thousands of sources asks several times
 def _cache_folder(chosen: str | None, caches: str | None, home: str | None) -> Path:
+    """Return the cache path for these values of FLEXBERT_CACHE, XDG_CACHE_HOME and HOME."""
     return Path(chosen) if chosen else Path(caches or Path(home or Path.home()) / ".cache") / "flexbert"
 
 
@@ -179,7 +180,7 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def final_name(name: str) -> str:
-    """Return the name that a partial file will have once it is whole."""
+    """Return the name that a `.NAME.xxxxxxxx.partial` file will be renamed to. Other names are returned as they are."""
     return name[1:].rsplit(".", 2)[0] if name.endswith(PARTIAL_SUFFIX) else name
 
 
@@ -192,17 +193,19 @@ def _includes(name: str, path: Path) -> bool:
 
 
 def _partial_name(path: Path) -> Path:
+    """Return a unique hidden path beside `path`, to write to before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
 
 
 def _receipt_of(path: Path, status: os.stat_result | None = None) -> Path:
-    """Return the empty file in the cache which says that `path`, as it is now, was written by `write_output`."""
+    """Return the path of the marker that exists if `write_output` wrote `path` at its present size and mtime."""
     status = status or path.stat()
     identity = repr((str(path.resolve()), status.st_size, status.st_mtime_ns))
     return cache_folder() / "outputs" / hashlib.blake2b(identity.encode(), digest_size=12).hexdigest()
 
 
 def _sync_folder(folder: Path) -> None:
+    """Fsync a folder, so that a rename in it survives a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

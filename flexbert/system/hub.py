@@ -28,6 +28,7 @@ def from_the_hub(what: str, name: str | Path, load: Callable[..., Result], is_a_
     loaded = []
 
     def download() -> None:
+        """Load from the hub with retries, and keep the result. Only one rank of the node runs this."""
         loaded.append(retry(f"the hub for {name}, which is not a local folder", lambda: load(name)))
 
     once_per_node([what, str(name)], download)

@@ -27,7 +27,7 @@ from flexbert.system.progress import activity
 
 log = logging.getLogger(__name__)
 
-RENEWAL_SECONDS = 1.0
+RENEWAL_SECONDS = 1.0  # between a holder's touches of its file
 LEASE_SECONDS = 60.0  # a holder on another node that is silent for this long is taken for dead
 _WATCH_RENEWALS = 5  # even an expired lease is watched for this many renewals, since clocks differ between nodes
 
@@ -45,6 +45,7 @@ class Holder:
 
     @classmethod
     def this_process(cls) -> "Holder":
+        """Return the record of the calling process: its host, pid, Slurm job and the present time."""
         container = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
         job, attempt = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT", 0))
         return cls(socket.gethostname(), container, os.getpid(), time.time(), job, attempt)
@@ -119,6 +120,7 @@ class Lock:
         threading.Thread(target=self._renew, args=[self._released], name="lease", daemon=True).start()
 
     def release(self) -> None:
+        """Stop renewing the lease, and free the lock. It does nothing to a lock that another process has taken over."""
         self._released.set()
         with suppress_missing():
             self._file.unlink()
@@ -126,6 +128,7 @@ class Lock:
             self.folder.rmdir()
 
     def _try_to_take(self) -> bool:
+        """Try once to take the lock, by renaming a new folder to its name. Return whether that succeeded."""
         with suppress_missing():
             if self._holders():  # looking is cheaper than trying
                 return False
@@ -162,6 +165,7 @@ class Lock:
             return file, None, renewed
 
     def _renew(self, released: threading.Event) -> None:
+        """Touch the holder's file every second until `released` is set, to show other nodes that it is alive."""
         while not released.wait(RENEWAL_SECONDS):
             with suppress(OSError):
                 os.utime(self._file)

@@ -18,7 +18,7 @@ _LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT",
 
 
 def this_launch() -> list[str | None]:
-    """Return values that all ranks of this launch share. A later job with a fixed port may have the same."""
+    """Return the rendezvous and Slurm variables that identify this launch. A later one may have the same values."""
     return [os.environ.get(name) for name in _LAUNCH_VARIABLES]
 
 

@@ -57,6 +57,7 @@ def ordered_map(function: Callable[[Item], Result], items: Iterable[Item], worke
 
 
 def _start_worker(function: Callable[[Any], Any], parent: int) -> None:
+    """Set up a forked pool worker: store the `function` to run, and make it exit with the process `parent`."""
     global _worker_function
     _worker_function = function
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # how the pool ends its workers

@@ -42,12 +42,13 @@ class Activity:
         self.ticks += 1
 
     def mark(self, doing: str) -> None:
-        """Record that this rank has reached a place that every rank passes."""
+        """Record that this rank is now `doing` something that all ranks do, so the watchdog can find the one behind."""
         self.doing = doing
         self.marks += 1
         self.ticks += 1
 
     def reset(self) -> None:
+        """Restore every field to its default."""
         vars(self).update(vars(Activity()))
 
 
@@ -56,6 +57,7 @@ activity = Activity()
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        """Return the log line with its time, any rank above 0 and any warning level, and with secrets redacted."""
         rank = int(os.environ.get("RANK", 0))
         parts = [
             self.formatTime(record, "%Y-%m-%d %H:%M:%S"),
@@ -83,12 +85,14 @@ class LogFile(logging.Handler):
         self._waiting: deque[str] = deque(maxlen=1000)
 
     def open(self, path: Path) -> None:
+        """Set the log's file. The buffered lines are written with the next line."""
         self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:
         self.write(self.format(record))
 
     def write(self, line: str) -> None:
+        """Append a line to the file, or buffer it (the last 1,000) until the file is set and can be written."""
         self._waiting.append(line)
         if self._path:
             with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
@@ -150,6 +154,7 @@ def phase(name: str, total: int | None = None, unit: str = "", stage: str | None
         log.info(f"{name} ...")
 
     def remind() -> None:
+        """Log the work's name once it has taken 2 s, and then its progress at growing intervals, until it ends."""
         if not announced.is_set() and not ended.wait(QUIET_SECONDS):
             announce()
         pause = REMINDER_SECONDS

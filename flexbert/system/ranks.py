@@ -14,10 +14,12 @@ Result = TypeVar("Result")
 
 
 def rank() -> int:
+    """Return this process's global rank, or 0 if there is no process group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world_size() -> int:
+    """Return the number of ranks, or 1 if there is no process group."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -42,7 +44,7 @@ def gather(value: Result) -> list[Result]:
 
 
 def fail_together(error: FlexBertError | None) -> None:
-    """Raise the first rank's error on every rank, if any has one. Call it on all ranks."""
+    """If any rank passes an error, raise that of the lowest such rank on all of them. Call it on all ranks."""
     for reported in filter(None, gather(error)):
         raise reported
 
@@ -64,6 +66,7 @@ def on_rank_zero(work: Callable[[], Result]) -> Result:
 
 
 def is_sharded(tensor: Any) -> bool:
+    """Return whether `tensor` is a DTensor, as FSDP makes of each parameter."""
     return hasattr(tensor, "to_local")  # a DTensor, whose module is slow to import
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 RETRIES = 4
 FIRST_PAUSE_SECONDS = 0.5
-_DOWNLOAD_BYTES = 1 << 25
+_DOWNLOAD_BYTES = 1 << 25  # in one request
 # What fsspec's filesystems call a file's version: S3 and HTTP, local and GCS, Azure, the hub, and others.
 _VERSION_KEYS = ("ETag", "mtime", "etag", "blob_id", "xet_hash", "Last-Modified", "last_modified", "modify", "created")
 
@@ -38,6 +38,7 @@ class Entry(NamedTuple):
 
 
 def is_url(name: object) -> bool:
+    """Return whether `name` has a scheme, such as s3://. That includes file://."""
     return "://" in str(name)
 
 
@@ -105,6 +106,7 @@ class Remote:
     timeout: float = 120.0
 
     def __truediv__(self, name: str) -> str:
+        """Return the URL of the file `name` in this folder."""
         return f"{self.url.rstrip('/')}/{name}"
 
     def listing(self) -> dict[str, Entry]:
@@ -165,6 +167,7 @@ class Remote:
         self._request(name, lambda filesystem, path: filesystem.mv(path, new_path), has_timeout=False)
 
     def _request(self, name: str, work: Callable[[Any, str], Result], has_timeout: bool = True) -> Result:
+        """Return `work(filesystem, path)` for the file `name`, with this folder's retries and, by default, timeout."""
         return _request(self / name, work, self.retries, self.timeout if has_timeout else None)
 
 
@@ -172,6 +175,7 @@ def _request(url: str, work: Callable[[Any, str], Result], retries: int, timeout
     """Return `work(filesystem, path)`. Stores have errors of their own, so all but a clear refusal are retried."""
 
     def attempt() -> Result:
+        """Make one request within the timeout. If S3 refuses a HEAD, send a GET to learn the reason."""
         filesystem, path = filesystem_of(url)
         try:
             return _call_with_timeout(lambda: work(filesystem, path), timeout)
@@ -206,6 +210,8 @@ class _ReconnectingReader(io.RawIOBase):
         self._seekable = self._file.seekable()
 
     def readinto(self, buffer: Any) -> int:
+        """Read into `buffer`, and return the number of bytes. After an outage, reopen the file and retry."""
+
         def read(filesystem: Any, path: str) -> tuple[Any, bytes]:
             file = self._file or filesystem.open(path, "rb")
             self._file = None  # until the read has succeeded
@@ -219,6 +225,7 @@ class _ReconnectingReader(io.RawIOBase):
         return len(content)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Set and return the position of the next read. No request is made until then."""
         self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
         return self._position
 
@@ -257,6 +264,7 @@ def _s3_options() -> dict[str, Any]:
 
 @cache
 def _has_aws_credentials() -> bool:
+    """Return whether fsspec's config sets up S3 access, or botocore finds credentials. The answer is cached."""
     import botocore.session
     import fsspec.config
 

@@ -45,14 +45,14 @@ def set_gpu_defaults() -> None:
 
 
 def set_nccl_defaults(deterministic: bool) -> None:
-    """Keep NCCL from summing in NVLink switches, in no fixed order. Call it before the ranks connect."""
+    """If `deterministic`, turn off NCCL's NVLS algorithms, whose order of summation varies. Call it before init."""
     if deterministic:
         os.environ.setdefault("NCCL_ALGO", "^NVLS,NVLSTree")  # the second is for several nodes
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Pause the garbage collector during imports, where walking torch's objects takes a third of the time."""
+    """Pause the garbage collector during imports, and then freeze all objects so that it never scans them."""
     gc.disable()
     try:
         yield
@@ -98,7 +98,7 @@ def choose_device(kind: str | None = None, index: int = 0) -> "torch.device":
 
 
 def supported_precision(asked: Precision, device: "torch.device") -> Precision:
-    """Return `asked` if the device has it. A CPU computes in fp32, and a GPU from before Ampere has no bf16."""
+    """Return `asked`, but fp32 on any device other than CUDA, and amp_fp16 for amp_bf16 on a GPU before Ampere."""
     import torch
 
     if device.type != "cuda":

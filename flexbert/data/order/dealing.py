@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-TOLERANCE = 1.01
+TOLERANCE = 1.01  # a microbatch may exceed its token budget by this factor
 
 
 def deal(
     lengths: np.ndarray, world_size: int, microbatch_tokens: int, costs: np.ndarray | None = None
 ) -> list[list[np.ndarray]]:
-    """Return, for each rank and each of its microbatches, the places of its samples in `lengths`.
+    """Return, for each rank and each of its microbatches, the indices of its samples in `lengths`.
 
     Ranks get equal `costs`, which are integers that grow with the lengths, or else equal tokens. All get the same
     number of microbatches: the fewest that keeps each within 1% of `microbatch_tokens`, since users tune that size
@@ -28,7 +28,7 @@ def deal(
 
 
 def _balance(longest_first: np.ndarray, lengths: np.ndarray, count: int) -> list[np.ndarray]:
-    """Divide samples into `count` bins, by giving each in turn to the bin with the least load."""
+    """Return `count` bins of the sample indices `longest_first`, giving each in turn to the least loaded."""
     if count == 1:
         return [longest_first]
     # An entry is load * count + bin, because a heap of plain integers is the fastest.

@@ -1,4 +1,7 @@
-"""The token line: a source's documents end to end, shuffled, epoch after epoch.
+"""A source's "line": the endless stream of its documents, shuffled anew in each epoch and laid end to end.
+
+An offset or cursor on it counts tokens with sequence packing, and samples without. A block is 1,024 consecutive
+documents. A window is a set of blocks whose documents are shuffled together.
 
 Finding an offset takes no pass over the corpus. The epoch comes by division, the window by
 bisecting the windows' sums, and the document by bisecting that one window.
@@ -13,8 +16,8 @@ from flexbert.data.hashing import draw, key_of
 from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.storage.index import BLOCK, Cut, LengthIndex, Size
 
-WINDOW_BLOCKS = 1024
-PIECE_BITS = 24
+WINDOW_BLOCKS = 1024  # blocks of documents that are shuffled together
+PIECE_BITS = 24  # the low bits of a sample's id, which number the pieces of a split document
 
 SAMPLE = np.dtype([("source", "<i4"), ("epoch", "<i8"), ("index", "<i8"), ("piece", "<i4"), ("length", "<i4")])
 """A document, or one piece of a split document, as it stands on the line."""
@@ -51,7 +54,7 @@ class _Window(NamedTuple):
 
 
 class Line:
-    """One source's samples by their offsets. It reads no lengths until some are asked for."""
+    """Random access to one source's shuffled stream of samples. Document lengths are read only when needed."""
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Line:
         unseen: UnseenDocuments | None = None,
         window_blocks: int | None = None,
     ) -> None:
-        """In the epoch of `unseen`, the documents that are left stand at the end, and the line begins with them."""
+        """`unseen` resumes an upstream run: its epoch holds only the documents that upstream had not used."""
         self.source = source
         self.index = index
         self.order = order
@@ -75,11 +78,13 @@ class Line:
         self._last_window: _Window | None = None
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        """Return the samples that start in [start, stop)."""
+        """Return the `SAMPLE` records that start at stream offsets [start, stop): in tokens if packing, or else
+        samples.
+        """
         return self.spans(start, stop)[0] if start < stop else np.empty(0, SAMPLE)
 
     def spans(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the samples that start in [start, stop), and their [samples + 1] offsets."""
+        """Return the samples that start at stream offsets [start, stop), and their [samples + 1] boundary offsets."""
         parts: list[np.ndarray] = []
         bounds: list[np.ndarray] = []
         while True:
@@ -115,11 +120,14 @@ class Line:
         return Size(*total.tolist())
 
     def start_of(self, epoch: int) -> int:
-        """Return the offset at which `epoch` starts."""
+        """Return the stream offset of the first sample of `epoch`."""
         return epoch * self.epoch_size + int(self._epoch(epoch).starts[0])
 
     def continuing(self, other: "Line", cursor: int) -> int:
-        """Return this line's offset of the sample that comes next at `cursor` on `other`, which is cut differently."""
+        """Convert `cursor`, an offset in the stream `other`, to the offset of the same next sample in this stream.
+
+        The two streams hold one source under different settings, such as another `max_seq_len`.
+        """
         upcoming = other.take(cursor, cursor + other.order.max_seq_len)[:1]
         epoch = int(upcoming["epoch"][0])
         number = int(np.argwhere(self._epoch(epoch).blocks == upcoming["index"][0] // BLOCK)[0, 0])
@@ -128,6 +136,9 @@ class Line:
         return epoch * self.epoch_size + int(window.starts[passed.sum()])
 
     def _epoch(self, number: int) -> _Epoch:
+        """Return which blocks of documents each shuffle window of an epoch holds, and the windows' offsets. It is
+        cached.
+        """
         if self._last_epoch and self._last_epoch.number == number:
             return self._last_epoch
         totals = self.index.block_totals(self.order.cut)
@@ -149,9 +160,11 @@ class Line:
         return self._last_epoch
 
     def _window_at(self, epoch: int, offset: int) -> _Window:
+        """Return the shuffle window that contains `offset`, counted from the start of `epoch`."""
         return self._window(epoch, int(np.searchsorted(self._epoch(epoch).starts, offset, side="right")) - 1)
 
     def _window(self, epoch_number: int, number: int) -> _Window:
+        """Read and shuffle the samples of one shuffle window of an epoch. The last result is cached."""
         if self._last_window and self._last_window.place == (epoch_number, number):
             return self._last_window
         epoch = self._epoch(epoch_number)
@@ -170,18 +183,21 @@ class Line:
         return self._last_window
 
     def _sort_keys(self, epoch: int, names: np.ndarray) -> np.ndarray:
+        """Return the keys that sort the sample ids `names` into this epoch's order: random ones, if shuffling."""
         return draw(self._key("documents", epoch), names) if self.order.shuffle else names
 
     def _key(self, purpose: str, epoch: int) -> np.uint64:
+        """Return the seed for shuffling this source's "blocks" or "documents" in `epoch`."""
         return key_of(purpose, self.order.shuffle_seed, self.source, epoch)
 
 
 def names_of(samples: np.ndarray) -> np.ndarray:
-    """Return a number for each sample that is unique within its source."""
+    """Return an id for each sample, unique within its source: its document's index and piece number in one integer."""
     return samples["index"] << PIECE_BITS | samples["piece"]
 
 
 def _cut_into_samples(documents: np.ndarray, lengths: np.ndarray, cut: Cut) -> tuple[np.ndarray, np.ndarray]:
+    """Truncate or split documents to `max_seq_len`, and drop empty ones. Return the samples' ids and lengths."""
     counts = cut.samples(lengths)
     if not cut.split:
         return documents[counts] << PIECE_BITS, cut.tokens(lengths[counts]).astype(np.int32)

@@ -24,7 +24,10 @@ _FEWEST_WINDOW_BLOCKS = 4
 
 
 def shares_of(dataset: DatasetConfig, sizes: dict[str, Size], packed: bool) -> Shares:
-    """Return the sources' weights over the run: in tokens if `packed`, or else in samples."""
+    """Return the mixture's schedule, as pairs of (start in tokens, each source's weight). Weights sum to 1.
+
+    They are fractions of the tokens if `packed`, or else of the samples.
+    """
     samples = _samples_of(dataset, sizes)
     given = {name: stream.share for name, stream in (dataset.streams or {}).items() if stream.share is not None}
     tokens = given or {name: samples[name] * size.tokens / size.samples for name, size in sizes.items()}
@@ -46,7 +49,7 @@ def shares_of(dataset: DatasetConfig, sizes: dict[str, Size], packed: bool) -> S
 
 
 def windows_of(shares: Shares) -> dict[str, int]:
-    """Return the blocks in each source's shuffle window. The sources share one window, to keep a seek cheap.
+    """Return how many 1,024-document blocks each source shuffles together: `WINDOW_BLOCKS` divided by weight.
 
     A block still makes up at most a thousandth of a step, as it does in the shuffle of a single source.
     """
@@ -55,13 +58,14 @@ def windows_of(shares: Shares) -> dict[str, int]:
 
 
 def samples_in_an_epoch(dataset: DatasetConfig, sizes: dict[str, Size]) -> int:
+    """Return the samples in one epoch of the mixture: `epoch_size`, or else the sum over its sources."""
     is_relative = any(stream.proportion is not None for stream in (dataset.streams or {}).values())
     counts = [size.samples for size in sizes.values()] if is_relative else _samples_of(dataset, sizes).values()
     return dataset.epoch_size or int(sum(counts))
 
 
 def _samples_of(dataset: DatasetConfig, sizes: dict[str, Size]) -> dict[str, float]:
-    """Return each source's weight in samples, which is what upstream's three kinds of weight count."""
+    """Return each source's unnormalized weight in samples: its `proportion`, `choose`, `repeat` x size, or size."""
     samples = {name: float(size.samples) for name, size in sizes.items()}
     for name, stream in (dataset.streams or {}).items():
         if name in samples:
@@ -81,7 +85,11 @@ class _Slice(NamedTuple):
 
 
 class Interleaving:
-    """The interleaved stream of one phase. Offsets, and the times when samples are due, count from its start."""
+    """Merges the sources' streams by weight into one, of which each step takes the next slice.
+
+    Offsets count from the start of the data phase: in tokens with sequence packing, or else in samples. A sample's
+    due time is the merged offset at which its source's weight entitles it to be read.
+    """
 
     def __init__(self, lines: Sequence[Line], phase: DataPhase) -> None:
         self.lines = lines
@@ -99,32 +107,35 @@ class Interleaving:
         self._slice: _Slice | None = None
 
     def samples(self, step: int) -> np.ndarray:
+        """Return the `SAMPLE` records of a step's global batch."""
         start, stop = self._offset_after(step - 1), self._offset_after(step)
-        merged = self._around(start, stop)
+        merged = self._cached_slice(start, stop)
         return merged.samples[slice(*np.searchsorted(merged.starts, [start, stop]))].copy()
 
     def cursors_after(self, step: int) -> np.ndarray:
-        """Return where each source's next sample starts."""
+        """Return the exact offset of each source's next sample in its own stream, after `step`."""
         offset = self._offset_after(step)
-        merged = self._around(offset, offset)
+        merged = self._cached_slice(offset, offset)
         taken = int(np.searchsorted(merged.starts, offset))
         moved = np.bincount(merged.samples["source"][:taken], np.diff(merged.starts[: taken + 1]), len(self.lines))
         return merged.cursors + moved.astype(np.int64)
 
     def shares_after(self, step: int) -> np.ndarray:
-        """Return the cursors to within about a sample, with no seek."""
+        """Estimate each source's own stream offset after `step`, to about a sample, without reading the index."""
         return self._cursors_at(self._offset_after(step))
 
     def _offset_after(self, step: int) -> int:
+        """Return how much of the merged stream this phase has used after `step`: tokens if packing, or else samples."""
         return (self.phase.position_after(step) - self.phase.position) // self._unit
 
     def _cursors_at(self, time: int) -> np.ndarray:
-        """Return each source's offset before which its samples are due before `time`."""
+        """Return each source's own stream offset, by its weight, when the merged stream is at offset `time`."""
         part = np.searchsorted(self._times, time, side="right") - 1
         owed = self._owed[part] + (time - self._times[part]) * self._rates[part]
         return self._first + np.ceil(np.maximum(owed, 0)).astype(np.int64)
 
-    def _around(self, start: int, stop: int) -> _Slice:
+    def _cached_slice(self, start: int, stop: int) -> _Slice:
+        """Return a slice of the merged stream that covers offsets [start, stop]. On a cache miss it reads ahead."""
         if self._slice is None:
             self._slice = self._merge(start, stop)
         elif not self._slice.exact[0] <= start <= stop <= self._slice.exact[1]:
@@ -132,6 +143,7 @@ class Interleaving:
         return self._slice
 
     def _merge(self, start: int, stop: int) -> _Slice:
+        """Build the merged stream around offsets [start, stop], by sorting the sources' samples by their due times."""
         lows, highs = self._cursors_at(max(0, start - self._slack)), self._cursors_at(stop + self._slack)
         cursors = self._first.copy()
         parts, offsets, sizes = [], [], []
@@ -148,12 +160,15 @@ class Interleaving:
         return _Slice(samples[order], starts, cursors, (start, stop))
 
     def _due_times(self, sources: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Return the merged offset at which each sample is due, given its source and its offset in that source's
+        stream.
+        """
         moved = offsets - self._first[sources]
         part = sum((owed[sources] <= moved for owed in self._owed[1:]), np.zeros_like(sources))
         return self._times[part] + (moved - self._owed[part, sources]) / self._rates[part, sources]
 
 
 def _head_start(line: Line) -> float:
-    """Return a delay for a source's first sample. Without one, every source would be due at once."""
+    """Return a seeded delay of under one mean sample, in stream offsets, so that sources do not all start at once."""
     fraction = (int(key_of("head start", line.order.shuffle_seed, line.source)) >> 11) / (1 << 53)
     return fraction * line.tokens / line.samples if line.order.sequence_packing else fraction

@@ -41,7 +41,7 @@ class DataPhase:
     windows: dict[str, int] = field(default_factory=dict)  # blocks in a source's window, if fewer than usual
 
     def position_after(self, step: int) -> int:
-        """Return the run position after `step`: the sum of batch size x max_seq_len."""
+        """Return the run's token budget through `step`: batch size x max_seq_len, summed over all its steps."""
         position = self.position
         steps = step - self.steps_before
         for until, size in self.warmup:
@@ -51,10 +51,14 @@ class DataPhase:
         return position + steps * self.batch_size * self.order.max_seq_len
 
     def batch_size_at(self, step: int) -> int:
+        """Return the global batch size of `step`, in rows of `max_seq_len`. It is smaller during batch size warmup."""
         return (self.position_after(step) - self.position_after(step - 1)) // self.order.max_seq_len
 
     def cursors_after(self, step: int) -> dict[str, int]:
-        """Return each source's offset after `step`, in the versions of the order that need no seek: 1 and 3."""
+        """Return each source's stream offset after `step`: in tokens if packing, or else samples.
+
+        It is exact in versions 1 and 3 of the order. For version 2, use `Plan.cursors_after`.
+        """
         if self.version == ONE_SOURCE_A_STEP:
             return self._cursors_by_turns(step)
         position = self.position_after(step)
@@ -69,14 +73,14 @@ class DataPhase:
         return {source: cursor + math.floor(moved[source]) for source, cursor in self.cursors.items()}
 
     def only_source_at(self, step: int) -> str | None:
-        """Return the source of a step, if the sources take turns."""
+        """Return the source that fills `step` under `one_source_a_step`, or else None."""
         if self.version != ONE_SOURCE_A_STEP:
             return None
         before, after = self.cursors_after(step - 1), self.cursors_after(step)
         return next(source for source in after if after[source] != before[source])
 
     def _cursors_by_turns(self, step: int) -> dict[str, int]:
-        """Give whole steps to the sources, anew in each stretch of one batch size and one set of weights."""
+        """Return each source's stream offset after `step`, when whole steps go to one source at a time, by weight."""
         cursors, done = dict(self.cursors), self.steps_before
         unit = self.order.max_seq_len if self.order.sequence_packing else 1
         while done < step:
@@ -84,7 +88,7 @@ class DataPhase:
             weights = [weights for start, weights in self.shares if start <= position][-1]
             ends = [end for end, _ in (*self.shares, *self.warmup) if end > position]
             steps = min([step - done, *(-((position - end) // (size * self.order.max_seq_len)) for end in ends)])
-            for source, turns in _turns(weights, steps).items():
+            for source, turns in _steps_by_source(weights, steps).items():
                 cursors[source] += turns * size * unit
             done += steps
         return cursors
@@ -98,6 +102,7 @@ class DataPhase:
         return replace(self, steps_before=step, position=self.position_after(step), cursors=cursors)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the form that checkpoints store. It omits `version` and `windows` if both have their defaults."""
         stored = asdict(self)
         if self.version == 1 and not self.windows:  # as the first release reads it
             del stored["version"], stored["windows"]
@@ -109,7 +114,7 @@ class DataPhase:
         return cls(**{**stored, "order": Order(**stored["order"])})
 
 
-def _turns(weights: dict[str, float], steps: int) -> dict[str, int]:
+def _steps_by_source(weights: dict[str, float], steps: int) -> dict[str, int]:
     """Return how many of the first `steps` steps each source gets. Its turn k is due at (k + 1/2) / its share."""
     names = sorted(name for name in weights if weights[name])
     shares = np.array([weights[name] for name in names]) / math.fsum(weights.values())

@@ -37,13 +37,14 @@ def order_of(loader: LoaderConfig, rows_an_epoch: int = 0, examples: Any = None)
 
 
 def sizes_of(sources: Sources, order: Order) -> dict[str, Size]:
+    """Return the tokens and samples in one epoch of each source, after truncation or splitting to `max_seq_len`."""
     return {name: source.index.size(order.cut) for name, source in sources.items()}
 
 
 def first_phase(
     loader: LoaderConfig, sources: Sources, batch_size: int, warmup: Warmup = (), subset: int = 0
 ) -> DataPhase:
-    """Return the phase that a new run starts in.
+    """Return the data settings of a new run, with every source at its start.
 
     Args:
         loader: The loader's config.
@@ -72,7 +73,7 @@ def first_phase(
 
 
 class Plan:
-    """Random access to the steps of one phase."""
+    """Computes which samples any step takes, under one `DataPhase` (a run of steps with fixed data settings)."""
 
     def __init__(self, sources: Sources, phase: DataPhase, unseen: UnseenDocuments | None = None) -> None:
         self.sources = sources
@@ -97,23 +98,23 @@ class Plan:
         return np.concatenate(parts)
 
     def digest(self, samples: np.ndarray) -> str:
-        """Return a hash of a batch's documents, which no layout of devices changes."""
+        """Return a hash of which samples a global batch holds, in order. It does not cover their tokens."""
         return hashlib.blake2b("\0".join(self.names).encode() + samples.tobytes(), digest_size=8).hexdigest()
 
     def cursors_after(self, step: int) -> dict[str, int]:
-        """Return each source's offset on its line. A checkpoint keeps them, so that a resume may drop a source."""
+        """Return each source's exact stream offset after `step`: in tokens if packing, or else samples."""
         if not self._merged:
             return self.phase.cursors_after(step)
         return self.phase.cursors | dict(zip(self.names, self._merged.cursors_after(step).tolist(), strict=True))
 
     def sources_reported_at(self, step: int) -> range:
-        """Return the numbers of the sources that a step logs. Many sources take turns, to keep the log small."""
+        """Return the indices of the sources whose metrics `step` logs: at most 12, in rotation."""
         turns = -(-len(self.names) // _SOURCES_REPORTED)
         return range(step % turns, len(self.names), turns)
 
     def progress_by_source(self, step: int) -> dict[str, float]:
         """Return the logged sources' tokens and epochs so far. Without packing, tokens come from the mean length."""
-        cursors, metrics = self._shares_after(step), dict[str, float]()
+        cursors, metrics = self._approximate_cursors_after(step), dict[str, float]()
         for number in self.sources_reported_at(step):
             line, cursor = self.lines[number], cursors[number]
             packed = self.phase.order.sequence_packing
@@ -122,22 +123,25 @@ class Plan:
         return metrics
 
     def epochs_after(self, step: int) -> float:
-        return sum(self._shares_after(step)) / self._epoch_size
+        """Return the data read through `step`, as a multiple of the combined size of all sources."""
+        return sum(self._approximate_cursors_after(step)) / self._epoch_size
 
     def steps_in_one_pass(self) -> int:
+        """Return how many full-size steps read as much data as all sources hold, rounded up."""
         row = self.phase.order.max_seq_len if self.phase.order.sequence_packing else 1
         return -(-self._epoch_size // (self.phase.batch_size * row))
 
-    def _shares_after(self, step: int) -> list[int]:
-        """Return the cursors to within about a sample, with no seek."""
+    def _approximate_cursors_after(self, step: int) -> list[int]:
+        """Return each source's stream offset after `step`, to about a sample, without reading the index."""
         if self._merged:
             return self._merged.shares_after(step).tolist()
         cursors = self.phase.cursors_after(step)
         return [cursors[name] for name in self.names]
 
     def _check_unseen(self, step: int, named: dict[str, Any]) -> None:
+        """Raise an error if `step` is in an epoch begun by upstream, and the file of its used documents is missing."""
         number = self.names.index(DEFAULT_SOURCE)
-        line, cursor = self.lines[number], self._shares_after(step - 1)[number]
+        line, cursor = self.lines[number], self._approximate_cursors_after(step - 1)[number]
         if line.unseen is None and cursor // line.epoch_size <= named["epoch"]:
             raise UserError(
                 f"This run is still finishing upstream's epoch, and needs {named['name']} beside its checkpoint. "
@@ -146,12 +150,13 @@ class Plan:
 
 
 def line_of(name: str, sources: Sources, phase: DataPhase, unseen: UnseenDocuments | None) -> Line:
+    """Return the shuffled sample stream of the source `name`, under the settings of `phase`."""
     unseen = unseen if phase.rest and name == DEFAULT_SOURCE else None
     return Line(name, sources[name].index, phase.order, unseen, phase.windows.get(name))
 
 
 def differences(stored: DataPhase, wanted: DataPhase) -> dict[str, str]:
-    """Return the changed settings that would give the stored cursors another meaning, by their keys."""
+    """Return a description, by key, of each change of order or data that makes the stored read positions invalid."""
     before, now = asdict(stored.order), asdict(wanted.order)
     found = {key: f"{key} was {before[key]} and is now {now[key]}" for key in now if before[key] != now[key]}
     for name, fingerprint in wanted.fingerprints.items():

@@ -31,6 +31,7 @@ class UnseenDocuments:
     def write(
         cls, path: Path, index: LengthIndex, cut: Cut, used: np.ndarray, facts: dict[str, Any]
     ) -> "UnseenDocuments":
+        """Save `used`, a flag for each document, with `facts` in the header. Return the opened file."""
         used_bits = np.packbits(used, bitorder="little")
         body = _totals_left(index, cut, used_bits).astype("<i8").tobytes() + used_bits.tobytes()
         header = {**facts, "format_version": FORMAT_VERSION, "documents": len(used), "cut": str(cut)}
@@ -41,6 +42,7 @@ class UnseenDocuments:
 
     @classmethod
     def open(cls, path: Path) -> "UnseenDocuments":
+        """Memory-map the file, and check its format version and checksum."""
         try:
             content = np.memmap(path, np.uint8, "r")
             header = json.loads(content[:_HEADER_BYTES].tobytes())
@@ -64,13 +66,16 @@ class UnseenDocuments:
         return self.header["epoch"]
 
     def is_used(self, documents: np.ndarray) -> np.ndarray:
+        """Return whether upstream had already trained on each of these document indices in its last epoch."""
         return self.used_bits[documents >> 3] >> (documents & 7) & 1 == 1
 
     def block_totals(self, index: LengthIndex, cut: Cut) -> np.ndarray:
+        """Return the tokens and samples of the unused documents in each 1,024-document block, as [2, blocks]."""
         return self.totals if str(cut) == self.header["cut"] else _totals_left(index, cut, self.used_bits)
 
 
 def _totals_left(index: LengthIndex, cut: Cut, used_bits: np.ndarray) -> np.ndarray:
+    """Count the tokens and samples of the unused documents in each 1,024-document block, as [2, blocks]."""
     parts, start = [], 0
     for lengths in index.chunks():
         used = np.unpackbits(used_bits[start // 8 :][: -(-len(lengths) // 8)], count=len(lengths), bitorder="little")

@@ -15,8 +15,8 @@ from flexbert.data.order.line import Order
 from flexbert.data.storage.index import LengthIndex
 from flexbert.errors import UserError
 
-_CHUNK = 1 << 22
-_SIMULATED_DOCUMENTS = 200_000
+_CHUNK = 1 << 22  # documents at a time
+_SIMULATED_DOCUMENTS = 200_000  # at most, to estimate upstream's padding
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,12 @@ class UpstreamRun:
 
     @property
     def row_tokens(self) -> int:
+        """The capacity in tokens of one of upstream's packed rows, which is a whole microbatch."""
         return self.microbatch_size * self.order.max_seq_len
 
     @property
     def buffer_size(self) -> int:
+        """The number of documents that upstream's packer buffers on each rank."""
         return 5 * self.device_batch_size
 
 
@@ -50,7 +52,7 @@ def used_documents(run: UpstreamRun, index: LengthIndex) -> tuple[np.ndarray, in
     used = np.zeros(count, bool)
     if not run.order.sequence_packing or not run.tokens:
         if run.samples > count + run.world_size:
-            raise _mismatch(run, count)
+            raise _sample_count_error(run, count)
         used[sequence[: run.samples]] = True
         return used, 0
 
@@ -71,11 +73,12 @@ def used_documents(run: UpstreamRun, index: LengthIndex) -> tuple[np.ndarray, in
     found = int(np.count_nonzero(used))
     slack = doubt + 0.02 * run.samples
     if not run.samples - 1.1 * rows - slack <= found <= run.samples + slack:
-        raise _mismatch(run, found)
+        raise _sample_count_error(run, found)
     return used, doubt
 
 
 def _mark_first_tokens(sequence: np.ndarray, lengths: np.ndarray, tokens: float, used: np.ndarray) -> None:
+    """Set `used` for the leading documents of `sequence` whose lengths sum to at most `tokens`."""
     for start in range(0, len(sequence), _CHUNK):
         documents = sequence[start : start + _CHUNK]
         ends = np.cumsum(lengths[documents], dtype=np.int64)
@@ -86,7 +89,7 @@ def _mark_first_tokens(sequence: np.ndarray, lengths: np.ndarray, tokens: float,
 
 
 def _share_of_rows_filled(run: UpstreamRun, lengths: list[int], token_limit: float) -> float:
-    """Pack a rank's first documents as upstream does: each into the fullest row that has room for it."""
+    """Return the fraction of upstream's packed rows that is not padding, by simulating its best-fit packer."""
     rows = max(1, run.device_batch_size // run.microbatch_size)
     source = 0
     waiting: list[int] = []
@@ -112,7 +115,7 @@ def _share_of_rows_filled(run: UpstreamRun, lengths: list[int], token_limit: flo
     return 1 - padding / capacity
 
 
-def _mismatch(run: UpstreamRun, found: int) -> UserError:
+def _sample_count_error(run: UpstreamRun, found: int) -> UserError:
     return UserError(
         f"The checkpoint counts {run.samples:,} samples in this epoch, but by this config it would have used "
         f"{found:,} documents. Use the data, max_seq_len, sequence_packing and count_padding_tokens that upstream "

@@ -2,6 +2,8 @@
 
 Each part of the corpus is hashed in runs of records, and each run is sorted. One range of hashes at a time is then
 read from all runs and compared. So memory holds one run or one range, however large the corpus is.
+
+A part is a group of input files. A run is a chunk of `RUN_RECORDS` consecutive records, as in an external sort.
 """
 
 import hashlib
@@ -19,7 +21,7 @@ from flexbert.system.locks import locked
 from flexbert.system.progress import phase
 
 DUPLICATE = Dropped("duplicates")
-RUN_RECORDS = 1 << 19
+RUN_RECORDS = 1 << 19  # records that are sorted in memory at once
 
 
 class Duplicates:
@@ -29,7 +31,7 @@ class Duplicates:
         self.folder, self.parts = folder, parts
 
     def hash_part(self, part: int, texts: Iterable[Text]) -> None:
-        """Write the sorted hashes of a part's `texts`."""
+        """Hash the `texts` of input file group number `part`, and write them in sorted chunks, unless that is done."""
         with locked(self.folder / f"hashes{part}.lock"):
             done = self.folder / f"hashes{part}.json"
             if done.exists():
@@ -45,20 +47,22 @@ class Duplicates:
                             places.append(place)
                     table = np.vstack([np.frombuffer(digests, "<u8").reshape(-1, 2).T, np.array(places, np.uint64)])
                     order, repeats = _sort(table)
-                    with atomic_write(self._hashes(part, run)) as file:
+                    with atomic_write(self._hash_table_path(part, run)) as file:
                         np.save(file, table.take(order[~repeats], axis=1))
                     if hashing.done < (run + 1) * RUN_RECORDS:
                         break
             write_json(done, {"records": hashing.done})
 
     def compare(self) -> None:
-        """Write beside each run the places of the texts that an earlier run has. Hash all parts first."""
+        """Write the indices of the texts that repeat one in an earlier chunk. Hash all parts first."""
         with locked(self.folder / "compared.lock"):
             done = self.folder / "compared.json"
             if done.exists():
                 return
-            records = [self._records(part) for part in range(self.parts)]
-            runs = [self._hashes(part, run) for part, size in enumerate(records) for run in _runs_of(size)]
+            records = [self._record_count(part) for part in range(self.parts)]
+            runs = [
+                self._hash_table_path(part, run) for part, size in enumerate(records) for run in _chunk_numbers(size)
+            ]
             for path in runs:
                 path.with_suffix(".repeats").write_bytes(b"")
             ranges = 1 + sum(records) // RUN_RECORDS
@@ -69,33 +73,39 @@ class Duplicates:
             write_json(done, {"repeats": sum(path.with_suffix(".repeats").stat().st_size for path in runs) // 8})
 
     def without_repeats(self, part: int, texts: Iterable[Text]) -> Iterator[Text]:
-        """Yield a part's `texts`, with `DUPLICATE` in place of each repeat."""
-        for text, is_first in zip_longest(texts, self._firsts(part)):
+        """Yield the `texts` of input file group number `part`, with `DUPLICATE` in place of each repeat."""
+        for text, is_first in zip_longest(texts, self._first_occurrence_flags(part)):
             if text is None or is_first is None:
                 raise UserError(f"The inputs have changed since they were hashed. Delete {self.folder.parent}.")
             yield text if is_first or isinstance(text, Dropped) else DUPLICATE
 
-    def _firsts(self, part: int) -> Iterator[bool]:
-        records = self._records(part)
-        for run in _runs_of(records):
-            path, is_first = self._hashes(part, run), np.zeros(min(RUN_RECORDS, records - run * RUN_RECORDS), bool)
+    def _first_occurrence_flags(self, part: int) -> Iterator[bool]:
+        """Yield, for each record of input file group number `part`, whether it is the first with its text."""
+        records = self._record_count(part)
+        for run in _chunk_numbers(records):
+            path, is_first = (
+                self._hash_table_path(part, run),
+                np.zeros(min(RUN_RECORDS, records - run * RUN_RECORDS), bool),
+            )
             is_first[np.load(path)[2]] = True
             is_first[np.fromfile(path.with_suffix(".repeats"), np.uint64)] = False
             yield from is_first.tolist()
 
-    def _records(self, part: int) -> int:
+    def _record_count(self, part: int) -> int:
         return json.loads((self.folder / f"hashes{part}.json").read_bytes())["records"]
 
-    def _hashes(self, part: int, run: int) -> Path:
-        """Return the file of a run's sorted [3, texts] table: the two halves of each hash, and its place."""
+    def _hash_table_path(self, part: int, run: int) -> Path:
+        """Return the file of a chunk's sorted [3, texts] table: each hash's two halves, and its record's index."""
         return self.folder / f"hashes{part}.{run}.npy"
 
 
-def _runs_of(records: int) -> range:
+def _chunk_numbers(records: int) -> range:
     return range(1 + records // RUN_RECORDS)
 
 
 def _compare_range(runs: list[Path], lowest: int, highest: int) -> None:
+    """Append to each chunk's `.repeats` file its repeated records, among hashes from `lowest` to `highest`."""
+
     def read(path: Path) -> np.ndarray:
         table = np.load(path, mmap_mode="r")
         start, end = table[0].searchsorted(np.uint64(lowest)), table[0].searchsorted(np.uint64(highest), "right")

@@ -21,8 +21,8 @@ from flexbert.errors import UserError
 SPLITS = ("validation", "train")
 PIECE = 1 << 17  # characters
 _MARGIN = 1 << 12  # at a piece's end, where what follows could change the tokens
-_TRIES = 64
-_PAIR_TEXT_TOKENS = 512
+_TRIES = 64  # cut points tried in one piece of a long text
+_PAIR_TEXT_TOKENS = 512  # the limit for each text of a pair, if max_seq_len is not set
 
 
 class Encoded(NamedTuple):
@@ -49,6 +49,7 @@ class Encoder:
                 self.words = Words.of(self.backend)
 
     def __call__(self, texts: list[Text]) -> Encoded:
+        """Tokenize `texts`. Return their MDS samples by split, and counts of the tokens and the dropped records."""
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # there is a process for each core
         result = Encoded({split: [] for split in SPLITS}, Counter(records=len(texts)))
         result.counts.update(text.reason for text in texts if isinstance(text, Dropped))
@@ -57,7 +58,7 @@ class Encoder:
         for text, encoding in zip(usable, self.backend.encode_batch_fast(short, add_special_tokens=False), strict=True):
             prefix, suffix = self.prefix, self.suffix
             if not isinstance(text, str):
-                prefix, ids, suffix = self._without_frame(text)
+                prefix, ids, suffix = self._split_off_special_tokens(text)
                 result.counts["tokenized_texts"] += 1
             elif len(text) > PIECE:
                 ids = encode_in_pieces(self.backend, text, self.dtype)
@@ -78,8 +79,8 @@ class Encoder:
         result.counts.update({f"{split}_documents": len(samples) for split, samples in result.samples.items()})
         return result
 
-    def _without_frame(self, ids: np.ndarray) -> list[np.ndarray]:
-        """Split ids that were tokenized elsewhere into the special tokens around them, if any, and the rest."""
+    def _split_off_special_tokens(self, ids: np.ndarray) -> list[np.ndarray]:
+        """Split token ids into [prefix, body, suffix]. The ends are empty unless both are the tokenizer's."""
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.vocabulary_size:
             raise UserError(
                 f"The inputs hold token ids from {ids.min()} to {ids.max()}, and {self.recipe.tokenizer} has "
@@ -102,7 +103,7 @@ class Encoder:
         yield ids
 
     def _split_of(self, text: str | np.ndarray) -> str:
-        """Choose by content, so that a text and all its copies stay on one side when the corpus grows."""
+        """Return "train" or "validation" by a hash of the text, so that all copies of it get the same split."""
         draw = int.from_bytes(hashlib.blake2b(bytes_of(text), digest_size=8).digest(), "little")
         return "validation" if draw < self.recipe.validation * 2**64 else "train"
 
@@ -117,6 +118,7 @@ class PairEncoder(Encoder):
         self.room = longest - len(self.prefix) - len(self.suffix)
 
     def __call__(self, texts: list[Text]) -> Encoded:
+        """Tokenize the pairs in `texts`, with prompts and truncation. Return their MDS samples by split, and counts."""
         result = super().__call__(texts)  # which counts the records, and those that are dropped
         recipe, counts = self.recipe, result.counts
         prompts = pairs.prompts_checksum(recipe.query_prompt, recipe.document_prompt)
@@ -153,7 +155,10 @@ def encode_in_pieces(backend: Any, text: str, dtype: np.dtype) -> np.ndarray:
 
 
 def _clean_cut(backend: Any, piece: str, encoding: Any) -> tuple[int, int] | None:
-    """Return a token's place and first character, from which a fresh start gives the same tokens; or None."""
+    """Return (token index, character index) near the end of `piece` from which tokenizing anew gives the same ids.
+
+    Return None if no such point is found.
+    """
     ids, ends = encoding.ids, [end for _, end in encoding.offsets]
     last = int(np.searchsorted(ends, len(piece) - _MARGIN))
     places = sorted(range(last, max(0, last - 16 * _TRIES), -1), key=lambda at: not piece[ends[at - 1]].isspace())

@@ -2,6 +2,8 @@
 
 The inputs are grouped into parts by their sizes alone, and each part's shards by its texts alone.
 So the bytes written do not depend on the number of workers or tasks, or on where a kill fell.
+
+A part is a group of consecutive input files. A task is one invocation, such as one of a Slurm array.
 """
 
 import json
@@ -72,7 +74,7 @@ class Job:
         }
 
     def run(self, workers: int, task: int = 0, tasks: int = 1) -> dict[str, int] | None:
-        """Prepare every `tasks`th part, from number `task`, in `workers` processes.
+        """Tokenize every `tasks`th group of input files, from number `task`, in `workers` processes.
 
         Returns:
             The counts if all parts are done, by whichever tasks; or else None.
@@ -95,7 +97,7 @@ class Job:
                 return self._finished_counts() or self._finish(workers)
 
     def account(self, counts: dict[str, int]) -> str:
-        """Return a sentence that says why each record that was left out was."""
+        """Return a sentence that counts the records that were left out, by reason."""
         reasons = {str(each): f"by --{each.action} {shlex.quote(each.condition.text)}" for each in self.filters}
         reasons |= {"duplicates": "duplicates"} if self.duplicates else {}
         reasons |= {"short": f"shorter than {self.recipe.min_tokens:,} tokens"} if self.recipe.min_tokens else {}
@@ -106,6 +108,7 @@ class Job:
         return f"{text} Dropped: {dropped}." if dropped else text
 
     def _finished_counts(self) -> dict[str, int] | None:
+        """Return a finished dataset's counts, after checking its settings and deleting `.progress`; or None."""
         if not (self.out / SUMMARY_NAME).exists():
             return None
         summary = json.loads((self.out / SUMMARY_NAME).read_bytes())
@@ -114,6 +117,7 @@ class Job:
         return summary["counts"]
 
     def _begin(self) -> None:
+        """Create the progress folder, or check an existing one's settings. Refuse to overwrite other data."""
         if any(self.progress.glob("part*.json")) or any(self.progress.glob("hashes*.json")):
             self._check_same(json.loads((self.progress / "settings.json").read_bytes()), self.progress)
         elif taken := [split for split in SPLITS if (self.out / split / INDEX_NAME).exists()]:
@@ -134,6 +138,7 @@ class Job:
         return not encode_alike(stored, self.encoder.backend)
 
     def _check_same(self, stored: dict[str, Any], tokenizer: Path) -> None:
+        """Raise an error if the `stored` settings differ from this job's. A stored format version of 1 is adopted."""
         check_format(str(self.out), stored["format_version"], FORMAT_VERSION)
         if stored["format_version"] == 1:  # a dataset is finished in the way that it was begun
             self.settings["format_version"], self.encoder.words = 1, None
@@ -178,7 +183,7 @@ class Job:
             write_files(self.out / "tokenizer", missing)
 
     def _check_contents(self, part: int, contents: list[list[str]] | None) -> None:
-        """Check that a part's inputs are unchanged. One is read again only if it has been written to since."""
+        """Raise an error if an input file of group `part` differs from its recorded [version, digest] in `contents`."""
         for file, (version, digest) in zip(self.parts[part], contents or [], strict=False):
             if file_version(file) != version and content_digest([file]) != digest:
                 raise UserError(
@@ -186,16 +191,18 @@ class Job:
                 )
 
     def _find_duplicates(self, duplicates: Duplicates, own: range, workers: int) -> None:
-        """Hash this task's parts and then all others, so that it never waits for a task that is still queued."""
+        """Hash all file groups, those in `own` first, and compare them. It never waits for a queued task."""
         others = [part for part in (*range(own[0], len(self.parts)), *range(own[0])) if part not in own]
-        list(ordered_map(lambda part: duplicates.hash_part(part, self._texts(part)), [*own, *others], workers))
+        list(
+            ordered_map(lambda part: duplicates.hash_part(part, self._read_part_texts(part)), [*own, *others], workers)
+        )
         duplicates.compare()
 
-    def _texts(self, part: int) -> Iterator[Text]:
+    def _read_part_texts(self, part: int) -> Iterator[Text]:
         return read_texts(self._local_files(part), self.recipe, self.filters, takes_ids=True, pairs=self.recipe.pairs)
 
     def _local_files(self, part: int) -> list[InputFile]:
-        """Return a part's files. A remote one is downloaded once, and kept until the part is done."""
+        """Return the input files of group `part`. Remote ones are downloaded once, and kept until the group is done."""
         files = []
         for number, file in enumerate(self.parts[part]):
             if is_url(file.url) and not file.url.startswith("file://") and file.format not in ("mds", "dataset"):
@@ -206,10 +213,12 @@ class Job:
         return files
 
     def _state(self, part: int) -> dict[str, Any]:
+        """Return the saved progress of input file group `part`: whether it is done, its counts and its shards."""
         path = self.progress / f"part{part}.json"
         return json.loads(path.read_bytes()) if path.exists() else {"done": False, "counts": {}, "shards": {}}
 
     def _do_part(self, part: int, workers: int) -> None:
+        """Tokenize input file group `part` into shards, resuming from its saved progress."""
         with locked(self.progress / f"part{part}.lock"):
             state = self._state(part)
             self._check_contents(part, state.get("contents"))
@@ -227,6 +236,9 @@ class Job:
                 writers[split].entries = entries
 
             def commit(done: bool) -> None:
+                """Flush the shards and save the progress, so that a killed job resumes here. The first and last call
+                check the texts.
+                """
                 is_first = not (self.progress / f"part{part}.json").exists()
                 if (is_first or done) and (len(self.parts) == 1 or counts["texts"] >= _FEWEST_TEXTS_CHECKED):
                     others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
@@ -239,7 +251,11 @@ class Job:
                     {"done": done, "counts": counts, "shards": shards, "contents": contents},
                 )
 
-            texts = self.duplicates.without_repeats(part, self._texts(part)) if self.duplicates else self._texts(part)
+            texts = (
+                self.duplicates.without_repeats(part, self._read_part_texts(part))
+                if self.duplicates
+                else self._read_part_texts(part)
+            )
             texts = islice(texts, counts["records"], None)
             with phase(f"Tokenizing part {part + 1} of {len(self.parts)}", unit="records") as tokenizing:
                 tokenizing.advance(counts["records"])
@@ -255,6 +271,7 @@ class Job:
             shutil.rmtree(self.progress / f"downloads{part}", ignore_errors=True)
 
     def _finish(self, workers: int) -> dict[str, int] | None:
+        """Write the indexes, checksums and summary. Return the counts, or None if other tasks have work left."""
         states = [self._state(part) for part in range(len(self.parts))]
         left = sum(not state["done"] for state in states)
         if left:

@@ -53,6 +53,7 @@ class Condition:
         return any(verdicts) != (self.sign == "!=")
 
     def _matches(self, record: Record, found: Any) -> bool:
+        """Return whether one value meets the comparison. `!=` is tested as `=`, and `holds` negates it."""
         if isinstance(found, list | dict | bytes):
             raise BadRecord(record.place, f"The column '{self.column}' holds {found!r:.40}, which is not one value.")
         value = _comparable(found)
@@ -63,6 +64,7 @@ class Condition:
         return value != "" and _ORDERS[self.sign](value, self.values[0])
 
     def _value_in(self, record: Record) -> Any:
+        """Return the value of the condition's column, following a dotted name into nested objects."""
         value: Any = record.values
         for key in [self.column] if self.column in value else self.column.split("."):
             if value is None:
@@ -147,6 +149,7 @@ def read_texts(
 
 
 def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter], takes_ids: bool, pairs: bool) -> Text:
+    """Return a record's text, token ids or pair, or `Dropped` if it is filtered out or empty. Raise if it is bad."""
     if isinstance(record, BadRecord):
         raise record
     for each in filters:
@@ -171,6 +174,7 @@ def _text_of(record: Record | BadRecord, column: str, filters: Sequence[Filter],
 
 
 def bytes_of(text: str | np.ndarray | Pair) -> bytes:
+    """Return the bytes by which a text, token array or pair is hashed."""
     if isinstance(text, Pair):
         return json.dumps(text).encode()
     return text.encode() if isinstance(text, str) else text.tobytes()

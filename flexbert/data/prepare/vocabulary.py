@@ -73,7 +73,7 @@ class TextSample:
                     yield text
 
     def _repeats(self, shares: list[float]) -> list[float]:
-        """Return how often to repeat each input: as few times as give each its share."""
+        """Return how often to repeat each input, so that each makes up its fraction `shares` of the characters."""
         with phase("Measuring the inputs"):
             pairs = list(zip(self.inputs, shares, strict=True))
             sizes = [sum(map(len, self._start_of(each, self.max_characters * share))) for each, share in pairs]
@@ -83,6 +83,7 @@ class TextSample:
         return [total * share / size for size, share in zip(sizes, shares, strict=True)]
 
     def _start_of(self, each: Input, budget: float) -> Iterator[str]:
+        """Yield about `budget` characters of an input, taken evenly from the start of each of its files."""
         read = each.bad = 0
         for number, file in enumerate(each.files):
             until = read + (budget - read) / (len(each.files) - number)
@@ -108,7 +109,7 @@ def train_tokenizer(sample: TextSample, out: Path, vocab_size: int, nfc: bool = 
     least = len(alphabet) + len(SPECIAL_TOKENS)
     if vocab_size < least:
         raise UserError(f"--vocab-size must be at least {least}: one token for each byte, and the special tokens.")
-    _check_is_free(out)
+    _refuse_existing_tokenizer(out)
 
     tokenizer = Tokenizer(models.BPE())
     if nfc:
@@ -134,7 +135,7 @@ def extend_tokenizer(sample: TextSample, out: Path, vocab_size: int, name: str) 
 
     Every old id keeps its token.
     """
-    _check_is_free(out)
+    _refuse_existing_tokenizer(out)
     loaded = load_tokenizer(name)
     old = fast_backend(loaded)
     ids = dict(sorted(old.get_vocab().items(), key=lambda each: each[1]))
@@ -158,6 +159,7 @@ def extend_tokenizer(sample: TextSample, out: Path, vocab_size: int, name: str) 
 
 
 def _words_as_bytes(add_prefix_space: bool = False) -> Any:
+    """Return a pre-tokenizer that splits text by the `WORDS` pattern, and then maps it to bytes."""
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     # ByteLevel's own option would put a space before each piece of the split.
     prefix = [pre_tokenizers.Metaspace(" ", prepend_scheme="always", split=False)] * add_prefix_space
@@ -176,6 +178,7 @@ def _more_merges(
         spelling[number] = " "
 
     def spelled(text: str) -> str:
+        """Rewrite `text` with one character for each old token, and spaces where no merge may cross."""
         encoding = base.encode(text, add_special_tokens=False)
         words = encoding.word_ids
         places = zip(encoding.ids, words, [None, *words], strict=False)
@@ -192,6 +195,7 @@ def _more_merges(
     prefix = model["continuing_subword_prefix"] or ""
 
     def join(first: str, *others: str) -> str:
+        """Concatenate tokens, without the continuing-subword prefix of all but the first."""
         return first + "".join(other.removeprefix(prefix) for other in others)
 
     vocabulary, merges = dict(ids), dict.fromkeys(map(tuple, model["merges"]))
@@ -221,6 +225,7 @@ def _more_pieces(
 
 
 def _train(tokenizer: Tokenizer, texts: Iterable[str], trainer: Any) -> None:
+    """Train `tokenizer` on `texts` in place, with a progress report. Raise an error if there are none."""
     failures: list[FlexBertError] = []
 
     def read() -> Iterator[str]:
@@ -239,7 +244,7 @@ def _train(tokenizer: Tokenizer, texts: Iterable[str], trainer: Any) -> None:
             raise UserError("The inputs hold no text. Check them, and --text.")
 
 
-def _check_is_free(out: Path) -> None:
+def _refuse_existing_tokenizer(out: Path) -> None:
     if out.is_file():
         raise UserError(f"{out} is a file, not a folder. Choose another --out.")
     if any((out / name).exists() for name in (*TOKENIZER_FILES, "vocab.txt", "vocab.json")):

@@ -34,10 +34,12 @@ def read_conll(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRe
 
 
 def first_sentences(file: InputFile, options: ReadOptions) -> list[Sentence]:
+    """Return the sentences in the file's first 500 lines, from which its columns are guessed."""
     return list(_sentences(file, options, most_lines=500))
 
 
 def _sentences(file: InputFile, options: ReadOptions, most_lines: int | None = None) -> Iterator[Sentence]:
+    """Yield each sentence as (line number, fields) for each word, without comments and document markers."""
     with file.open_text(options.encoding) as text:
         lines = islice(numbered_lines(file, text), most_lines)
         for _, run in groupby(lines, lambda entry: not str(entry[1]).strip()):
@@ -50,7 +52,7 @@ def _sentences(file: InputFile, options: ReadOptions, most_lines: int | None = N
                     fields = line.split("\t") if "\t" in line else re.split(" +", line.lstrip(" "))
                     rows.append((number, [field.strip(" ") for field in fields]))
             words = [fields for _, fields in rows if not fields[0].startswith("#")]
-            if _counts(words) or not (words or all(len(fields) == 2 for _, fields in rows)):
+            if _has_word_numbers(words) or not (words or all(len(fields) == 2 for _, fields in rows)):
                 rows = [row for row in rows if not row[1][0].startswith("#")]  # no word comes first, so it is a comment
             while words and rows[0][1][0] == "#" and len(rows[0][1]) != len(words[0]):
                 del rows[0]
@@ -58,7 +60,7 @@ def _sentences(file: InputFile, options: ReadOptions, most_lines: int | None = N
                 yield rows
 
 
-def _counts(rows: list[list[str]]) -> bool:
+def _has_word_numbers(rows: list[list[str]]) -> bool:
     """Return whether the first of three or more columns counts up by one."""
     if not rows or len(rows[0]) < 3 or not rows[0][0].isdecimal():
         return False
@@ -66,10 +68,10 @@ def _counts(rows: list[list[str]]) -> bool:
 
 
 def _usual_names(place: str, sentences: list[Sentence], wanted: Sequence[str]) -> list[str]:
-    """Return the columns' names: the word comes first, or after its number, and the tag last."""
+    """Guess the column names of a file with no header: the word comes first, or after its number, and the tag last."""
     width = len(sentences[0][0][1])
     text, label = [*wanted, "label"][:2]
-    if not all(_counts([fields for _, fields in sentence]) for sentence in sentences):
+    if not all(_has_word_numbers([fields for _, fields in sentence]) for sentence in sentences):
         return [text, *(f"column{number}" for number in range(2, width)), label][:width]
     if width == len(_CONLLU_COLUMNS):
         usual = {"form": text} | ({} if label in _CONLLU_COLUMNS else {"upos": label})

@@ -35,6 +35,7 @@ _RETURN = "\ud800"  # stands in for a carriage return in a text, which `csv` wou
 
 
 def read_delimited(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
+    """Yield a record for each row of a CSV or TSV. Skip repeated headers, and refuse a final row of totals."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     table = _find_header(file, options)
     names: list[str] = []
@@ -71,7 +72,9 @@ class _Table:
         return max((at + 1 for at, name in enumerate(self.names) if name.strip()), default=1)
 
     def rows(self) -> Iterator[tuple[str, list[str]] | BadRecord]:
-        """Yield each row that is not blank, with its place. A row that cannot be split costs only its first line."""
+        """Yield ("file, line N", fields) for each row that is not blank, or a `BadRecord` for a line that cannot be
+        split.
+        """
         source, returned = islice(_lines(self.file, self.options), self.header_lines, None), deque[Line]()
 
         def next_line() -> Line | None:
@@ -88,7 +91,7 @@ class _Table:
             row, more = self._split_quoted(line, iter(next_line, None)) if is_quoted else (self._split_plain(line), [])
             if not self._fits(row):
                 returned.extendleft(reversed(more))
-                yield BadRecord(place, self._explain(row))
+                yield BadRecord(place, self._describe_bad_row(row))
             else:
                 yield next((each for _, each in more if isinstance(each, BadRecord)), (place, row))
 
@@ -130,14 +133,20 @@ class _Table:
         )
 
     def _split_plain(self, line: str) -> list[str]:
+        """Split a line at the delimiter, treating quotation marks as text."""
         fields = line.removesuffix("\n").removesuffix("\r").split(self.delimiter)
         return [field.lstrip(" ") for field in fields] if self._is_spaced else fields
 
     def _split_quoted(self, line: str, lines: Iterator[Line]) -> tuple[list[str], list[Line]]:
-        """Return the fields of the row that starts with `line`, or none; and the further lines that it has taken."""
+        """Parse the quoted row that starts with `line`. Return its fields ([] if malformed), and the further lines
+        read.
+        """
         more: list[Line] = []
 
         def feed() -> Iterator[str]:
+            """Yield the lines for `csv.reader`, with inner carriage returns hidden, and record the further ones in
+            `more`.
+            """
             yield line[:-2].replace("\r", _RETURN) + line[-2:]
             for entry in lines:
                 more.append(entry)
@@ -156,9 +165,10 @@ class _Table:
         return len(self.names) > 1 and all(name == " " + name.strip() for name in self.names[1:])
 
     def _fits(self, row: list[str]) -> bool:
+        """Return whether a row has a field for every named column, and only blank ones beyond the header."""
         return len(row) >= self.width and not "".join(row[len(self.names) :]).strip()
 
-    def _explain(self, row: list[str]) -> str:
+    def _describe_bad_row(self, row: list[str]) -> str:
         if not row:
             fix = 'Close the quote, and in a quoted field write " as "". If quotes are text, pass --quoting none.'
             return f"This row cannot be split. {fix}"

@@ -65,6 +65,7 @@ class InputFile:
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
+        """Turn errors from reading the file into an `Outage` or a `UserError` that names it."""
         try:
             yield
         except FlexBertError:
@@ -103,12 +104,14 @@ def find_inputs(
 
 @lru_cache(maxsize=1)
 def open_shards(url: str) -> ShardFiles:
+    """Open the MDS dataset at a path or URL. The last one is cached."""
     if is_url(url):
         return RemoteShardFiles(Remote(url), cache_folder(), cache_limit=None, whole_shards=True)
     return ShardFiles(Path(url))
 
 
 def shard_inputs(url: str, files: ShardFiles) -> list[InputFile]:
+    """Return an `InputFile` for each shard of an MDS dataset."""
     return [InputFile(url, "mds", shard.raw.size, number) for number, shard in enumerate(files.shards)]
 
 
@@ -124,6 +127,7 @@ def open_dataset(name: str, streams: bool) -> Any:
 
 
 def _find_files(name: str, format: str | None, split: str | None) -> list[InputFile]:
+    """Return the data files that one path, folder, glob or URL names. A folder that mixes splits is an error."""
     filesystem, path = filesystem_of(name)
     try:
         details = filesystem.info(path)  # `isfile` and `isdir` would hide an outage
@@ -164,6 +168,7 @@ def _find_files(name: str, format: str | None, split: str | None) -> list[InputF
 
 
 def _list_remote(filesystem: Any, path: str, is_folder: bool) -> dict[str, int]:
+    """Return the size in bytes of each file under a remote folder or glob, by path."""
     found = filesystem.find(path, detail=True) if is_folder else filesystem.glob(path, detail=True)
     for folder in [each for each, details in found.items() if details["type"] == "directory"]:
         found |= filesystem.find(folder, detail=True)
@@ -206,6 +211,7 @@ def _data_files(filesystem: Any, paths: list[str]) -> Iterator[str]:
 
 
 def _format_of(path: str, found_in: str | None = None) -> str:
+    """Return the format that a file's suffix names, ignoring a compression suffix, or raise an error."""
     for format, suffixes in SUFFIXES.items():
         if re.search(rf"\.({suffixes})(\.(gz|zst|zstd|bz2|xz))?$", path.split("?")[0].lower()):
             return format

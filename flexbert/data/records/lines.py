@@ -39,13 +39,17 @@ def numbered_lines(file: InputFile, text: IO[str]) -> Iterator[Line]:
 
 
 def is_unicode(text: str) -> bool:
+    """Return whether `text` has no lone surrogates, which stand for bytes that did not decode."""
     with suppress(UnicodeEncodeError):
         return text.isascii() or bool(text.encode())
     return False
 
 
 def read_text(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
+    """Yield a record for each line, paragraph or whole file, by `text_unit`. Refuse what looks like another format."""
+
     def document_of(entry: Line) -> int:
+        """Return a key that is equal for consecutive lines of one document."""
         number, line = entry
         if options.text_unit == "paragraph":
             return isinstance(line, str) and not line.strip()
@@ -91,6 +95,7 @@ def _join(file: InputFile, entries: Iterable[Line], options: ReadOptions) -> lis
 
 
 def _start_of(file: InputFile, options: ReadOptions) -> str:
+    """Return the file's first 16,384 characters, from which its format is guessed."""
     with file.open_text(options.encoding) as text:
         return text.read(1 << 14).removeprefix("\ufeff")
 
@@ -110,6 +115,7 @@ def read_json(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRec
 
 
 def _json_records(place: str, content: str, options: ReadOptions) -> Iterator[Record | BadRecord]:
+    """Parse one JSON value, and yield a record for it, or for each row if it is a table. `place` labels errors."""
     try:
         value = json.loads(content)
         rows = _rows_in(value)

@@ -73,7 +73,7 @@ def missing_column(present: Iterable[str], options: ReadOptions) -> str | None:
 
 
 def select(place: str, row: Mapping[str, Any], options: ReadOptions) -> Record | BadRecord:
-    """Return the record of a row's wanted columns, or a `BadRecord` if one is missing."""
+    """Return the record of a row's wanted columns, or a `BadRecord` if one is missing. `place` is its file and line."""
     found = _columns_to_read(tuple(row), options.wanted, options.optional, options.keeps_others, options.text_fallback)
     if found is None:
         return BadRecord(place, missing_column(row, options) or "")

@@ -51,6 +51,7 @@ def read_mds(file: InputFile, options: ReadOptions) -> Iterator[Record | BadReco
 
 
 def _columns(file: InputFile, names: list[str], options: ReadOptions) -> list[str]:
+    """Return which of the file's columns `names` to read, or raise an error if a wanted one is missing."""
     problem = missing_column(names, options)
     if problem:
         raise BadRecord(file.url, problem)
@@ -58,6 +59,7 @@ def _columns(file: InputFile, names: list[str], options: ReadOptions) -> list[st
 
 
 def _rows(batches: Iterable[Any], schema: Any) -> Iterator[_Row]:
+    """Yield each row of Arrow record batches as a dict, with the class names of its label columns."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     class_names = _class_names(described.get("info", {}).get("features") or {})
     for batch in batches:
@@ -67,6 +69,7 @@ def _rows(batches: Iterable[Any], schema: Any) -> Iterator[_Row]:
 
 
 def _records(origin: str, rows: Iterable[_Row], options: ReadOptions) -> Iterator[Record | BadRecord]:
+    """Yield the wanted columns of each row as a `Record`, with its row number and class names."""
     for number, (row, names) in enumerate(rows, start=1):
         record = select(f"{origin}, row {number}", row, options)
         if names and isinstance(record, Record):

@@ -18,7 +18,7 @@ _ITEMS_IN_A_STRIPE = 64  # at least, so that a stripe evicts much as the whole c
 
 
 class Cache:
-    """It only ever removes files from its own folder, the least recently used first.
+    """An on-disk LRU cache that processes share. It deletes files only from its own folder.
 
     Items fall into stripes by their names. Each stripe has its part of the limit, a count of its bytes, and one
     writer at a time, so the limit holds however many processes there are.
@@ -31,7 +31,7 @@ class Cache:
         self._locks = folder / ".locks"
 
     def use(self, name: str, fetch: Callable[[], bytes], read: Callable[[Path], Result]) -> Result:
-        """Read an item, which one process fetches if it is not there."""
+        """Return `read(path)` of the cached file `name`. If it is missing, one process stores `fetch()` there first."""
         path = self.folder / name
         try:
             with suppress_missing():  # another process may evict it at any moment
@@ -55,7 +55,10 @@ class Cache:
             ) from None
 
     def _make_room(self, stripe: int, size: int, limit: int) -> None:
-        """The count rises before the write, so a kill leaves it too high, which the next eviction mends."""
+        """Reserve `size` bytes in one stripe (a hash partition of the cache), evicting files if it would pass `limit`.
+
+        The count rises before the write, so a kill leaves it too high, which the next eviction corrects.
+        """
         count = self._locks / f"stripe{stripe}-of-{self.limit}.bytes"
         used = limit
         with suppress_missing(), suppress(ValueError):
@@ -65,7 +68,7 @@ class Cache:
         count.write_text(str(used + size))
 
     def _evict(self, stripe: int, down_to: int) -> int:
-        """Returns the bytes that are left. What killed writers left behind counts too, and goes in its turn."""
+        """Delete a stripe's least recently used files until it holds at most `down_to` bytes. Return the bytes left."""
         items = []
         for entry in os.scandir(self.folder):
             with suppress_missing():
@@ -81,6 +84,7 @@ class Cache:
         return used
 
     def _stripe_of(self, name: str) -> int:
+        """Return the stripe, or hash partition of the cache, that holds the file `name`."""
         return zlib.crc32(name.encode()) % self._stripes
 
 

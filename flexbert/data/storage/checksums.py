@@ -26,15 +26,17 @@ from flexbert.system.progress import phase
 log = logging.getLogger(__name__)
 
 PAGE_BYTES = 1 << 18
-_BYTES_READ_UNASKED = 1 << 30
-_PATIENCE = 20.0
+_BYTES_READ_UNASKED = 1 << 30  # a dataset up to this size gets checksums when it is first opened
+_PATIENCE = 20.0  # seconds that a process waits for shard checks, in all
 
 
 def page_checksums(content: mds.Buffer) -> np.ndarray:
+    """Return the CRC-32 of each 256 KiB page of a shard."""
     return np.array([zlib.crc32(content[at : at + PAGE_BYTES]) for at in range(0, len(content), PAGE_BYTES)], "<u4")
 
 
 def first_pages(files: ShardFiles) -> np.ndarray:
+    """Return the index of each shard's first 256 KiB page in the dataset, followed by the total of pages."""
     return np.cumsum([0, *(-(-shard.raw.size // PAGE_BYTES) for shard in files.shards)])
 
 
@@ -46,15 +48,15 @@ class PageChecksums:
     """The page checksums of one dataset, if `path` exists."""
 
     def __init__(self, files: ShardFiles, path: Path) -> None:
-        self.files, self.path, self._firsts = files, path, first_pages(files)
+        self.files, self.path, self._first_pages = files, path, first_pages(files)
         self.sums = np.fromfile(path, "<u4") if path.exists() else None
-        if self.sums is not None and len(self.sums) != self._firsts[-1]:
+        if self.sums is not None and len(self.sums) != self._first_pages[-1]:
             raise UserError(f"{path} is damaged: it does not fit the shards. Copy it again, or delete it.")
 
     def load(self, number: int) -> bytes:
         """Read a whole shard, and check it against its MDS hashes and its page checksums."""
         content = self.files.load(number)
-        start, end = self._firsts[number : number + 2]
+        start, end = self._first_pages[number : number + 2]
         if self.sums is not None and (page_checksums(content) != self.sums[start:end]).any():
             raise UserError(
                 f"The shard {self.files.name_of(number)} is damaged (it fails its checksums). Copy or write it "
@@ -63,6 +65,7 @@ class PageChecksums:
         return content
 
     def check_all(self, workers: int) -> None:
+        """Read every shard in `workers` processes, and raise an error if one is damaged."""
         shards = range(len(self.files.shards))
         with phase(f"Checking {self.files.origin}", len(shards), "shards") as checking:
             for _ in ordered_map(lambda number: len(self.load(number)), shards, min(workers, len(shards))):
@@ -74,6 +77,7 @@ def write_checksums(files: ShardFiles, index: LengthIndex, workers: int) -> None
     pages, shards = PageChecksums(files, index.folder / checksums_name(index)), range(len(files.shards))
 
     def sums_of(number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the CRC-32s of a shard's pages, and those of its documents."""
         content = memoryview(pages.load(number))
         with files.reading(number):
             offsets = mds.offset_table(content, files.shards[number].samples).tolist()
@@ -81,7 +85,7 @@ def write_checksums(files: ShardFiles, index: LengthIndex, workers: int) -> None
 
     with writing_in(_homes(index)) as home, ExitStack() as writing:
         wanted = {0: pages.path} if home == index.folder else {}
-        wanted |= {1: home / _documents_name(index)} if files.is_plain else {}
+        wanted |= {1: home / _document_checksums_name(index)} if files.is_plain else {}
         outputs = {
             kind: writing.enter_context(atomic_write(path)) for kind, path in wanted.items() if not path.exists()
         }
@@ -131,6 +135,7 @@ class BackgroundChecks:
         self._process = os.getpid()
 
     def __call__(self, numbers: set[int]) -> None:
+        """Queue checks of the shards `numbers`, wait while patience lasts, and raise any damage found so far."""
         if self._process != os.getpid():  # a fork has left the thread behind
             self._asked, self._pending, self._process = set(), [], os.getpid()
         checker = _checker_of(self._process)
@@ -148,6 +153,7 @@ class BackgroundChecks:
         return PageChecksums(self.files, self.index.folder / checksums_name(self.index))
 
     def _check(self, number: int) -> None:
+        """Verify one shard, unless a marker file says that it passed at its present modification time."""
         with self.files.reading(number):
             written = (self.files.folder / self.files.shards[number].raw.name).stat().st_mtime_ns
         markers = [home / f"checked-{self.index.meta.fingerprint}/{number}-{written}" for home in _homes(self.index)]
@@ -185,11 +191,13 @@ class _Checker:
 
 @cache
 def _checker_of(process: int) -> _Checker:
+    """Return the one checking thread of the process with this pid. A forked child gets its own."""
     return _Checker()
 
 
 def _find_document_checksums(index: LengthIndex) -> Path | None:
-    for path in (home / _documents_name(index) for home in _homes(index)):
+    """Return the file of each document's CRC-32, or None if there is none. One of the wrong size is an error."""
+    for path in (home / _document_checksums_name(index) for home in _homes(index)):
         with suppress(OSError):
             if path.stat().st_size != 4 * index.meta.documents:
                 raise UserError(f"{path} is damaged: it does not fit the shards. Copy it again, or delete it.")
@@ -197,9 +205,10 @@ def _find_document_checksums(index: LengthIndex) -> Path | None:
     return None
 
 
-def _documents_name(index: LengthIndex) -> str:
+def _document_checksums_name(index: LengthIndex) -> str:
     return f"{index.meta.fingerprint}.documents"
 
 
 def _homes(index: LengthIndex) -> list[Path]:
+    """Return the folders that may hold checksums: the index's, then the user's cache for a read-only dataset."""
     return [index.folder, cache_folder() / "checksums"]

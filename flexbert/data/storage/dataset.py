@@ -76,12 +76,14 @@ class NoStreamingDataset:
         return self.index.meta.documents
 
     def __getitem__(self, document: int) -> np.ndarray:
+        """Return the token ids of a whole document, not truncated."""
         if not 0 <= document < len(self):
             raise IndexError(f"No document {document} among {len(self)}")
         return self.files.read(np.array([document]))[0]
 
 
 def _check_columns(files: ShardFiles, token_dtype: str | None) -> None:
+    """Check that every shard has token ids. If they are stored as bytes, set `files.raw_dtype` to their type."""
     first_with: dict[mds.Columns, int] = {}
     for number, shard in enumerate(files.shards):
         first_with.setdefault(shard.columns, number)
@@ -108,6 +110,7 @@ def _check_columns(files: ShardFiles, token_dtype: str | None) -> None:
 
 
 def _log_cache_size(files: ShardFiles) -> None:
+    """Log the disk space that caching whole shards needs, and warn if `cache_limit` is below the dataset's size."""
     sizes = [shard.raw.size for shard in files.shards]
     in_use = sum(sizes) * min(1, WINDOW_BLOCKS / len(sizes))
     log.info(
@@ -123,7 +126,7 @@ def _log_cache_size(files: ShardFiles) -> None:
 def describe_dataset(
     dataset: NoStreamingDataset, cuts: list[int], samples: int, tokenizer: Tokenizer
 ) -> dict[str, Any]:
-    """Return a dataset's sizes, the share of tokens that each of `cuts` loses, and `samples` decoded documents."""
+    """Return a dataset's sizes, the fraction of tokens lost at each length in `cuts`, and `samples` excerpts."""
     edges = 1 << np.arange(33)
     counts = np.zeros(33, np.int64)
     kept = dict.fromkeys(cuts, 0)
@@ -159,6 +162,7 @@ def verify_dataset(dataset: NoStreamingDataset, vocabulary: int | None) -> int:
     pages = PageChecksums(files, dataset.index.folder / checksums_name(dataset.index))
 
     def verify(number: int) -> int:
+        """Check one shard's checksums, document lengths and token ids. Return its largest token id."""
         content = pages.load(number)
         start, end = files.first_documents[number : number + 2]
         with files.reading(number):

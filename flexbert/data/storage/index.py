@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FOLDER_NAME = "flexbert-index"
-BLOCK = 1024
+BLOCK = 1024  # documents in a block, the unit in which lengths are read and summed
 _MAPPED_FROM_DOCUMENTS = 50_000_000
 
 
@@ -42,13 +42,15 @@ class Cut:
     split: bool = False
 
     def tokens(self, lengths: np.ndarray) -> np.ndarray:
+        """Return how many tokens of each document are trained on: all if split, or else at most `max_seq_len`."""
         return lengths if self.split else np.minimum(lengths, self.max_seq_len)
 
     def samples(self, lengths: np.ndarray) -> np.ndarray:
+        """Return how many samples each document gives. Without splitting that is a boolean: whether it has tokens."""
         return (lengths.astype(np.int64) + self.max_seq_len - 1) // self.max_seq_len if self.split else lengths > 0
 
     def block_totals(self, lengths: np.ndarray) -> np.ndarray:
-        """Return the tokens and the samples in each block, as [2, blocks]."""
+        """Return the tokens and the samples in each block of 1,024 documents, as [2, blocks]."""
         starts = np.arange(0, len(lengths), BLOCK)
         counts = (self.tokens(lengths), self.samples(lengths))
         return np.stack([np.add.reduceat(count, starts, dtype=np.int64) for count in counts])
@@ -86,32 +88,36 @@ class LengthIndex:
         self._totals: dict[Cut, np.ndarray] = {}
 
     def size(self, cut: Cut) -> Size:
+        """Return the tokens and samples in one epoch, after documents are truncated or split by `cut`."""
         if cut not in self.sizes:
             self.sizes[cut] = Size(*self.block_totals(cut).sum(axis=1).tolist())
         return self.sizes[cut]
 
     def read_blocks(self, blocks: np.ndarray) -> np.ndarray:
-        """Return the lengths of these blocks' documents, end to end."""
+        """Return the token counts of the documents in these 1,024-document blocks, end to end."""
         # Read, not mapped: a window takes 4 kB from each of a thousand places in gigabytes.
         with self.path.open("rb", buffering=0) as file:
             parts = [os.pread(file.fileno(), 4 * BLOCK, 4 * BLOCK * block) for block in blocks.tolist()]
         return np.frombuffer(b"".join(parts), "<u4")
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """Yield all lengths, a whole number of blocks at a time."""
+        """Yield the token counts of all documents in order, about a million at a time."""
         with self.path.open("rb") as file:
             while chunk := file.read(4 * BLOCK * 1024):
                 yield np.frombuffer(chunk, "<u4")
 
     def totals_name(self, cut: Cut) -> str:
+        """Return the name of the file that caches `block_totals` for `cut`."""
         return f"{self.meta.fingerprint}.{cut}.npy"
 
     def block_totals(self, cut: Cut) -> np.ndarray:
+        """Return the tokens and samples in each block of 1,024 documents under `cut`, as [2, blocks]."""
         if cut not in self._totals:
             self._totals[cut] = self._load_totals(cut)
         return self._totals[cut]
 
     def _load_totals(self, cut: Cut) -> np.ndarray:
+        """Read the block totals from their file, or compute and save them if there is none."""
         name = self.totals_name(cut)
         # A map is shared by a node's ranks, but holds a file open, and a mixture may have thousands of sources.
         load = partial(np.load, mmap_mode="r" if self.meta.documents > _MAPPED_FROM_DOCUMENTS else None)
@@ -152,7 +158,7 @@ class IndexInMemory(LengthIndex):
 
 @contextmanager
 def writing_in(homes: list[Path]) -> Iterator[Path]:
-    """Lock the first of these folders that can be written to."""
+    """Lock and yield the first of these folders that can be written to, creating it if need be."""
     for home in homes:
         try:
             home.mkdir(parents=True, exist_ok=True)

@@ -29,11 +29,11 @@ def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
     homes = [files.folder / FOLDER_NAME, cache_folder() / "indexes" / digest_of(str(files.folder.resolve()))]
     for home in homes:
         index = _load(home)
-        if index and _fits(index, files, stamp):
+        if index and _matches_shards(index, files, stamp):
             return index
     with writing_in(homes) as home:
         index = _load(home)
-        if index and _fits(index, files, stamp):
+        if index and _matches_shards(index, files, stamp):
             return index
         workers = workers or usable_cores()
         checksums = _checksums_that_still_apply(files, homes)
@@ -44,7 +44,7 @@ def open_index(files: ShardFiles, workers: int | None = None) -> LengthIndex:
             for number in range(len(files.shards)):  # either names a damaged shard
                 files.load(number) if has_hashes else files.measure(number)
             if not has_hashes:
-                raise _changed_shard(files, index)
+                raise _changed_shard_error(files, index)
         elif index:
             log.info(f"The dataset in {files.origin} was written again since it was indexed.")
         index = _build(files, home, workers, checksums)
@@ -57,10 +57,10 @@ def check_against_index(files: ShardFiles) -> None:
     index = _load(files.folder / FOLDER_NAME)
     if files.is_plain and index and index.meta.listing == files.listing and _probe(files) != index.meta.probe:
         PageChecksums(files, index.folder / checksums_name(index)).check_all(usable_cores())
-        raise _changed_shard(files, index)
+        raise _changed_shard_error(files, index)
 
 
-def _changed_shard(files: ShardFiles, index: LengthIndex) -> UserError:
+def _changed_shard_error(files: ShardFiles, index: LengthIndex) -> UserError:
     return UserError(
         f"A shard in {files.origin} has changed since it was indexed, although {INDEX_NAME} has not. Copy the "
         f"shards again. If you have changed them on purpose, delete {index.folder}."
@@ -78,6 +78,7 @@ def _checksums_that_still_apply(files: ShardFiles, homes: list[Path]) -> Path | 
 
 
 def _load(home: Path) -> LengthIndex | None:
+    """Return the length index in the folder `home`, or None if it is missing or incomplete."""
     try:
         stored = json.loads((home / "meta.json").read_bytes())
         check_format(f"The index in {home}", stored["format_version"], FORMAT_VERSION)
@@ -87,7 +88,8 @@ def _load(home: Path) -> LengthIndex | None:
         return None
 
 
-def _fits(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
+def _matches_shards(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
+    """Return whether `index` is of these shards: by sampled bytes, or by index.json if they are not mappable."""
     if index.meta.raw_dtype != files.raw_dtype:
         return False
     if not files.is_plain:
@@ -101,6 +103,7 @@ def _fits(index: LengthIndex, files: ShardFiles, stamp: str) -> bool:
 
 
 def _probe(files: ShardFiles) -> str:
+    """Return a hash of sampled bytes from every shard, which detects changed data without reading it all."""
     digest = hashlib.blake2b(digest_size=16)
     with (
         phase(f"Checking {files.origin} against its index", len(files.shards), "shards") as checking,
@@ -113,17 +116,19 @@ def _probe(files: ShardFiles) -> str:
 
 
 def _fit_marker(index: LengthIndex, stamp: str) -> Path:
-    """Return the file that records a match. It is not in the index, since copying changes modification times."""
+    """Return the path of the marker file that says `index` matched the shards when their mtimes hashed to `stamp`."""
     return cache_folder() / f"checked/{index.meta.fingerprint}-{stamp}"
 
 
 def _remember_fit(index: LengthIndex, stamp: str) -> None:
+    """Record that `index` matches the shards, so that the next start need not sample them again."""
     with suppress(OSError):  # it only saves time
         _fit_marker(index, stamp).parent.mkdir(parents=True, exist_ok=True)
         _fit_marker(index, stamp).touch()
 
 
 def _build(files: ShardFiles, home: Path, workers: int, checksums: Path | None) -> LengthIndex:
+    """Read every document's length, and write a new index in `home` in place of the old. Keep the `checksums` file."""
     probes, fingerprint = hashlib.blake2b(digest_size=16), hashlib.sha256()
     documents, tokens = int(files.first_documents[-1]), 0
     workers = min(workers, 1 + documents // 1_000_000 + len(files.shards) // (1000 if files.is_plain else 16))

@@ -44,6 +44,7 @@ class Shard:
     compression: str | None
 
     def unzip(self, content: bytes) -> bytes:
+        """Check a compressed shard's size and hash, and return its decompressed bytes."""
         assert self.zipped and self.compression
         self.zipped.check(content)
         codec = self.compression.split(":")[0]
@@ -56,6 +57,7 @@ class Shard:
 
 
 def parse_manifest(content: bytes, origin: object) -> list[Shard]:
+    """Return the non-empty shards that the bytes of an index.json list. Errors name `origin`."""
     try:
         shards = [_shard_from(entry, origin) for entry in json.loads(content)["shards"] if entry["samples"]]
     except UserError:
@@ -70,6 +72,7 @@ def parse_manifest(content: bytes, origin: object) -> list[Shard]:
 
 
 def read_manifest(folder: Path) -> list[Shard]:
+    """Return the non-empty shards that the folder's index.json lists."""
     try:
         return parse_manifest((folder / INDEX_NAME).read_bytes(), folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -85,6 +88,7 @@ def find_splits(folder: Path) -> list[Path]:
 
 
 def _why_no_dataset(folder: Path) -> str:
+    """Return the error message for a folder with no index.json, with the likeliest fix."""
     near = folder if folder.is_dir() else folder.parent
     splits = sorted(path.parent.name for path in near.glob(f"*/{INDEX_NAME}"))
     if (folder / ".progress").exists() or (folder.parent / ".progress").exists():

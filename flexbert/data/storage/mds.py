@@ -35,6 +35,7 @@ class Column:
     is_raw: bool  # bytes or text, with no header of its own
 
     def read(self, buffer: Buffer, sample_start: int) -> np.ndarray:
+        """Return this column of the sample at byte `sample_start`, as a flat view of `buffer`."""
         at = sample_start + self.offset
         if self.sizes_before:
             at += sum(struct.unpack_from(f"<{self.sizes_before}I", buffer, sample_start))
@@ -82,6 +83,7 @@ class Layout:
         return self.column("attention_mask") if "attention_mask" in self.names else None
 
     def column(self, name: str, raw_dtype: str = "uint8") -> Column:
+        """Return the reader of the column `name`. A bytes or str column is viewed as `raw_dtype`."""
         position = self.names.index(name)
         sizes = [size for _, _, size in self.columns]
         encoding = self.columns[position][1]
@@ -101,6 +103,9 @@ class Layout:
         )
 
     def tokens(self, buffer: Buffer, sample_start: int) -> np.ndarray:
+        """Return the token ids of the sample at byte `sample_start`, without those that its attention mask marks as
+        padding.
+        """
         tokens = self.input_ids.read(buffer, sample_start)
         if self.attention_mask and len(tokens):
             # A mask that is stored as bytes has several for each token.
@@ -139,6 +144,7 @@ layout_of = cache(Layout)
 
 
 def _decode(column: str, encoding: str, content: bytes) -> Any:
+    """Decode one MDS value of text, a number or JSON. Any other encoding is an error."""
     if encoding.startswith("str"):
         return content.decode(errors="surrogateescape")
     if encoding.startswith(("int", "uint", "float")):
@@ -149,10 +155,12 @@ def _decode(column: str, encoding: str, content: bytes) -> Any:
 
 
 def sample_bounds(shard: Buffer, row: int) -> tuple[int, int]:
+    """Return the start and end, in bytes, of sample number `row` in a shard."""
     return _BOUNDS.unpack_from(shard, 4 + 4 * row)
 
 
 def offset_table(shard: Buffer, samples: int) -> np.ndarray:
+    """Return the [samples + 1] byte offsets of a shard's samples, after checking them against its size."""
     offsets = np.frombuffer(shard, "<u4", samples + 1, 4)
     if _UINT32.unpack_from(shard)[0] != samples or offsets[-1] != len(shard) or (offsets[1:] <= offsets[:-1]).any():
         raise ValueError("its offset table does not fit its size")

@@ -14,10 +14,12 @@ SHARD_BYTES = 1 << 26
 
 
 def narrowest_dtype(vocabulary_size: int) -> np.dtype:
+    """Return the smallest unsigned integer dtype that holds every token id."""
     return np.min_scalar_type(vocabulary_size - 1)
 
 
 def encode_sample(tokens: np.ndarray) -> bytes:
+    """Return the bytes of an MDS sample whose one column is the ndarray `tokens`."""
     width_code = 0 if len(tokens) < 1 << 8 else 1 if len(tokens) < 1 << 16 else 2
     array = bytes([1 << 2 | width_code]) + len(tokens).to_bytes(1 << width_code, "little") + tokens.tobytes()
     return len(array).to_bytes(4, "little") + array
@@ -47,6 +49,7 @@ class ShardWriter:
         self._size = 0
 
     def add(self, sample: bytes) -> None:
+        """Buffer an encoded sample. If it would overflow `shard_bytes`, write the buffered ones as a shard first."""
         if 8 + len(self._header_bytes) + self._size + 4 + len(sample) > self.shard_bytes:
             self._write_shard()
         self._samples.append(sample)
@@ -54,6 +57,7 @@ class ShardWriter:
         self.bytes_since_flush += 4 + len(sample)
 
     def flush(self) -> None:
+        """Write the buffered samples as a shard, even if it is not full."""
         self._write_shard()
         self.bytes_since_flush = 0
 
@@ -73,5 +77,5 @@ class ShardWriter:
 
 
 def write_index(folder: Path, entries: Sequence[dict[str, Any]]) -> None:
-    """Mark the dataset as finished: without its index, no reader takes it for one."""
+    """Write index.json with the shards' `entries`. Call it last, since it marks the dataset as complete."""
     write_json(folder / INDEX_NAME, {"shards": entries, "version": 2})

@@ -52,6 +52,7 @@ class RemoteShardFiles(ShardFiles):
         return self.remote.url.rstrip("/")
 
     def read(self, documents: np.ndarray) -> list[np.ndarray]:
+        """Return the token ids of these documents, fetching only their pages if possible, or else whole shards."""
         numbers, rows = self.places_of(documents)
         tokens: dict[int, np.ndarray] = {}
 
@@ -67,6 +68,7 @@ class RemoteShardFiles(ShardFiles):
         return [tokens[place] for place in range(len(documents))]
 
     def load(self, number: int) -> bytes:
+        """Download a whole shard, and check it against its hashes and any page checksums."""
         content, (start, end) = super().load(number), self._first_pages[number : number + 2]
         with self.reading(number):
             if self.checksums is not None and (page_checksums(content) != self.checksums[start:end]).any():
@@ -78,6 +80,7 @@ class RemoteShardFiles(ShardFiles):
         return first_pages(self)
 
     def _read_from_pages(self, number: int, row: int) -> np.ndarray:
+        """Return the token ids of sample `row` in shard `number`, fetching only the 256 KiB pages that it needs."""
         with self.reading(number):
             start, end = struct.unpack("<II", self._bytes(number, 4 + 4 * row, 12 + 4 * row))
             if not start < end <= self.shards[number].raw.size:
@@ -85,6 +88,7 @@ class RemoteShardFiles(ShardFiles):
             return self.layout(number).tokens(self._bytes(number, start, end), 0)
 
     def _bytes(self, number: int, start: int, end: int) -> bytes:
+        """Return bytes [start, end) of shard `number`, through the page cache."""
         return b"".join(
             self.cache.use(
                 f"{self.stamp}.{number}.{page}",
@@ -95,6 +99,7 @@ class RemoteShardFiles(ShardFiles):
         )
 
     def _fetch_page(self, number: int, page: int) -> bytes:
+        """Download one 256 KiB page of shard `number`, and check its CRC-32 if there is one."""
         blob = self.shards[number].raw
         content = self.remote.read(blob.name, page * PAGE_BYTES, min(blob.size, (page + 1) * PAGE_BYTES))
         if self.checksums is not None and zlib.crc32(content) != self.checksums[self._first_pages[number] + page]:
@@ -104,9 +109,11 @@ class RemoteShardFiles(ShardFiles):
         return content
 
     def _lies_here(self, blob: Blob) -> bool:
+        """Return False, since a remote shard is only read through the cache."""
         return False
 
     def _stored(self, number: int) -> Blob:
+        """Return the remote file of shard `number`: the uncompressed one, unless only the compressed one exists."""
         shard = self.shards[number]
         return shard.zipped if shard.zipped and shard.raw.name not in self.entries else shard.raw
 
@@ -114,6 +121,7 @@ class RemoteShardFiles(ShardFiles):
         return self.remote.read(blob.name)
 
     def _stamp(self, number: int) -> object:
+        """Check the size of shard `number` in the remote listing, and return its version there, such as an ETag."""
         blob = self._stored(number)
         with self.reading(number):
             if blob.name not in self.entries:
@@ -130,6 +138,8 @@ def _describe(remote: Remote) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def _range_reader(start: int, end: int) -> Callable[[Path], bytes]:
+    """Return a function that reads bytes [start, end) of a cached page, stopping at the page's end."""
+
     def read(path: Path) -> bytes:
         with path.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), min(end, PAGE_BYTES) - start, start)
@@ -201,6 +211,8 @@ class RemoteIndex(LengthIndex):
         return self.folder / name
 
     def _fetch_blocks(self, blocks: np.ndarray) -> bytes:
+        """Download the document lengths of these 1,024-document blocks, with one request for blocks that are close."""
+
         def fetch(near: np.ndarray) -> bytes:
             lengths = self._read(int(near[0]), int(near[-1] - near[0]) + 1)
             return b"".join(lengths[start : start + BLOCK].tobytes() for start in (near - near[0]) * BLOCK)
@@ -210,5 +222,6 @@ class RemoteIndex(LengthIndex):
             return b"".join(pool.map(fetch, np.split(blocks, 1 + np.flatnonzero((gaps < 0) | (gaps > _BLOCKS_APART)))))
 
     def _read(self, first_block: int, blocks: int) -> np.ndarray:
+        """Download the document lengths of `blocks` consecutive 1,024-document blocks."""
         end = min(self.meta.documents, (first_block + blocks) * BLOCK)
         return np.frombuffer(self.files.remote.read(self._name, 4 * BLOCK * first_block, 4 * end), "<u4")

@@ -24,9 +24,9 @@ from flexbert.system.files import cache_folder, is_writable
 
 IO_THREADS = 16  # a cluster's filesystem is slow to answer, but answers many at once
 _WINDOW_BYTES = 1 << 22  # the lengths of a window, which are cached beside the pages
-_PROBES = 8
+_PROBES = 8  # byte ranges that are hashed in a large shard
 _PROBE_BYTES = 4096
-_PROBE_WHOLE_BELOW = 1 << 20
+_PROBE_WHOLE_BELOW = 1 << 20  # bytes
 _READ_ERRORS = (OSError, ValueError, IndexError, KeyError, EOFError, struct.error, zlib.error)
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -54,6 +54,7 @@ class ShardFiles:
 
     @cached_property
     def first_documents(self) -> np.ndarray:
+        """The dataset-wide index of each shard's first document, followed by the total of documents."""
         return np.cumsum([0, *(shard.samples for shard in self.shards)])
 
     @property
@@ -77,7 +78,7 @@ class ShardFiles:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether every shard can be mapped where it lies."""
+        """Whether every shard is a local, uncompressed file, and so can be memory-mapped directly."""
         return all(self._stored(number) is shard.raw for number, shard in enumerate(self.shards))
 
     @cached_property
@@ -87,6 +88,7 @@ class ShardFiles:
         return Cache(home / FOLDER_NAME, self.cache_limit, largest)
 
     def layout(self, number: int) -> mds.Layout:
+        """Return the column layout of shard `number`."""
         return mds.layout_of(self.shards[number].columns, self.raw_dtype)
 
     def content(self, number: int, random_access: bool = False) -> memoryview:
@@ -130,7 +132,7 @@ class ShardFiles:
         return tokens
 
     def measure(self, number: int) -> tuple[np.ndarray, bytes]:
-        """Return the lengths of a shard's documents, and its `probe`."""
+        """Return the token counts of a shard's documents, and a hash of sampled bytes (see `probe`)."""
         with self.reading(number):
             content = self.content(number)
             offsets = mds.offset_table(content, self.shards[number].samples)
@@ -154,9 +156,11 @@ class ShardFiles:
         return numbers.tolist(), (documents - self.first_documents[numbers]).tolist()
 
     def name_of(self, number: int) -> str:
+        """Return the path or URL of shard `number`, for messages."""
         return f"{self.origin}/{self._stored(number).name}"
 
     def locate(self, document: int) -> str:
+        """Return a document's shard and row as text, for messages."""
         (number,), (row,) = self.places_of(np.array([document]))
         return f"{self.name_of(number)}, sample {row}"
 
@@ -174,13 +178,16 @@ class ShardFiles:
 
     @cached_property
     def _checksums(self) -> memoryview:
+        """The CRC-32 of each document, memory-mapped."""
         assert self.checksums_path
         return map_file(self.checksums_path).cast("I")
 
     def _lies_here(self, blob: Blob) -> bool:
+        """Return whether this shard file exists in the local folder."""
         return (self.folder / blob.name).exists()
 
     def _stored(self, number: int) -> Blob:
+        """Return the file of shard `number`: the uncompressed one if it exists, or else any compressed one."""
         shard = self.shards[number]
         return shard.zipped if shard.zipped and not self._lies_here(shard.raw) else shard.raw
 
@@ -188,6 +195,7 @@ class ShardFiles:
         return (self.folder / blob.name).read_bytes()
 
     def _stamp(self, number: int) -> object:
+        """Check the size of shard `number` on disk, and return its modification time in nanoseconds."""
         with self.reading(number):
             blob = self._stored(number)
             status = os.stat(self.folder / blob.name)
@@ -195,6 +203,7 @@ class ShardFiles:
         return status.st_mtime_ns
 
     def _explain(self, error: Exception, number: int) -> FlexBertError:
+        """Return an error that names shard `number` and says what to do, in place of a low-level read error."""
         shard = f"shard {self.name_of(number)}"
         if isinstance(error, FlexBertError):
             return error
@@ -206,6 +215,7 @@ class ShardFiles:
 
 
 def _map(files: ShardFiles, number: int) -> tuple[mds.Layout, memoryview]:
+    """Return the column layout and the memory-mapped bytes of shard `number`."""
     return files.layout(number), files.content(number, random_access=True)
 
 

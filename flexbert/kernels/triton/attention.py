@@ -26,7 +26,7 @@ from flexbert.kernels.triton import rope as our_rope
 from flexbert.kernels.triton.launch import Tile, Value, cdiv, launch, load_tile, offered, store_tile, tiled
 from flexbert.kernels.triton.rope import rotate_tile
 
-UNLIMITED = 1 << 30
+UNLIMITED = 1 << 30  # a window, in tokens, that is longer than any document
 QK_NORM_ELEMENTS = 4096  # that one program normalizes
 NARROW_WINDOW = 256  # under this, nearly every tile touches the mask, so testing whether it does is not worth a branch
 
@@ -50,6 +50,7 @@ LARGE_ROW_TILES = ([Tile(64, 32, 4, 2), _SMALLEST], [Tile(64, 16, 4, 2), _SMALLE
 def _candidates(
     config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool, local: bool
 ) -> dict[str, "Attention"]:
+    """Return a variant for each combination of forward, dQ and dK/dV tile sizes to autotune, by name."""
     tiles = LOCAL_TILES if local and config.sliding_window < 2 * NARROW_WINDOW else GLOBAL_TILES
     if generation and (config.head_size > 64 or dtype.itemsize > 2):
         tiles = LARGE_ROW_TILES
@@ -70,6 +71,7 @@ class Attention:
     dkdv: Tile
 
     def __call__(self, qkv: QKV, rope: Rope, packing: Packing, options: AttentionOptions) -> Tensor:
+        """Return self-attention as [tokens, heads x head size]. With our RoPE, the QKV projection is fused in."""
         if options.dropout:
             raise NotImplementedError("Our attention has no dropout.")
         if isinstance(rope, our_rope.Rope):
@@ -102,6 +104,7 @@ class _SelfAttention(torch.autograd.Function):
         qk_norm_eps: float | None,
         tiles: list[list[int]],
     ) -> Tensor:
+        """Project to QKV, apply RoPE and QK-norm, and attend to `before` and `after` keys around each query."""
         weight = cast_like(x, weight)
         projection = x, weight, cast_like(x, bias), table, position_ids, heads, interleaved, tiles[0]
         if qk_norm_eps is None:
@@ -117,12 +120,14 @@ class _SelfAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the input and of the QKV projection's weight and bias."""
         x, weight, *saved = ctx.saved_tensors
         grad = _backward(out_grad, *saved, *ctx.options)
         return *linear_backward(grad, x, weight, ctx.needs_input_grad), *[None] * 10
 
 
 def _normalized_outputs(x: Tensor, weight: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
+    """Allocate what `_project_and_normalize` returns, as its fake kernel for torch.compile."""
     _, _, _, heads, *_ = others
     return our_rope.empty_projection(x, weight), x.new_empty(x.shape[0], 2 * heads, dtype=torch.float32)
 
@@ -160,6 +165,7 @@ def _project_and_normalize(
 
 
 def _forward_outputs(qkv: Tensor, spans: Tensor, slopes: Any, heads: int, *unused: Any) -> tuple[Tensor, Tensor]:
+    """Allocate the attention output and the zero-padded log-sum-exp. It is also the custom op's fake kernel."""
     tokens, width = qkv.shape[0], qkv.shape[1] // 3
     return qkv.new_empty(tokens, width), qkv.new_zeros(heads, (tokens // 128 + 2) * 128, dtype=torch.float32)
 
@@ -168,6 +174,7 @@ def _forward_outputs(qkv: Tensor, spans: Tensor, slopes: Any, heads: int, *unuse
 def _forward(
     qkv: Tensor, spans: Tensor, slopes: Tensor | None, heads: int, before: int, after: int, tile: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
+    """Launch attention on packed `qkv`. Return the output, and the base-2 log-sum-exp of each head and query."""
     out, log_sums = _forward_outputs(qkv, spans, slopes, heads)
     _launch(attention_forward, tile, [qkv], (spans, slopes, out, log_sums), heads, before, after)
     return out, log_sums
@@ -190,6 +197,7 @@ def _backward(
     dq_tile: Sequence[int],
     dkdv_tile: Sequence[int],
 ) -> Tensor:
+    """Launch the dQ and dK/dV kernels. Return the gradient of the packed QKV as it was before RoPE and QK-norm."""
     heads, out_grad, grad = log_sums.shape[0], out_grad.contiguous(), qkv.new_empty(qkv.shape)
     inside = table is not None and our_rope.rotates_in_tiles(2 * table.shape[2], out.shape[1] // heads, interleaved)
     deltas = log_sums.new_zeros(log_sums.shape)
@@ -204,6 +212,7 @@ def _backward(
 def _launch(
     kernel: Any, tile: Sequence[int], looped: list[Tensor], others: Any, heads: int, before: int, after: int
 ) -> None:
+    """Launch an attention kernel, with a program for each head and tile. Its loop reads the matrices in `looped`."""
     qkv, (own, step, warps, stages, tma) = looped[0], tile
     tokens, size = qkv.shape[0], qkv.shape[1] // (3 * heads)
     launch(
@@ -242,7 +251,7 @@ def _qk_norm_backward(
 
 
 @triton.jit
-def _place(
+def _program_rows_and_ranges(
     spans: Value, tokens: Value, before: Value, after: Value, HEADS: tl.constexpr, OWN: tl.constexpr
 ) -> tuple[Value, Value, Value, Value]:
     """Return this program's head and first row, and the half-open range of tokens that each of its rows sees."""
@@ -261,6 +270,7 @@ def _statistics_offset(head: Value, tokens: Value) -> Value:
 
 @triton.jit
 def _dot(left: Value, right: Value, total: Value) -> Value:
+    """Return `total + left @ right`, in tf32x3 for fp32, and else with `left` cast to the dtype of `right`."""
     if right.dtype == tl.float32:
         total = tl.dot(left, right, total, input_precision="tf32x3")  # on the tensor cores, with fp32's accuracy
     else:
@@ -269,7 +279,7 @@ def _dot(left: Value, right: Value, total: Value) -> Value:
 
 
 @triton.jit
-def _pairs(own: Value, others: Value) -> Value:
+def _row_dot_products(own: Value, others: Value) -> Value:
     return _dot(own, others.T, tl.zeros([own.shape[0], others.shape[0]], tl.float32))
 
 
@@ -280,7 +290,7 @@ def _scores(
 ) -> Value:  # fmt: skip
     """Return unscaled scores, -inf outside each row's range. With SKIP, a tile inside every range is not masked."""
     STEP: tl.constexpr = others.shape[0]
-    scores, columns = _pairs(own, others), tl.arange(0, STEP)[None, :]
+    scores, columns = _row_dot_products(own, others), tl.arange(0, STEP)[None, :]
     if slopes is not None:
         distance = tl.abs(columns + (start - first - tl.arange(0, own.shape[0]))[:, None])
         scores -= tl.load(slopes + head) * own.shape[1] ** 0.5 * distance
@@ -298,9 +308,10 @@ def attention_forward(
     HEADS: tl.constexpr, SIZE: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr,
     SKIP: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write the output and log-sum-exp of OWN queries of one head, by online softmax over STEP keys at a time."""
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634  # to base 2, since exp2 is one instruction
-    head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
+    head, first, low, high = _program_rows_and_ranges(spans, tokens, before, after, HEADS, OWN)
     column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
     q = load_tile(qkv, first, column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
     peak = tl.full([OWN], -1e30, tl.float32)  # finite, since a row may see no key of a tile
@@ -329,7 +340,7 @@ def attention_dq(
     """Write the gradient of Q, and each row's `out . out_grad` to `deltas`, for the next kernel."""
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634
-    head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
+    head, first, low, high = _program_rows_and_ranges(spans, tokens, before, after, HEADS, OWN)
     column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
     q = load_tile(qkv, first, column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
     incoming = load_tile(out_grad, first, column, tokens, WIDTH, WIDTH, OWN, SIZE, False)
@@ -341,7 +352,7 @@ def attention_dq(
     for start in range(tl.min(low), tl.max(high), STEP):
         k = load_tile(qkv_tiled, start, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
         v = load_tile(qkv_tiled, start, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, STEP, SIZE, TMA)
-        weights_grad = _pairs(incoming, v)
+        weights_grad = _row_dot_products(incoming, v)
         scores = _scores(q, k, slopes, head, first, start, low, high, all_low, all_high, SKIP)
         weights = tl.exp2(scores * SCALE - log_sum[:, None])
         dq = _dot(weights * (weights_grad - delta[:, None]), k, dq)
@@ -364,7 +375,7 @@ def attention_dkdv(
     """Write the gradients of K and V. A program's rows are keys, and their ranges are the queries that see them."""
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = SIZE**-0.5 * 1.4426950408889634
-    head, first, low, high = _place(spans, tokens, before, after, HEADS, OWN)
+    head, first, low, high = _program_rows_and_ranges(spans, tokens, before, after, HEADS, OWN)
     column, all_low, all_high = head * SIZE, tl.max(low), tl.min(high)
     k = load_tile(qkv, first, WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
     v = load_tile(qkv, first, 2 * WIDTH + column, tokens, 3 * WIDTH, 3 * WIDTH, OWN, SIZE, False)
@@ -374,7 +385,7 @@ def attention_dkdv(
         incoming = load_tile(grad_tiled, start, column, tokens, WIDTH, WIDTH, STEP, SIZE, TMA)
         others = _statistics_offset(head, tokens) + tl.multiple_of(start, 4) + tl.arange(0, STEP)
         log_sum, delta = tl.load(log_sums + others), tl.load(deltas + others)
-        weights_grad = _pairs(v, incoming)
+        weights_grad = _row_dot_products(v, incoming)
         scores = _scores(k, q, slopes, head, first, start, low, high, all_low, all_high, SKIP)
         weights = tl.exp2(scores * SCALE - log_sum[None, :])
         dv = _dot(weights, incoming, dv)

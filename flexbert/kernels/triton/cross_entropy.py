@@ -16,6 +16,7 @@ BLOCKS = [(8192, 16), (4096, 8), (8192, 8), (16384, 32), (2048, 4)]  # logits at
 def candidates(
     config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool
 ) -> dict[str, "CrossEntropyChunk"]:
+    """Return a variant for each block size and number of warps to autotune, by name."""
     blocks = BLOCKS if wide else BLOCKS[: 3 if generation else 1]
     return {f"triton {block}w{warps}": CrossEntropyChunk(block, warps) for block, warps in blocks}
 
@@ -31,6 +32,7 @@ class CrossEntropyChunk:
     def __call__(
         self, logits: Tensor, labels: Tensor, scale: float, smoothing: float, z_weight: float, grad: bool
     ) -> Tensor:
+        """Return each row's loss, z-loss and correctness, as [3, rows]. With `grad`, `logits` becomes its gradient."""
         rows, vocabulary = logits.shape
         results = logits.new_empty(3, rows, dtype=torch.float32)
         launch(
@@ -46,6 +48,7 @@ class CrossEntropyChunk:
 
 @triton.jit
 def _logits(row: Value, columns: Value, scale: Value, VOCABULARY: tl.constexpr) -> Value:
+    """Load these columns of a row of logits as fp32, times `scale`, with -inf past the vocabulary."""
     x = scale * tl.load(row + columns, columns < VOCABULARY).to(tl.float32)
     return tl.where(columns < VOCABULARY, x, float("-inf"))
 
@@ -55,6 +58,7 @@ def cross_entropy_rows(
     logits: Value, labels: Value, results: Value, rows: Value, scale: Value, smoothing: Value, z_weight: Value,
     VOCABULARY: tl.constexpr, SMOOTH: tl.constexpr, GRAD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write one row's loss, z-loss and correctness. With GRAD, overwrite its logits with their gradient."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     label = tl.load(labels + row)

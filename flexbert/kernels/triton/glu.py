@@ -49,6 +49,7 @@ BACKWARD_TILES = [
 
 
 def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "GLU"]:
+    """Return the variants to autotune, by name: each pass uses cuBLAS, or our fused matmul at some tile size."""
     aligned = config.hidden_size % 16 == config.intermediate_size % 16 == 0
     if not aligned or (generation and dtype.itemsize > 2):  # in fp32, cuBLAS alone keeps every bit
         return {"triton": GLU()}
@@ -61,12 +62,13 @@ def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide
 
 @dataclass(frozen=True)
 class GLU:
-    """Each pass has a tile for our own matmul, or none for cuBLAS."""
+    """The gated MLP. Each pass has a tile size for our matmul with the gate fused in, or none for cuBLAS."""
 
     forward: Sequence[int] = ()
     backward: Sequence[int] = ()
 
     def __call__(self, x: Tensor, Wi: Projection, Wo: Projection, activation: str) -> Tensor:
+        """Return `Wo(activation(value) * gate)`, where `value` and `gate` are the halves of `Wi(x)`."""
         gelu = {"gelu": True, "silu": False}[activation]
         if can_fuse(Wi) and can_fuse(Wo):
             return _MLP.apply(x, Wi.weight, Wi.bias, Wo.weight, Wo.bias, gelu, list(self.forward), list(self.backward))
@@ -74,6 +76,8 @@ class GLU:
 
 
 class _Gate(torch.autograd.Function):
+    """The activation and gate alone, for projections that must be called and so cannot be fused."""
+
     @staticmethod
     def forward(ctx: Any, projected: Tensor, gelu: bool) -> Tensor:
         ctx.save_for_backward(projected)
@@ -86,6 +90,8 @@ class _Gate(torch.autograd.Function):
 
 
 class _MLP(torch.autograd.Function):
+    """The whole gated MLP as one autograd node. An empty tile means cuBLAS and a separate pass for the gate."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -120,6 +126,7 @@ class _MLP(torch.autograd.Function):
 
 
 def _gate_output(projected: Tensor, grad: Tensor | None, *unused: Any) -> Tensor:
+    """Allocate the gated activations, or with `grad` the gradient of `projected`. It is also a fake kernel."""
     return projected.new_empty(projected.shape[0], projected.shape[1] // (2 if grad is None else 1))
 
 
@@ -139,6 +146,7 @@ def _gate(projected: Tensor, grad: Tensor | None, gelu: bool) -> Tensor:
 
 
 def _matmul_outputs(x: Tensor, weight: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    """Allocate what `_project_and_gate` returns. It is also the custom op's fake kernel."""
     return x.new_empty(x.shape[0], weight.shape[0]), x.new_empty(x.shape[0], weight.shape[0] // 2)
 
 
@@ -146,6 +154,7 @@ def _matmul_outputs(x: Tensor, weight: Tensor, *unused: Any) -> tuple[Tensor, Te
 def _project_and_gate(
     x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, tile: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
+    """Return `x @ weight.T + bias` and its gated activations, from one fused matmul."""
     projected, gated = _matmul_outputs(x, weight)
     _launch_matmul(glu_matmul, tile, x, weight, (tile[1], DEPTH), [*projected.chunk(2, 1), gated], [bias], gelu)
     return projected, gated
@@ -153,6 +162,7 @@ def _project_and_gate(
 
 @custom_op("project_and_gate_backward", _gate_output)
 def _projected_gradient(projected: Tensor, out_grad: Tensor, weight: Tensor, gelu: bool, tile: Sequence[int]) -> Tensor:
+    """Return the gradient of `projected`, from one kernel for `out_grad @ weight` and the gate's backward."""
     grad = _gate_output(projected, out_grad)
     halves = [*projected.chunk(2, 1), *grad.chunk(2, 1)]
     _launch_matmul(glu_matmul_backward, tile, out_grad, weight, (DEPTH, tile[1]), halves, [], gelu)
@@ -169,6 +179,7 @@ def _launch_matmul(
     others: list[Tensor | None],
     gelu: bool,
 ) -> None:
+    """Launch a fused GLU matmul of `left` and `weight`. `halves` are the [tokens, inner] tensors of its epilogue."""
     (rows, columns, warps, stages, tma), (tokens, width), inner = tile, left.shape, halves[0].shape[1]
     launch(
         kernel,
@@ -203,6 +214,7 @@ def glu_pass(
     projected: Value, result: Value, grad: Value, tokens: Value, stride: Value,
     INNER: tl.constexpr, GELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write `activation(value) * gate` for a tile; or, given `grad`, the gradients of the value and the gate."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < tokens) & (columns < INNER)
@@ -223,6 +235,7 @@ def glu_matmul(
     WIDTH: tl.constexpr, INNER: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Compute a tile of the input projection, and write its values, its gates and `activation(value) * gate`."""
     row, column = corner(INNER, ROWS, COLUMNS)
     value, gate = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for k in range(0, WIDTH, DEPTH):
@@ -245,6 +258,7 @@ def glu_matmul_backward(
     WIDTH: tl.constexpr, INNER: tl.constexpr, GELU: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Compute a tile of `out_grad @ weight`, and from it write the gradients of the values and the gates."""
     row, column = corner(INNER, ROWS, COLUMNS)
     grad = tl.zeros([ROWS, COLUMNS], tl.float32)
     for k in range(0, WIDTH, DEPTH):

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 
 
 def offered(tiles: Sequence[Tile], generation: int, wide: bool) -> list[Tile]:
-    """Return the first two tiles that suit the GPU and this Triton, or all if `wide`. The interpreter gets one."""
+    """Return the tile sizes to autotune: the first two that this GPU supports, all if `wide`, or one with no GPU."""
     if 0 < generation < 8:  # before Ampere, Triton's matmuls use no tensor cores
         return []
     usable = [tile for tile in tiles if not tile.tma or (HAS_DESCRIPTORS and generation != 8)]
@@ -39,11 +39,12 @@ def offered(tiles: Sequence[Tile], generation: int, wide: bool) -> list[Tile]:
 
 
 def tiled(matrix: Tensor, rows: int, columns: int, tma: int) -> Any:
-    """Return the argument that `load_tile` and `store_tile` take."""
+    """Return a TMA descriptor of `matrix` if `tma`, or else the matrix itself, for `load_tile` and `store_tile`."""
     return TensorDescriptor.from_tensor(matrix, [rows, columns]) if tma and matrix.numel() else matrix
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
+    """Launch a Triton kernel on `device`. Do nothing for an empty grid or the meta device."""
     if 0 in grid or device.type == "meta":
         return
     if device.type == "cuda" and device.index != torch.cuda.current_device():
@@ -78,6 +79,7 @@ def _addresses(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[Value, Value]:
+    """Return the pointers of the tile that starts at (`row`, `column`), and the mask of those inside the matrix."""
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = rows < height - row
     if WIDTH // COLUMNS * COLUMNS != WIDTH:
@@ -118,6 +120,7 @@ def store_tile(
     STRIDE: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
+    """Store a tile at (`row`, `column`) of a [height, WIDTH] matrix, leaving out what lies beyond its edges."""
     if TMA:
         matrix.store([row, column], tile.to(matrix.dtype))
     else:
@@ -134,5 +137,6 @@ def corner(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tu
 
 @triton.jit
 def add_bias(tile: Value, bias: Value, column: Value, WIDTH: tl.constexpr) -> Value:
+    """Return `tile` plus the bias of its columns, which start at `column`."""
     columns = column + tl.arange(0, tile.shape[1])[None, :]
     return tile + tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)

@@ -35,6 +35,7 @@ INTERPRETED = Layout(32, 8, 8, 4)  # the interpreter's time goes by the number o
 
 
 def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "AddNorm"]:
+    """Return a variant for each layout of rows and threads to autotune, by name."""
     layouts = LAYOUTS[: None if wide else 3] if generation else [INTERPRETED]
     return {f"triton {'x'.join(map(str, layout))}": AddNorm(layout) for layout in layouts}
 
@@ -56,6 +57,7 @@ class AddNorm:
         dtype: torch.dtype,
         dropout: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
+        """Return `stream + dropout(update)` in the stream's type, and its LayerNorm or RMSNorm in `dtype`."""
         result = _AddNorm.apply(stream, update, weight, bias, eps, rms, dtype, dropout, list(self.layout))
         return (stream, result) if update is None else result
 
@@ -74,7 +76,8 @@ class _AddNorm(torch.autograd.Function):
         dropout: float,
         layout: list[int],
     ) -> Tensor | tuple[Tensor, Tensor]:
-        normed, total, seed = _optional(_forward(stream, update, weight, bias, eps, rms, dtype, dropout, layout))
+        """Return the sum and its norm, or only the norm if there is no `update`."""
+        normed, total, seed = _pad_with_none(_forward(stream, update, weight, bias, eps, rms, dtype, dropout, layout))
         ctx.save_for_backward(stream if total is None else total, weight, seed)
         # Where the stream and the update have the same gradient, it is written once.
         ctx.update_dtype = None if update is None or (update.dtype == stream.dtype and not dropout) else update.dtype
@@ -91,12 +94,13 @@ class _AddNorm(torch.autograd.Function):
         return stream_grad, update_grad if needed[1] else None, weight_grad, bias_grad, None, None, None, None, None
 
 
-def _optional(results: list[Tensor]) -> list[Any]:
+def _pad_with_none(results: list[Tensor]) -> list[Any]:
     """Pad a list of results to three with None, which a custom op cannot return."""
     return [*results, None, None][:3]
 
 
 def _forward_outputs(stream: Tensor, update: Tensor | None, *others: Any) -> list[Tensor]:
+    """Allocate the norm and any sum, and draw any dropout seed. It is also the custom op's fake kernel."""
     *_, dtype, dropout, _ = others
     results = [stream.new_empty(stream.shape, dtype=dtype)]
     if update is not None:
@@ -127,7 +131,7 @@ def _forward(
         add_norm_forward,
         (cdiv(tokens, rows),),
         stream.device,
-        *(stream.contiguous(), _contiguous(update), weight, bias, *_optional(results), tokens, eps),
+        *(stream.contiguous(), _contiguous(update), weight, bias, *_pad_with_none(results), tokens, eps),
         *(dropout, rms, width, rows, block, vector),
         num_warps=_warps(rows * block, 8),
     )
@@ -135,11 +139,13 @@ def _forward(
 
 
 def _backward_outputs(total: Tensor, update_dtype: torch.dtype | None) -> list[Tensor]:
+    """Allocate the stream's gradient, and a separate one for the update if `update_dtype` is given."""
     dtypes = [total.dtype] if update_dtype is None else [total.dtype, update_dtype]
     return [total.new_empty(total.shape, dtype=dtype) for dtype in dtypes]
 
 
 def _backward_results(total: Tensor, *others: Any) -> list[Tensor]:
+    """Allocate what `_backward` returns, as its fake kernel for torch.compile."""
     *_, update_dtype, _, _, _, has_bias, _ = others
     return [total.new_empty(1 + has_bias, total.shape[1], dtype=torch.float32), *_backward_outputs(total, update_dtype)]
 
@@ -168,7 +174,7 @@ def _backward(
         (programs,),
         total.device,
         *(total.contiguous(), weight, seed, _contiguous(total_grad), normed_grad.contiguous()),
-        *(*_optional([partial_sums, *grads]), tokens, eps, dropout, rms, has_bias, width, rows, block, vector),
+        *(*_pad_with_none([partial_sums, *grads]), tokens, eps, dropout, rms, has_bias, width, rows, block, vector),
         num_warps=_warps(rows * block, per_thread),
         maxnreg=255,
     )
@@ -176,6 +182,7 @@ def _backward(
 
 
 def _warps(elements: int, per_thread: int) -> int:
+    """Return the number of warps, from 1 to 16, that gives each thread about `per_thread` of the `elements`."""
     return min(16, max(1, elements // (32 * per_thread)))
 
 
@@ -195,6 +202,7 @@ def _dropout(x: Value, seed: Value, rows: Value, P: tl.constexpr) -> Value:
 
 @triton.jit
 def _standardize(x: Value, inside: Value, eps: Value, WIDTH: tl.constexpr, RMS: tl.constexpr) -> tuple[Value, Value]:
+    """Return each row normalized by LayerNorm or RMSNorm, without weight or bias, and the factor that scaled it."""
     if not RMS:
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
@@ -207,6 +215,7 @@ def add_norm_forward(
     tokens: Value, eps: Value, P: tl.constexpr, RMS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
+    """For ROWS tokens, write `stream + dropout(update)` to `total`, and its LayerNorm or RMSNorm to `normed`."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.max_contiguous(tl.arange(0, BLOCK), VECTOR)[None, :]
     at, inside = rows * WIDTH + columns, (rows < tokens) & (columns < WIDTH)
@@ -233,6 +242,7 @@ def add_norm_backward(
     P: tl.constexpr, RMS: tl.constexpr, BIAS: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write the gradients of the stream and the update, and this program's sums for those of weight and bias."""
     columns = tl.max_contiguous(tl.arange(0, BLOCK), VECTOR)[None, :]
     gain = tl.full([1, BLOCK], 1.0, tl.float32)
     if weight is not None:

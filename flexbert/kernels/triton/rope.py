@@ -41,6 +41,7 @@ TILES = [
 
 
 def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide: bool) -> dict[str, "Rope"]:
+    """Return the variants to autotune, by name: cuBLAS and a separate RoPE pass, or our fused matmul by tile size."""
     whole = any(
         rotates_in_tiles(layer.rope_dim, config.head_size, config.rotary_emb_interleaved) for layer in config.layers
     )
@@ -55,7 +56,7 @@ def candidates(config: FlexBertConfig, generation: int, dtype: torch.dtype, wide
 
 
 def rotates_in_tiles(dim: int, head_size: int, interleaved: bool) -> bool:
-    """Return whether `rotate_tile` supports this kind of RoPE."""
+    """Return whether RoPE can be fused into a matmul's tile: it must cover the whole head, not interleaved."""
     return dim == head_size and not interleaved
 
 
@@ -66,6 +67,7 @@ class Rope:
     tile: Sequence[int] = ()
 
     def __call__(self, qkv: QKV) -> tuple[Tensor, ...]:
+        """Project to Q, K and V, each [tokens, heads, head size], and rotate Q and K by their positions."""
         if qkv.table is None:
             return reference.rope(qkv)
         operands = matmul_operands(qkv.x, qkv.projection)
@@ -99,6 +101,7 @@ class _Rope(torch.autograd.Function):
 
 
 def empty_projection(x: Tensor, weight: Tensor | None, *unused: Any) -> Tensor:
+    """Allocate the packed QKV, [tokens, 3 x width]. It is also the fake kernel of `project`."""
     return x.new_empty(x.shape[0], x.shape[1] if weight is None else weight.shape[0])
 
 
@@ -143,15 +146,16 @@ def project(
     return packed
 
 
-def _packed(dq: Tensor, *unused: Any) -> Tensor:
+def _empty_qkv_gradient(dq: Tensor, *unused: Any) -> Tensor:
     return dq.new_empty(dq.shape[0], 3 * dq.shape[1] * dq.shape[2])
 
 
-@custom_op("pack_qkv_gradients", _packed)
+@custom_op("pack_qkv_gradients", _empty_qkv_gradient)
 def _pack_gradients(
     dq: Tensor, dk: Tensor, dv: Tensor, table: Tensor, position_ids: Tensor, interleaved: bool
 ) -> Tensor:
-    packed, grads = _packed(dq), [grad.contiguous().flatten(1) for grad in (dq, dk, dv)]
+    """Undo RoPE on the gradients of Q and K, and return them with that of V as [tokens, 3 x width]."""
+    packed, grads = _empty_qkv_gradient(dq), [grad.contiguous().flatten(1) for grad in (dq, dk, dv)]
     _rotate(grads, packed.chunk(3, 1), table, position_ids, dq.shape[1], interleaved, -1)
     return packed
 
@@ -159,7 +163,7 @@ def _pack_gradients(
 def rotate_in_place(
     packed: Tensor, table: Tensor, position_ids: Tensor, heads: int, interleaved: bool, sign: int
 ) -> None:
-    """Rotate Q and K within `packed`. They lie side by side, so they count as twice as many heads."""
+    """Apply RoPE in place to Q and K in `packed`, [tokens, 3 x width]. A `sign` of -1 rotates backwards."""
     both = [packed[:, : packed.shape[1] // 3 * 2], None, None]
     _rotate(both, both, table, position_ids, 2 * heads, interleaved, sign)
 
@@ -167,6 +171,7 @@ def rotate_in_place(
 def _rotate(
     sources: Any, targets: Any, table: Tensor, position_ids: Tensor, heads: int, interleaved: bool, sign: int
 ) -> None:
+    """Launch the RoPE pass from the Q, K and V in `sources` to those in `targets`. A `sign` of -1 rotates backwards."""
     (tokens, width), pairs = sources[0].shape, table.shape[2]
     size_block = next_power_of_2(width // heads)
     rows = max(1, PASS_ELEMENTS // size_block)
@@ -184,7 +189,7 @@ def _rotate(
 def rotate_tile(
     tile: Value, table: Value, position_ids: Value, row: Value, tokens: Value, SIZE: tl.constexpr, SIGN: tl.constexpr
 ) -> Value:
-    """Rotate a tile of whole heads while it is in registers."""
+    """Return a tile of whole heads, from token `row` on, with RoPE applied in registers. SIGN -1 undoes it."""
     ROWS: tl.constexpr = tile.shape[0]
     COLUMNS: tl.constexpr = tile.shape[1]
     positions = tl.load(position_ids + tl.minimum(row + tl.arange(0, ROWS), tokens - 1))
@@ -210,6 +215,7 @@ def rope_matmul(
     DEPTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
+    """Compute a tile of the QKV projection, apply RoPE if it is of Q or K, and write it to `packed`."""
     row, column = corner(3 * WIDTH, ROWS, COLUMNS)
     tile = tl.zeros([ROWS, COLUMNS], tl.float32)
     for k in range(0, WIDTH, DEPTH):
@@ -250,6 +256,7 @@ def _rotate_heads(
 def _copy(
     source: Value, target: Value, real: Value, FIRST: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """Copy columns FIRST to SIZE of each row where `real` is true, for the channels that RoPE leaves alone."""
     columns = tl.arange(0, BLOCK)[None, :]
     inside = real & (columns >= FIRST) & (columns < SIZE)
     tl.store(target + columns, tl.load(source + columns, inside), inside)

@@ -18,7 +18,7 @@ BLOCK, WARPS = 4096, 16  # with fewer warps, the addresses alone overflow the re
 
 @triton.jit
 def _locate(table: Value, owners: Value, firsts: Value, column: tl.constexpr, BLOCK: tl.constexpr) -> Value:
-    """Return this program's pointers into a column of the table: the parameter, its gradient or a moment."""
+    """Return pointers to this program's block, and their mask. `column` 0 to 3 is parameter, gradient or a moment."""
     owner = tl.load(owners + tl.program_id(0))
     offsets = (tl.program_id(0) - tl.load(firsts + owner)) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(table + 5 * owner + column).to(tl.pointer_type(tl.float32))
@@ -29,6 +29,7 @@ def _locate(table: Value, owners: Value, firsts: Value, column: tl.constexpr, BL
 def _moments(
     table: Value, owners: Value, firsts: Value, weights: Value, sums: Value, floor: Value, BLOCK: tl.constexpr
 ) -> None:
+    """Update both Adam moments of one block, and write its sum of gradient² / second moment to `sums`."""
     gradients, inside = _locate(table, owners, firsts, 1, BLOCK)
     means, _ = _locate(table, owners, firsts, 2, BLOCK)
     squares, _ = _locate(table, owners, firsts, 3, BLOCK)
@@ -45,6 +46,7 @@ def _moments(
 def _update(
     table: Value, owners: Value, firsts: Value, rates: Value, decay: Value, eps: Value, BLOCK: tl.constexpr
 ) -> None:
+    """Apply weight decay and the Adam update to one block, at its tensor's learning rate in `rates`."""
     parameters, inside = _locate(table, owners, firsts, 0, BLOCK)
     means, _ = _locate(table, owners, firsts, 2, BLOCK)
     squares, _ = _locate(table, owners, firsts, 3, BLOCK)
@@ -64,16 +66,18 @@ class FusedPasses:
         self._layout = self.table, self.owners, self.firsts
 
     def moments(self, weights: Tensor, eps: float) -> Tensor:
+        """Update the moments by the gradient's `weights`. Return each tensor's sum of gradient² / second moment."""
         sums = torch.empty_like(self.owners, dtype=torch.float32)
         launch(_moments, (len(sums),), sums.device, *self._layout, weights, sums, eps**2, BLOCK, num_warps=WARPS)
         return torch.segment_reduce(sums, "sum", offsets=self.firsts, unsafe=True)
 
     def update(self, rates: Tensor, decay: float, eps: float) -> None:
+        """Decay and update each parameter, at its own learning rate in `rates`."""
         launch(_update, (len(self.owners),), rates.device, *self._layout, rates, decay, eps, BLOCK, num_warps=WARPS)
 
 
 @lru_cache(maxsize=256)
 def _blocks(sizes: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the tensor of each block, and the first block of each tensor. An empty shard has one block too."""
+    """Cut tensors of these sizes into blocks. Return each block's tensor index, and each tensor's first block."""
     counts = torch.tensor([0, *(max(1, cdiv(size, BLOCK)) for size in sizes)])
     return torch.repeat_interleave(counts[1:]).to(device), counts.cumsum(0).to(device)
