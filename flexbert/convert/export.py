@@ -202,6 +202,7 @@ def _compare_tokenizers(tokenizer: Tokenizer, written: Tokenizer, with_types: bo
 
 
 def has_token_types(model: Any) -> bool:
+    """Return whether a model, ours or transformers', has more than one token type embedding."""
     return getattr(model.config, "num_token_types", getattr(model.config, "type_vocab_size", 0)) > 1
 
 

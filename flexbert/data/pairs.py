@@ -58,6 +58,7 @@ class Pair(NamedTuple):
         return len(self.documents) == len(self.scores) == 1
 
     def with_texts(self, texts: Sequence[Any]) -> "Pair":
+        """Return a copy with `texts[0]` as the query and the rest as the documents."""
         return Pair(texts[0], list(texts[1:]), self.positives, self.scores)
 
 
@@ -106,6 +107,7 @@ def pair_in(record: Record, stated: Mapping[str, str | None] | None = None, labe
 
 @lru_cache(maxsize=256)
 def _find_columns(present: tuple[str, ...], stated: tuple[tuple[str, str | None], ...]) -> _Columns:
+    """Return which of the `present` columns holds each role. `stated` (role, column) pairs override the usual names."""
     by_name = {name.strip().casefold(): name for name in present}
     listed = ", ".join(repr(name[:30]) for name in present[:12])
     found = {
@@ -140,6 +142,7 @@ def _texts(record: Record, column: str) -> list[str]:
 
 
 def _text(record: Record, column: str, value: Any) -> str:
+    """Return a cell value as text, with any passage title. Raise a `BadRecord` if it is empty or not text."""
     if isinstance(value, dict) and "text" in value:
         value = with_title(value)
     if isinstance(value, list | dict | bytes) or not is_unicode(str(value)):
@@ -155,6 +158,7 @@ def with_title(passage: Mapping[str, Any]) -> str:
 
 
 def _scores(record: Record, column: str) -> list[float]:
+    """Return the scores in a cell, which holds one or a list. Raise a `BadRecord` if one is not a finite number."""
     value = record.values[column]
     items = as_list(value)
     numbers = [as_number(item) for item in ([value] if items is None else items)]
@@ -168,11 +172,12 @@ def _scores(record: Record, column: str) -> list[float]:
 
 
 def packed_dtype(vocabulary_size: int) -> np.dtype:
-    """Return the type of packed samples: the narrowest that holds every id, and the mark besides."""
+    """Return the narrowest dtype, uint16 or wider, whose largest value is no token id and so can mark a pair."""
     return np.min_scalar_type(max(vocabulary_size, LARGEST_COUNT))
 
 
 def prompts_checksum(query_prompt: str, document_prompt: str) -> int:
+    """Return a 16-bit checksum of the two prompts, which each packed pair stores."""
     return zlib.crc32(json.dumps([query_prompt, document_prompt]).encode()) & 0xFFFF
 
 
@@ -185,6 +190,7 @@ def pack(pair: Pair, prompts: int, dtype: np.dtype) -> np.ndarray:
 
 
 def is_packed(sample: np.ndarray) -> bool:
+    """Return whether a sample is a query with its documents, as `pack` writes it, and not a plain document."""
     if len(sample) <= _HEADER_LENGTH or sample.dtype not in (np.uint16, np.uint32):
         return False
     return sample[0] == np.iinfo(sample.dtype).max

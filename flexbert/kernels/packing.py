@@ -32,9 +32,7 @@ class Packing:
         return cls.on_host(cu_seqlens.int(), position_ids.int())
 
     def to(self, device: torch.device | str) -> "Packing":
-        """Return a copy on `device`, without waiting for the transfer. `spans` is dropped, and `key_counts` is not
-        moved.
-        """
+        """Return a copy on `device`, without waiting for the transfer. It drops `spans`, and leaves `key_counts`."""
         return replace(
             self,
             cu_seqlens=self.cu_seqlens.to(device, non_blocking=True),

@@ -95,9 +95,7 @@ class Selection:
         self.names[operation.name] = name
 
     def report(self, operation: Operation, name: str, failure: str | None) -> None:
-        """Record and warn of a failed check. A kernel that only lacks shared memory on this GPU is passed over in
-        silence.
-        """
+        """Record and warn of a failed check, unless the kernel only needs more shared memory than this GPU has."""
         if is_fault(failure):
             self.failures.append(f"{operation.name} by {name} failed its check ({failure})")
             log.warning(f"{self.failures[-1]}. Another implementation takes its place.")

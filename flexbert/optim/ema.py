@@ -23,9 +23,7 @@ class EMA:
 
     @torch.no_grad()
     def update(self, before: Clock, now: Clock) -> None:
-        """Start the average at `ema_start`, or update it if the step from `before` to `now` crossed the update
-        interval.
-        """
+        """Start the average at `ema_start`, or update it if the step from `before` to `now` crossed its interval."""
         if not self.other and now.elapsed(self.start.unit) >= self.start.value:
             self.other = {name: parameter.clone() for name, parameter in self.parameters.items()}
         elif self.other and now.crossed(self.interval, before):

@@ -40,9 +40,7 @@ class Schedule:
         self._after_warmup(0)  # so that a mistake shows now, not after the warmup
 
     def __call__(self, clock: Clock) -> float:
-        """Return the learning rate as a fraction of the peak, times the factor of each of `drops` that has been
-        reached.
-        """
+        """Return the learning rate as a fraction of the peak, times the factors of the `drops` reached so far."""
         drops = ((clock.timeline.resolve(drop.at), drop.factor) for drop in self.config.drops)
         return self._before_drops(clock) * math.prod(
             factor for at, factor in drops if clock.elapsed(at.unit) >= at.value
@@ -107,9 +105,7 @@ class Schedule:
         return ramp(shape, 1, self.config.alpha_f, now - (self.end.value - length), length)
 
     def _length(self, key: str) -> float:
-        """Return the config's duration `key` in the unit of the schedule's end, such as tokens. Another unit is an
-        error.
-        """
+        """Return the config's duration `key` in the unit of the schedule's end. Another unit is an error."""
         assert self.timeline is not None
         duration = self.timeline.resolve(getattr(self.config, key))
         if duration.value and duration.unit != self.end.unit:

@@ -78,9 +78,7 @@ class Line:
         self._last_window: _Window | None = None
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        """Return the `SAMPLE` records that start at stream offsets [start, stop): in tokens if packing, or else
-        samples.
-        """
+        """Return the `SAMPLE` records that start at offsets [start, stop), in tokens if packing or else samples."""
         return self.spans(start, stop)[0] if start < stop else np.empty(0, SAMPLE)
 
     def spans(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
@@ -136,9 +134,7 @@ class Line:
         return epoch * self.epoch_size + int(window.starts[passed.sum()])
 
     def _epoch(self, number: int) -> _Epoch:
-        """Return which blocks of documents each shuffle window of an epoch holds, and the windows' offsets. It is
-        cached.
-        """
+        """Return which blocks of documents each shuffle window of an epoch holds, and the windows' offsets."""
         if self._last_epoch and self._last_epoch.number == number:
             return self._last_epoch
         totals = self.index.block_totals(self.order.cut)

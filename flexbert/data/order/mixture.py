@@ -160,9 +160,7 @@ class Interleaving:
         return _Slice(samples[order], starts, cursors, (start, stop))
 
     def _due_times(self, sources: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """Return the merged offset at which each sample is due, given its source and its offset in that source's
-        stream.
-        """
+        """Return the merged offset at which each sample is due, given its source and its offset in that source."""
         moved = offsets - self._first[sources]
         part = sum((owed[sources] <= moved for owed in self._owed[1:]), np.zeros_like(sources))
         return self._times[part] + (moved - self._owed[part, sources]) / self._rates[part, sources]

@@ -236,9 +236,7 @@ class Job:
                 writers[split].entries = entries
 
             def commit(done: bool) -> None:
-                """Flush the shards and save the progress, so that a killed job resumes here. The first and last call
-                check the texts.
-                """
+                """Flush the shards and save the progress for a resume. The first and last call check the texts."""
                 is_first = not (self.progress / f"part{part}.json").exists()
                 if (is_first or done) and (len(self.parts) == 1 or counts["texts"] >= _FEWEST_TEXTS_CHECKED):
                     others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""

@@ -72,9 +72,7 @@ class _Table:
         return max((at + 1 for at, name in enumerate(self.names) if name.strip()), default=1)
 
     def rows(self) -> Iterator[tuple[str, list[str]] | BadRecord]:
-        """Yield ("file, line N", fields) for each row that is not blank, or a `BadRecord` for a line that cannot be
-        split.
-        """
+        """Yield ("file, line N", fields) for each row that is not blank, or a `BadRecord` for a malformed one."""
         source, returned = islice(_lines(self.file, self.options), self.header_lines, None), deque[Line]()
 
         def next_line() -> Line | None:
@@ -138,15 +136,11 @@ class _Table:
         return [field.lstrip(" ") for field in fields] if self._is_spaced else fields
 
     def _split_quoted(self, line: str, lines: Iterator[Line]) -> tuple[list[str], list[Line]]:
-        """Parse the quoted row that starts with `line`. Return its fields ([] if malformed), and the further lines
-        read.
-        """
+        """Parse the quoted row that starts with `line`. Return its fields ([] if bad), and the further lines read."""
         more: list[Line] = []
 
         def feed() -> Iterator[str]:
-            """Yield the lines for `csv.reader`, with inner carriage returns hidden, and record the further ones in
-            `more`.
-            """
+            """Yield lines for `csv.reader`, hiding inner carriage returns. Record the further ones in `more`."""
             yield line[:-2].replace("\r", _RETURN) + line[-2:]
             for entry in lines:
                 more.append(entry)

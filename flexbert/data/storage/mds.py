@@ -103,9 +103,7 @@ class Layout:
         )
 
     def tokens(self, buffer: Buffer, sample_start: int) -> np.ndarray:
-        """Return the token ids of the sample at byte `sample_start`, without those that its attention mask marks as
-        padding.
-        """
+        """Return the token ids of the sample at byte `sample_start`, without any that its attention mask hides."""
         tokens = self.input_ids.read(buffer, sample_start)
         if self.attention_mask and len(tokens):
             # A mask that is stored as bytes has several for each token.
