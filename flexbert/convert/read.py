@@ -100,10 +100,13 @@ def _refuse_unknown_options(config: dict[str, Any], origin: str) -> None:
     known = {*FlexBertConfig.model_fields, *FlexBertConfig.no_effect, *_MOSAIC_KEYS, *huggingface.GENERAL_KEYS}
     if "ModernBert" in str(config.get("architectures")):  # upstream began from its config.json, and read none of it
         known |= {*huggingface.OPTIONS, *huggingface.OTHER_OPTIONS}
+    if config.get("qk_norm"):  # upstream has no such option, and a fork's norm need not be ours
+        known.remove("qk_norm")
     if unknown := sorted(config.keys() - known):
+        hint = suggest(unknown[0], known & FlexBertConfig.model_fields.keys()).removeprefix(NO_SUGGESTION)
         raise UserError(
             f"{origin} was trained with the option {unknown[0]}: {config[unknown[0]]}, which flexbert does not know. "
-            f"{suggest(unknown[0], FlexBertConfig.model_fields).removeprefix(NO_SUGGESTION)} To go on from it, give "
+            f"{hint} To go on from it, give "
             f"the right options in a config, with load_path and load_ignore_options: [{', '.join(unknown)}]."
         )
 

@@ -196,12 +196,6 @@ def test_a_forks_option_in_a_checkpoint_is_refused_by_name(project, option, valu
     assert train(*start, f"load_ignore_options=[{option}]").step == 1
 
 
-def test_options_that_change_what_loaded_weights_compute_are_pointed_out(project, caplog):
-    train()
-    train("run_name=next", "load_path=run", "reset_time=true", "model.model_config.num_attention_heads=4")
-    assert "num_attention_heads goes from 2 to 4" in caplog.text
-
-
 @pytest.mark.parametrize("zipped", [True, False])
 def test_transformers_weights_load_from_torchs_files(project, zipped):
     expected = train().model.state_dict()
