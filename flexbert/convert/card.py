@@ -112,23 +112,25 @@ def write_card(folder: Path, stored: StoredModel, usage: Usage) -> None:
     shape = " with {num_hidden_layers} layers of width {hidden_size:,}".format(**config) if stored.config else ""
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
-        f"# {_text(final_name(folder.name))}",
+        f"# {_escape_markdown(final_name(folder.name))}",
         f"A {architecture}{shape}, exported by flexbert. It needs transformers {version} or later.",
         f"## Use\n\n```python\n{usage.snippet.strip()}\n```",
     ]
     if stored.labels:
-        parts.append(f"## Labels\n\n{_listed(map(_text, stored.labels))}")
+        parts.append(f"## Labels\n\n{_listed(map(_escape_markdown, stored.labels))}")
     if stages:
-        start = f"from {_text(base_model or _last_part(first_model))}" if first_model else "from random weights"
+        start = (
+            f"from {_escape_markdown(base_model or _last_part(first_model))}" if first_model else "from random weights"
+        )
         rows = [_stage_row(number, stage) for number, stage in enumerate(stages, start=1)]
-        table = _table(["Stage", "Task", "Steps", "Tokens", "Length", "Data"], rows)
+        table = _markdown_table(["Stage", "Task", "Steps", "Tokens", "Length", "Data"], rows)
         parts.append(f"## Training\n\nIt was trained {start}.\n\n{table}")
-        scores = [[_text(name), f"{value:.4f}"] for name, value in _scores(stages[-1]).items()]
+        scores = [[_escape_markdown(name), f"{value:.4f}"] for name, value in _scores(stages[-1]).items()]
         if scores:
             note = "On the run's own evaluation data" + (
                 ", which picked this checkpoint." if _best(stages[-1]) else "."
             )
-            parts.append(f"## Scores\n\n{note}\n\n{_table(['Metric', 'Value'], scores)}")
+            parts.append(f"## Scores\n\n{note}\n\n{_markdown_table(['Metric', 'Value'], scores)}")
     parts.append("<!-- Before you publish it, add its licence, its languages, and what it should not be used for. -->")
     write_files(folder, {"README.md": "\n\n".join(parts) + "\n"})
 
@@ -162,6 +164,7 @@ def _stages(stored: StoredModel) -> tuple[list[Checkpoint], str | None]:
 
 
 def _stage_row(number: int, stage: Checkpoint) -> list[str]:
+    """Return the cells of one training run in the card's table: number, task, steps, tokens, length and data."""
     assert stage.saved
     run, config = stage.saved.run, stage.config
     task = (config.get("task") or {}).get("kind") or (config.get("objective") or {}).get("name") or run.model["task"]
@@ -174,10 +177,18 @@ def _stage_row(number: int, stage: Checkpoint) -> list[str]:
     else:
         sources = [_last_part(dataset.get("remote") or dataset.get("local") or "")]
     tokens = format_count(stage.timestamp["token"])
-    return [str(number), _text(task), f"{stage.step:,}", tokens, f"{length:,}", _listed(map(_text, sources))]
+    return [
+        str(number),
+        _escape_markdown(task),
+        f"{stage.step:,}",
+        tokens,
+        f"{length:,}",
+        _listed(map(_escape_markdown, sources)),
+    ]
 
 
 def _files(stage: Checkpoint) -> list[str]:
+    """Return the training inputs that a fine-tuning checkpoint's config names, or [] for pretraining."""
     return (stage.config.get("task") or {}).get("train") or []
 
 
@@ -200,6 +211,7 @@ def _scores(stage: Checkpoint) -> dict[str, float]:
 
 
 def _is_dataset(name: str) -> bool:
+    """Return whether `name` is a `dataset:OWNER/NAME` on the Hugging Face hub, and not a local folder."""
     return bool(re.match(r"dataset:[\w.-]+/[\w.-]+(:|$)", name)) and not Path(name.split(":")[1]).exists()
 
 
@@ -217,16 +229,17 @@ def _last_part(name: str) -> str:
     return f"{folders[-1]}/{last}" if folders and (last.endswith(".pt") or "*" in last) else last
 
 
-def _text(value: str) -> str:
+def _escape_markdown(value: str) -> str:
     """Return a user's text so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]<>|#&~!$])", r"\\\1", " ".join(value.split()))
 
 
 def _listed(names: Iterable[str]) -> str:
+    """Join the names with commas. After the first 100, only count the rest."""
     names = list(names)
     more = f", and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def _markdown_table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

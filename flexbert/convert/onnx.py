@@ -34,6 +34,7 @@ class _Graph(nn.Module):
         self.model = model
 
     def named_outputs(self, **inputs: Tensor) -> dict[str, Tensor]:
+        """Run the model, and return its logits or last hidden state by name."""
         output = self.model(**inputs)
         return {name: output[name] for name in _OUTPUT_NAMES if name in output}
 
@@ -69,6 +70,7 @@ def add_onnx(folder: Path, int8: bool) -> float:
     is_large = 4 * sum(parameter.numel() for parameter in model.parameters()) > _LARGEST_SINGLE_FILE
 
     def inputs_of(rows: int, length: int) -> dict[str, Tensor]:
+        """Return random inputs of `rows` by `length`, capped at the model's limit. Multiple choice adds an axis."""
         inputs = _sample_inputs(model, rows * (rows + 1 if has_choices else 1), min(length, longest))
         return {name: each.unflatten(0, (rows, -1)) for name, each in inputs.items()} if has_choices else inputs
 
@@ -105,6 +107,7 @@ def _sample_inputs(model: Any, rows: int, length: int) -> dict[str, Tensor]:
 
 
 def _trace(graph: _Graph, inputs: dict[str, Tensor], path: Path, is_large: bool) -> None:
+    """Export the model to ONNX at `path`, with dynamic axes. If `is_large`, the weights go in a separate file."""
     axes = ["batch", "choices", "sequence"] if inputs["input_ids"].ndim == 3 else ["batch", "sequence"]
     try:
         with warnings.catch_warnings():
@@ -140,6 +143,7 @@ def _quantize(source: Path, target: Path, is_large: bool) -> None:
 
 
 def _run(path: Path, batches: list[dict[str, Tensor]]) -> np.ndarray:
+    """Run the ONNX file on the CPU, and return all batches' outputs as one vector, without those at padding."""
     session = import_extra("onnxruntime", "onnx").InferenceSession(path, providers=["CPUExecutionProvider"])
     outputs = [session.run(None, {name: each.numpy() for name, each in inputs.items()}) for inputs in batches]
     return _flattened(outputs, batches)

@@ -112,7 +112,7 @@ def grow(
 ) -> dict[str, Tensor]:
     """Return a larger model's weights, filled from a smaller one's.
 
-    Each new layer is filled from the old layer at the same share of the depth.
+    Each new layer is filled from the old layer at the same relative depth.
 
     Args:
         small: The trained weights.

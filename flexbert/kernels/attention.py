@@ -49,6 +49,7 @@ class AfterRope:
     attend: Attend
 
     def __call__(self, qkv: QKV, rope: Rope, packing: Packing, options: AttentionOptions) -> Tensor:
+        """Return self-attention's output as [tokens, heads x head size], before the output projection."""
         q, k, v = rope(qkv)
         if options.qk_norm_eps is not None:
             with torch.autocast("cuda", enabled=False):  # which would keep fp32 copies for the backward pass

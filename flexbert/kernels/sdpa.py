@@ -176,6 +176,7 @@ def _biases(span: int, slopes: Tensor | None, window: int | None, causal: bool, 
 
 
 def _heads_first(x: Tensor) -> Tensor:
+    """View [tokens, heads, ...] as [1, heads, tokens, ...], which SDPA takes."""
     return x.transpose(0, 1)[None]  # [1, heads, tokens, ...]
 
 

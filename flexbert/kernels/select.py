@@ -81,6 +81,7 @@ class Selection:
             return None
 
         def compare() -> None:
+            """Raise an error if the candidate's outputs or gradients differ too much from the reference."""
             trial, expected = self._short_trial(operation)
             error = distance(trial.run(candidate.run), expected)
             error = max(error, operation.further_error(candidate.run, self.config, self.device, self.dtype))
@@ -126,7 +127,7 @@ class Selection:
         return kernels
 
     def _short_trial(self, operation: Operation) -> tuple[Trial, list[Tensor]]:
-        """Return the trial that `check` uses, and the reference's results on it. Only the latest is kept."""
+        """Return the small test inputs that `check` uses, and the reference's float64 results. The latest is cached."""
         if operation.name not in self._short_trials:
             # For attention, a document longer than the window and than a tile. None is of a round length.
             longest = max(self.config.sliding_window, 64) + 67 if operation.is_attention else 11

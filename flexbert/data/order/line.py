@@ -36,6 +36,7 @@ class Order:
 
     @property
     def cut(self) -> Cut:
+        """How documents longer than `max_seq_len` become samples: truncated, or split."""
         return Cut(self.max_seq_len, split=self.long_documents == "split")
 
 

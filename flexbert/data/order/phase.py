@@ -115,7 +115,10 @@ class DataPhase:
 
 
 def _steps_by_source(weights: dict[str, float], steps: int) -> dict[str, int]:
-    """Return how many of the first `steps` steps each source gets. Its turn k is due at (k + 1/2) / its share."""
+    """Return how many of the first `steps` steps each source fills, in proportion to its weight.
+
+    The source whose next step k has the least (k + 1/2) / weight goes next.
+    """
     names = sorted(name for name in weights if weights[name])
     shares = np.array([weights[name] for name in names]) / math.fsum(weights.values())
     turns = np.floor(max(0, steps - len(names)) * shares + 0.5).astype(np.int64)  # no more than `steps` in all

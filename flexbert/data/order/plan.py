@@ -23,7 +23,10 @@ _SOURCES_REPORTED = 12  # in one step
 
 
 def order_of(loader: LoaderConfig, rows_an_epoch: int = 0, examples: Any = None) -> Order:
-    """Return a loader's data order. `rows_an_epoch` limits an epoch; `examples` stand in for a corpus in a task."""
+    """Return a loader's settings for shuffling and truncation. A task without a corpus takes them from `examples`.
+
+    If `rows_an_epoch` is above 0, an epoch ends after that many rows of a batch.
+    """
     dataset = loader.corpus or examples.reading
     row = dataset.max_seq_len if loader.sequence_packing else 1
     return Order(

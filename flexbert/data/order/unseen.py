@@ -63,6 +63,7 @@ class UnseenDocuments:
 
     @property
     def epoch(self) -> int:
+        """The number of the epoch that upstream had begun."""
         return self.header["epoch"]
 
     def is_used(self, documents: np.ndarray) -> np.ndarray:

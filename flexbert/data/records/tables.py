@@ -33,6 +33,7 @@ def read_arrow(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRe
 
 
 def read_dataset(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
+    """Yield the rows of a Hugging Face dataset: those of one shard if it is streamed, or else all."""
     dataset = open_dataset(file.url, file.streams)
     class_names = _class_names(dataset.features.to_dict() if dataset.features else {})
     rows = dataset.shard(dataset.num_shards, file.shard) if file.streams else dataset
@@ -41,6 +42,7 @@ def read_dataset(file: InputFile, options: ReadOptions) -> Iterator[Record | Bad
 
 
 def read_mds(file: InputFile, options: ReadOptions) -> Iterator[Record | BadRecord]:
+    """Yield the samples of one shard of an MDS dataset of text."""
     files = open_shards(file.url)
     layout = files.layout(file.shard)
     wanted = _columns(file, layout.names, options)

@@ -89,6 +89,7 @@ class Cache:
 
 
 def _store(path: Path, content: bytes) -> Path:
+    """Write `content` to `path` atomically, and return `path`."""
     with atomic_write(path) as file:
         file.write(content)
     return path

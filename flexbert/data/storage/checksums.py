@@ -41,6 +41,7 @@ def first_pages(files: ShardFiles) -> np.ndarray:
 
 
 def checksums_name(index: LengthIndex) -> str:
+    """Return the name of the index's file that holds the CRC-32 of each 256 KiB page."""
     return f"{index.meta.fingerprint}.crc32"
 
 

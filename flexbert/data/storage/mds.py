@@ -76,10 +76,12 @@ class Layout:
 
     @cached_property
     def input_ids(self) -> Column:
+        """The reader of the column of token ids, which may be named `tokens`."""
         return self.column(self.token_column or "input_ids", self.raw_dtype)
 
     @cached_property
     def attention_mask(self) -> Column | None:
+        """The reader of the `attention_mask` column, or None if there is none."""
         return self.column("attention_mask") if "attention_mask" in self.names else None
 
     def column(self, name: str, raw_dtype: str = "uint8") -> Column:

@@ -195,6 +195,7 @@ class RemoteIndex(LengthIndex):
         return (self._read(block, 1024) for block in range(0, -(-self.meta.documents // BLOCK), 1024))
 
     def _load_totals(self, cut: Cut) -> np.ndarray:
+        """Download the block totals if the remote index has them, and else compute them from the lengths."""
         self.download(self.totals_name(cut))
         return super()._load_totals(cut)
 
@@ -214,6 +215,7 @@ class RemoteIndex(LengthIndex):
         """Download the document lengths of these 1,024-document blocks, with one request for blocks that are close."""
 
         def fetch(near: np.ndarray) -> bytes:
+            """Download the sorted, nearby blocks `near` in one request, and return only their lengths."""
             lengths = self._read(int(near[0]), int(near[-1] - near[0]) + 1)
             return b"".join(lengths[start : start + BLOCK].tobytes() for start in (near - near[0]) * BLOCK)
 

@@ -83,6 +83,7 @@ class ShardFiles:
 
     @cached_property
     def cache(self) -> Cache:
+        """The cache of fetched or decompressed data: beside the shards if writable, or else in the user's cache."""
         home = self.folder if is_writable(self.folder) else cache_folder() / "shards" / digest_of(self.origin)
         largest = _WINDOW_BYTES if self.by_pages else max(shard.raw.size for shard in self.shards)
         return Cache(home / FOLDER_NAME, self.cache_limit, largest)

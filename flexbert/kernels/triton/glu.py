@@ -104,6 +104,7 @@ class _MLP(torch.autograd.Function):
         forward_tile: list[int],
         backward_tile: list[int],
     ) -> Tensor:
+        """Return the gated MLP's output, with GELU if `gelu`, or else SiLU. Weights are cast to the dtype of `x`."""
         weight_in, weight_out, bias_in = weight_in.to(x.dtype), weight_out.to(x.dtype), cast_like(x, bias_in)
         if forward_tile:
             projected, gated = _project_and_gate(x, weight_in, bias_in, gelu, forward_tile)

@@ -87,6 +87,7 @@ class _Rope(torch.autograd.Function):
         interleaved: bool,
         tile: list[int],
     ) -> tuple[Tensor, ...]:
+        """Return Q, K and V from `x @ weight.T + bias`, with RoPE on Q and K. With no weight, `x` is the projection."""
         weight = cast_like(x, weight)
         ctx.save_for_backward(None if weight is None else x, weight, table, position_ids)
         ctx.interleaved = interleaved
