@@ -70,7 +70,7 @@ def run_suite(
     for trial in trials:
         if first := plans[trial.task].warm_start:
             warm_starts[trial] = _Trial(trial.model, first, (plans[first].seeds or plans[trial.task].seeds)[0])
-    keeps_best = {plan.warm_start for plan in (*BENCHMARKS.values(), *plans.values())}
+    keeps_best = {plan.warm_start for plan in plans.values()} | {row.warm_start for row in BENCHMARKS.values()}
 
     # Every run is checked before any starts, so that a refused command changes nothing.
     _read_results(out)

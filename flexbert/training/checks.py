@@ -101,8 +101,9 @@ def _check_schedules_fit_run(run: ResolvedRun) -> Iterator[Problem]:
 
     scheduler = run.config.scheduler
     if isinstance(scheduler, SchedulerConfig):
-        key = {"warmup_stable_decay": "t_decay", "cosine_inverse_sqrt": "t_cooldown"}.get(scheduler.name)
-        if key and not end.has_reached(getattr(scheduler, key)):
+        key = "t_cooldown" if scheduler.name == "cosine_inverse_sqrt" else "t_decay"
+        has_final_decay = scheduler.name in ("warmup_stable_decay", "cosine_inverse_sqrt")
+        if has_final_decay and not end.has_reached(getattr(scheduler, key)):
             yield too_long(f"scheduler.{key}", getattr(scheduler, key), "so the rate never has its peak")
         if scheduler.name == "one_minus_sqrt" and not end.has_reached(scheduler.t_max):
             yield too_long("scheduler.t_max", scheduler.t_max, "before the rate has decayed")

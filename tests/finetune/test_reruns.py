@@ -72,6 +72,13 @@ def test_patience_starts_to_count_after_the_warmup(project):
     assert project.step("tuned") == 6  # the score never changes, and the warmup ends with step 5
 
 
+def test_fine_tuning_that_diverges_fails_each_time(project):
+    write_task(project.folder, "pair")
+    arguments = ["finetune", "published", "--train", "train.jsonl", "--eval", "eval.jsonl", "--out", "tuned"]
+    for _ in range(2):
+        assert "The run has diverged" in command(*arguments, "--lr", 1.9, "--epochs", 2, code=6)
+
+
 def test_a_second_finetune_leaves_the_first_ones_config(project, monkeypatch):
     write_task(project.folder, "pair")
     Path("published").rename("run")
