@@ -132,14 +132,18 @@ def _quantize(source: Path, target: Path, is_large: bool) -> None:
     """Store the matmuls' weights in int8, with a scale for each output. Inputs are quantized as the graph runs."""
     quantization, graph = import_extra("onnxruntime.quantization", "onnx"), import_extra("onnx", "onnx").load(source)
     del graph.graph.value_info[:]  # the quantizer infers the shapes anew, and transposes some weights
-    quantization.quantize_dynamic(
-        graph,
-        target,
-        op_types_to_quantize=["MatMul"],
-        per_channel=True,
-        reduce_range=True,  # with all 8 bits of the weights, the sums overflow on processors without VNNI
-        use_external_data_format=is_large,
-    )
+    logging.disable(logging.WARNING)  # it advises steps that the exporter has taken
+    try:
+        quantization.quantize_dynamic(
+            graph,
+            target,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,  # with all 8 bits of the weights, the sums overflow on processors without VNNI
+            use_external_data_format=is_large,
+        )
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _run(path: Path, batches: list[dict[str, Tensor]]) -> np.ndarray:

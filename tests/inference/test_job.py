@@ -14,16 +14,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import flexbert
 from flexbert.inference import job
 from flexbert.inference.job import Share, shares_of_parts
 from flexbert.inference.journal import Journal
 from flexbert.inference.runner import Runner, pack_by_tokens
 from flexbert.system.locks import locked
 from tests import simulated_gpu
-from tests.inference.conftest import LABELS, logits_by_transformers, read_rows, write_corpus, write_rows
+from tests.inference.conftest import LABELS, logits_by_transformers, make_texts, read_rows, write_corpus, write_rows
 from tests.inference.processes import die_at_file_operation, start
 from tests.support.project import command, contents_of
 
@@ -235,10 +237,23 @@ def test_a_gpu_runs_in_the_precision_of_training_and_is_awaited_once_a_chunk(mon
     assert types == {dtype} and torch.get_float32_matmul_precision() == "high"
     assert [launched for launched, _ in waits_so_far] == [2, 3, 4, 5, 5]  # the GPU is a chunk ahead
     if simulated_gpu.is_active():  # after the first chunk, which checks the kernels
-        assert waits[waits_so_far[0][1] :] == ["inference/runner.py:_collect"] * 5
+        assert waits[waits_so_far[0][1] :] == [("event", "inference/runner.py:_collect")] * 5
     found = [[*row["probabilities"].values()] for row in read_rows("o.jsonl")]
     expected = logits_by_transformers("classifier", [row["text"] for row in rows]).softmax(1)
     assert np.allclose(found, expected, atol=0.05 if dtype == torch.bfloat16 else 2e-3)
+
+
+@pytest.mark.gpu
+def test_a_gpu_embeds_as_transformers_does_and_is_awaited_once_a_chunk():
+    model, texts = flexbert.load_model("masked").cuda(), make_texts(24)
+    flexbert.embed(model, texts[:1])  # which checks the kernels
+    with simulated_gpu.record_waits() if simulated_gpu.is_active() else nullcontext() as waits:
+        vectors = flexbert.embed(model, texts, microbatch_tokens=50)
+    assert waits in (None, [("event", "inference/runner.py:_collect")] * 3)
+    encoder = transformers.AutoModel.from_pretrained("masked")
+    for text, vector in zip(texts, vectors, strict=True):
+        mean = encoder(torch.tensor([model.tokenizer(text)["input_ids"]])).last_hidden_state[0].mean(0)
+        assert torch.cosine_similarity(mean, torch.tensor(vector), dim=0) > 0.995
 
 
 @given(st.integers(1, 30), st.integers(1, 12))
