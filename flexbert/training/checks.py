@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flexbert.config.changes import changes_between, listed_changes, milestones, with_defaults
+from flexbert.config.model import FlexBertConfig
 from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
 from flexbert.convert.read import from_checkpoint
 from flexbert.errors import UserError
@@ -234,7 +235,7 @@ def _check_architecture_unchanged(run: ResolvedRun) -> Iterator[Problem]:
     trained = checkpoint and from_checkpoint(checkpoint, config.load_ignore_options)
     if not (trained and trained.config) or run.inputs.hf_config:
         return
-    changes = trained.config.changes_to(config.model.architecture)
+    changes = _spelled_out(trained.config).changes_to(_spelled_out(config.model.architecture))
     breaking = [change for change in changes if not _ADAPTABLE_OPTION.match(change)]
     if breaking:
         yield Problem(
@@ -244,3 +245,13 @@ def _check_architecture_unchanged(run: ResolvedRun) -> Iterator[Problem]:
         )
     if changes and not run.start.resumes_itself:
         log.warning(f"From {trained.origin} to this run, {listed_changes(changes)}.")
+
+
+def _spelled_out(model: FlexBertConfig) -> FlexBertConfig:
+    """Return the model with one spelling for options that have several, so that only real changes show."""
+    rope_dim = model.rotary_emb_dim or model.head_size
+    return model.replace(
+        rotary_emb_dim=rope_dim,
+        local_attn_rotary_emb_dim=model.local_attn_rotary_emb_dim or rope_dim,
+        normalization=model.normalization.removeprefix("triton_"),
+    )

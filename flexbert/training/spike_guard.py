@@ -213,7 +213,8 @@ class SpikeGuard:
 
     def first_suspect(self, step: int) -> int:
         """Return the first step of the chain of spikes and rollbacks, at most `window` apart, that leads to `step`."""
-        for event in sorted([*self.log.spikes, *self.log.rollbacks], key=lambda event: -event.last):
+        events: list[Spike | Rollback] = [*self.log.spikes, *self.log.rollbacks]
+        for event in sorted(events, key=lambda event: -event.last):
             if event.last + self.options.window >= step:
                 step = min(step, event.first)
         return step
