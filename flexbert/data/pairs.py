@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flexbert.data.cells import as_list, as_number
+from flexbert.data.cells import as_list, as_number, looks_like_a_list
 from flexbert.data.records import BadRecord, Record
 from flexbert.data.records.lines import is_unicode
 from flexbert.errors import check_format
@@ -137,6 +137,9 @@ def _texts(record: Record, column: str) -> list[str]:
     if value is None or value == "" or value != value:
         return []
     items = as_list(value)
+    if items is None and column.casefold().endswith(("s", "neg")) and looks_like_a_list(value):
+        problem = f'The list in \'{column}\', {value!r:.40}, cannot be read. Write it whole, like ["a", "b"].'
+        raise BadRecord(record.place, problem)
     is_list = isinstance(value, list) or (items is not None and all(isinstance(each, str | dict) for each in items))
     return [_text(record, column, item) for item in (items or [] if is_list else [value])]
 

@@ -179,6 +179,7 @@ def test_the_metrics_are_pytrec_evals(gains, seed):
             "line 3: The loss contrastive needs",
         ),
         ("embedding", {"a": "w5", "b": "w6"}, "line 3: There is no column 'query', only 'a', 'b'"),
+        ("embedding", {"query": "w5", "positive": "w6", "negatives": "['w7', 'w8', 'w"}, "line 3: The list in"),
         ("reranker", {"query": "w5", "positive": "w6"}, "has no negatives"),
     ],
 )
