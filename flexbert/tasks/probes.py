@@ -4,7 +4,6 @@ import heapq
 import logging
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -15,13 +14,13 @@ from torch import Tensor
 
 from flexbert.config.run import RunConfig
 from flexbert.config.task import ProbeConfig
-from flexbert.data.cells import as_number
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import BadRecord, ReadOptions, Record, find_inputs, read_records
 from flexbert.data.tokenizer import Tokenizer, fast_backend
 from flexbert.errors import UserError
 from flexbert.tasks.build import read_training_rows
 from flexbert.tasks.examples import Examples
+from flexbert.tasks.retrieval.judgments import QRELS_COLUMNS, TOP, as_id, id_of, ndcg, read_gains
 from flexbert.tasks.rows import Rows, columns_in, list_in, text_in
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,6 @@ Embed = Callable[[list[np.ndarray], list[np.ndarray] | None], Tensor]
 """Returns the mean hidden state of each sequence of token ids; or, given positions in each, the state at each one."""
 
 PENALTIES = tuple(10.0 ** np.arange(-1, 5.5, 0.5))
-RANKS_SCORED = 10
 _QUERIES_AT_ONCE = 256
 _JACKKNIFE_FOLDS = 20
 _LINEAR_KINDS = ("classification", "multi_label", "regression", "token_classification", "multiple_choice")
@@ -150,7 +148,7 @@ def fit_ridge(features: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
 class RetrievalProbe:
     """Ranks passages by cosine. It keeps those relevant to its queries, and a sample of the others."""
 
-    metric = f"ndcg@{RANKS_SCORED}"
+    metric = f"ndcg@{TOP}"
 
     def __init__(self, config: ProbeConfig, tokenizer: Tokenizer) -> None:
         assert config.queries and config.passages
@@ -179,7 +177,7 @@ class RetrievalProbe:
         queries, passages = (F.normalize(embed(texts, None).double()) for texts in (self.queries, self.passages))
         if not (queries.isfinite().all() and passages.isfinite().all()):
             return math.nan, math.nan
-        count = min(RANKS_SCORED, len(passages))
+        count = min(TOP, len(passages))
         rankings = torch.cat([(part @ passages.T).topk(count).indices for part in queries.split(_QUERIES_AT_ONCE)])
         scores = [ndcg(*pair) for pair in zip(rankings.tolist(), self.gains, strict=True)]
         return float(np.mean(scores)), math.sqrt(np.var(scores) / max(1, len(scores) - 1))
@@ -190,15 +188,13 @@ class RetrievalProbe:
         if not self.config.qrels:
             for query in self._read(names, *texts, "relevant"):
                 if relevant := list_in(query, "relevant", "[,;|]"):
-                    yield query, dict.fromkeys(map(_as_id, relevant), 1.0)
+                    yield query, dict.fromkeys(map(as_id, relevant), 1.0)
             return
-        gains: defaultdict[str, dict[str, float]] = defaultdict(dict)
-        for row in self._read(self.config.qrels, "query-id", "corpus-id", "score"):
-            if (gain := as_number(row.values["score"])) is None:
-                raise BadRecord(row.place, f"The score {row.values['score']!r:.40} is not a number. Write it as one.")
-            if gain > 0:
-                gains[_id_of(row, "query-id")][_id_of(row, "corpus-id")] = gain
-        yield from ((query, gains[name]) for query in self._read(names, *texts) if (name := _id_of(query)) in gains)
+        judged = read_gains(self._read(self.config.qrels, *QRELS_COLUMNS))
+        for query in self._read(names, *texts):
+            gains = {name: gain for name, gain in judged.get(id_of(query), {}).items() if gain > 0}
+            if gains:
+                yield query, gains
 
     def _sample_passages(self, names: list[str], queries: list[tuple[Record, Any]]) -> dict[str, Record]:
         """Return the passages that are relevant to these queries, and a sample of the others, by id."""
@@ -207,7 +203,7 @@ class RetrievalProbe:
         def others() -> Iterator[Record]:
             """Yield the passages that no query needs, and collect the relevant ones in `found`."""
             for passage in self._read(names, *columns_in(self.config.text)):
-                if (name := _id_of(passage)) not in query_of:
+                if (name := id_of(passage)) not in query_of:
                     yield passage
                 elif found.setdefault(name, passage) is not passage:
                     raise BadRecord(passage.place, f"The id {name!r} is also at {found[name].place}. Change one.")
@@ -215,7 +211,7 @@ class RetrievalProbe:
         sample = fixed_sample(others(), self.config.max_examples)
         if lost := sorted(query_of.keys() - found.keys()):
             raise BadRecord(query_of[lost[0]].place, f"Its passage {lost[0]!r} is not in {names[0]}. Check the ids.")
-        return found | {_id_of(passage): passage for passage in sample}
+        return found | {id_of(passage): passage for passage in sample}
 
     def _with_title(self, passage: Record) -> Record:
         """Return the passage with its `title` before its text, unless it has none or `text` names another column."""
@@ -235,28 +231,7 @@ class RetrievalProbe:
                 yield record
 
 
-def ndcg(ranking: list[int], gains: dict[int, float]) -> float:
-    """Return the nDCG of a ranking, with gains that are linear in the relevance."""
-    found = [gains.get(passage, 0) for passage in ranking]
-    ideal = heapq.nlargest(RANKS_SCORED, gains.values())
-    achieved, best = (np.dot(each, 1 / np.log2(np.arange(len(each)) + 2)) for each in (found, ideal))
-    return float(achieved / best)
-
-
 def fixed_sample(items: Iterable[Item], most: int) -> list[Item]:
     """Return up to `most` items, in their order. Only their positions decide, so every run takes the same."""
     chosen = heapq.nsmallest(most, enumerate(items), key=lambda each: digest_of(each[0]))
     return [item for _, item in sorted(chosen, key=lambda each: each[0])]
-
-
-def _id_of(record: Record, column: str | None = None) -> str:
-    """Return the id in a record's `column` (`id` or `_id` by default) as text, or raise if it is empty."""
-    value = record.values[column] if column else record.values.get("id", record.values.get("_id"))
-    if value is None or not str(value).strip():
-        raise BadRecord(record.place, f"This row has no '{column or 'id'}'. Give it one.")
-    return _as_id(value)
-
-
-def _as_id(value: Any) -> str:
-    """Return an id as text. pandas writes 7 as 7.0 in a column that has an empty cell."""
-    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())

@@ -1,6 +1,7 @@
 """Which documents are relevant to which queries, from a BEIR folder or from pairs; and the scores of a ranking."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 TOP, DEPTH = 10, 100
 RANKING_METRICS = (f"ndcg@{TOP}", f"recall@{DEPTH}", f"mrr@{TOP}")
+QRELS_COLUMNS = ("query-id", "corpus-id", "score")
 
 Ranking = Mapping[str, float]
 """The scores of the documents that were found for one query, by their ids."""
@@ -51,13 +53,18 @@ class Collection:
 
 def _query_metrics(ranked: list[str], gains: Mapping[str, float]) -> tuple[float, float, float]:
     """Return one query's nDCG@10, recall@100 and MRR@10, from its ranked document ids and their relevance."""
-    ideal = sorted((gain for gain in gains.values() if gain > 0), reverse=True)
-    found = np.array([max(0, gains.get(name, 0)) for name in ranked[:DEPTH]])
-    if not found.any():
+    hits = [place for place, name in enumerate(ranked[:DEPTH]) if gains.get(name, 0) > 0]
+    if not hits:
         return 0, 0, 0
-    first = int(np.flatnonzero(found)[0])
-    ndcg = _discounted_cumulative_gain(found[:TOP]) / _discounted_cumulative_gain(np.array(ideal[:TOP]))
-    return ndcg, np.count_nonzero(found) / len(ideal), 1 / (first + 1) if first < TOP else 0
+    relevant = sum(gain > 0 for gain in gains.values())
+    return ndcg(ranked, gains), len(hits) / relevant, 1 / (hits[0] + 1) if hits[0] < TOP else 0
+
+
+def ndcg(ranked: Sequence[Any], gains: Mapping[Any, float]) -> float:
+    """Return the nDCG of a ranking's first `TOP` documents, with linear gains. Some document must be relevant."""
+    found = np.maximum([gains.get(name, 0) for name in ranked[:TOP]], 0)
+    ideal = np.maximum(sorted(gains.values(), reverse=True)[:TOP], 0)
+    return _discounted_cumulative_gain(found) / _discounted_cumulative_gain(ideal)
 
 
 def _discounted_cumulative_gain(gains: np.ndarray) -> float:
@@ -113,18 +120,13 @@ def _has_corpus(folder: Path) -> bool:
 def read_beir(qrels: Path) -> Collection:
     """Open the BEIR folder that these judgments are in. Only judged queries count, and the corpus is read later."""
     folder = qrels.absolute().parent.parent
-    gains = defaultdict[str, dict[str, float]](dict)
-    for row in _read(qrels, "query-id", "corpus-id", "score"):
-        gain = as_number(row.values["score"])
-        if gain is None:
-            raise BadRecord(row.place, f"The score {row.values['score']!r:.40} is not a number. Write it as one.")
-        gains[_id(row, "query-id")][_id(row, "corpus-id")] = gain
+    gains = read_gains(_read(qrels, *QRELS_COLUMNS))
     if not gains:
         raise UserError(f"{qrels} has no rows.")
 
     queries: dict[str, str] = {}
     for row in _read(_file_in(folder, "queries"), "_id", "text"):
-        name, text = _id(row), row.values["text"]
+        name, text = id_of(row, "_id"), row.values["text"]
         if name in queries:
             raise BadRecord(row.place, f"An earlier query has the id {name!r} too. Change one.")
         if name in gains:
@@ -141,7 +143,7 @@ def read_beir(qrels: Path) -> Collection:
         """Yield each document's id and its title with its text. Then warn or raise if relevant ones were missing."""
         seen = set()
         for row in _read(corpus, "_id", "text"):
-            name = _id(row)
+            name = id_of(row, "_id")
             if name in seen:
                 raise BadRecord(row.place, f"An earlier document has the id {name!r} too. Change one.")
             if name in relevant:
@@ -172,9 +174,25 @@ def _read(path: Path, *columns: str) -> Iterator[Record]:
             yield record
 
 
-def _id(row: Record, column: str = "_id") -> str:
-    """Return the id in a row's `column` as stripped text, or raise if it is empty."""
-    name = "" if row.values[column] is None else str(row.values[column]).strip()
-    if not name:
-        raise BadRecord(row.place, f"This row has no '{column}'. Give it one.")
-    return name
+def read_gains(rows: Iterable[Record]) -> dict[str, dict[str, float]]:
+    """Return the gains in rows with `QRELS_COLUMNS`, by the query's id and then the document's."""
+    gains = defaultdict[str, dict[str, float]](dict)
+    for row in rows:
+        gain = as_number(row.values["score"])
+        if gain is None:
+            raise BadRecord(row.place, f"The score {row.values['score']!r:.40} is not a number. Write it as one.")
+        gains[id_of(row, "query-id")][id_of(row, "corpus-id")] = gain
+    return dict(gains)
+
+
+def id_of(record: Record, column: str | None = None) -> str:
+    """Return the id in a record's `column` (`id` or `_id` by default) as text, or raise if it is empty."""
+    value = record.values[column] if column else record.values.get("id", record.values.get("_id"))
+    if value is None or not str(value).strip():
+        raise BadRecord(record.place, f"This row has no '{column or 'id'}'. Give it one.")
+    return as_id(value)
+
+
+def as_id(value: Any) -> str:
+    """Return an id as text. pandas writes 7 as 7.0 in a column that has an empty cell."""
+    return re.sub(r"^(\d+)\.0$", r"\1", str(value).strip())
