@@ -64,8 +64,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     remember_secrets(OmegaConf.to_container(written), settings)
     import_plug_ins(values.get("imports") or [], path.parent)
     config = parse(RunConfig, settings, path)
-    if not isinstance(source, Mapping):
-        config = config.loaded_from(path, overrides)
+    config = config.loaded_from(Path("CONFIG") if isinstance(source, Mapping) else path, overrides)
     variables = {**values, "run_name": config.run_name}
     config = config.replace(**{key: _fill_placeholders(key, getattr(config, key), variables) for key in _PATH_KEYS})
     if config.model.name != "hf_bert" and not config.model.pretrained_source:

@@ -126,7 +126,7 @@ class RunConfig(Section):
     """Steps to pass over, such as `[1200-1250, 4007]`. Later steps keep their numbers and their batches."""
     spike_guard: SpikeGuardConfig = Field(default_factory=SpikeGuardConfig)
     allow: list[Check] = Field(default_factory=list)
-    """Checks that this run may fail, such as `[short_run]` for a trial. See [checks](checks.md#settings)."""
+    """Checks that this run may fail, such as `[short_run]`. See [checks](checks.md#settings)."""
     count_padding_tokens: bool = True
     """Count a step as `max_seq_len` tokens a row, instead of the tokens that it holds."""
     precision: Literal["amp_bf16", "amp_fp16", "fp32"] = "amp_bf16"
@@ -279,6 +279,11 @@ class RunConfig(Section):
         copy = self.replace()
         copy._arguments = _Arguments(str(path), tuple(overrides))
         return copy
+
+    @property
+    def overridden_keys(self) -> set[str]:
+        """The dotted keys that were given as `key=value`."""
+        return {override.partition("=")[0] for override in self._arguments.overrides}
 
     def command(self, name: str, *options: object) -> str:
         """Return a shell line that runs another flexbert command on this config, with the same overrides."""

@@ -54,7 +54,8 @@ def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer) -
     if tables:
         rows = _old_rows(stored, tokenizer, len(taken[tables[0]]), len(fresh[tables[0]]))
         taken |= {name: _remap_embeddings(taken[name], rows) for name in tables if rows}
-    if "decoder.weight" in new and new["decoder.weight"].data_ptr() == fresh[_TOKEN_WEIGHTS[0]].data_ptr():
+    is_tied = "decoder.weight" in new and new["decoder.weight"].data_ptr() == fresh[_TOKEN_WEIGHTS[0]].data_ptr()
+    if is_tied and _TOKEN_WEIGHTS[0] in taken:
         new["decoder.weight"] = taken[_TOKEN_WEIGHTS[0]]
     load_weights(model, taken | new, stored.origin)
     left = [name for name in stored.weights if name not in taken]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from flexbert.config.changes import changes_between, listed_changes, milestones, with_defaults
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
+from flexbert.config.run import RunConfig
 from flexbert.convert.read import from_checkpoint
 from flexbert.errors import UserError
 from flexbert.optim.schedules import Schedule
@@ -25,6 +26,7 @@ _ADAPTABLE_OPTION = re.compile(r"\w*(rotary_emb_base|sliding_window|global_attn|
 _MAX_UNTRAINED_SHARE = 0.05  # of a moving average of the weights
 _MAX_DECOUPLED_DECAY = 1e-3  # Composer warns from here
 _MAX_DECAY_PER_STEP = 0.02
+_MAX_TRIAL_STEPS = 100
 
 
 class Problem(NamedTuple):
@@ -32,6 +34,7 @@ class Problem(NamedTuple):
 
     name: str | None  # what accepts it in `allow`; None if nothing does
     text: str  # the cause, and then the fix
+    key: str | None = None  # the setting that does not fit in the run's length, if that is the problem
 
 
 def check_run(run: ResolvedRun, may_change: bool = True) -> None:
@@ -46,22 +49,22 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
     if check_rerun(run, may_change) or run.is_finished:
         return  # what has begun can always be finished
     rules = (
-        *(
-            _check_single_step_learns,
-            _check_schedules_fit_run,
-            _check_ema_half_life,
-            _check_weight_decay,
-            _check_model_fits_in_ram,
-        ),
-        *(
-            _check_dataset_location_is_read,
-            _check_documents_fill_context,
-            _check_optimizer_unchanged,
-            _check_architecture_unchanged,
-        ),
+        _check_single_step_learns,
+        _check_schedules_fit_run,
+        _check_ema_half_life,
+        _check_weight_decay,
+        _check_model_fits_in_ram,
+        _check_dataset_location_is_read,
+        _check_documents_fill_context,
+        _check_optimizer_unchanged,
+        _check_architecture_unchanged,
     )
     allowed = run.config.allow
     problems = [problem for rule in rules for problem in rule(run) if problem.name not in allowed]
+    if cut_short := [problem for problem in problems if _is_cut_short_by_a_trial(run.config, problem)]:
+        keys = ", ".join(dict.fromkeys(str(problem.key) for problem in cut_short))
+        log.warning(f"max_duration={run.config.max_duration} makes this a trial, which ends too soon for {keys}.")
+        problems = [problem for problem in problems if problem not in cut_short]
     if not problems:
         return
     lines = [problem.text for problem in problems]
@@ -69,6 +72,14 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
         names = ",".join(dict.fromkeys([*allowed, *(str(problem.name) for problem in problems)]))
         lines.append(f"To train like this anyway, add 'allow=[{names}]'.")
     raise UserError("\n".join(lines))
+
+
+def _is_cut_short_by_a_trial(config: RunConfig, problem: Problem) -> bool:
+    """Return whether the setting is the file's own, and only an override of `max_duration` cuts it short."""
+    is_short = config.max_duration.unit == "ba" and config.max_duration.value <= _MAX_TRIAL_STEPS
+    if not (problem.key and is_short and "max_duration" in config.overridden_keys):
+        return False
+    return not any(f"{problem.key}.".startswith(f"{key}.") for key in config.overridden_keys)
 
 
 def _check_single_step_learns(run: ResolvedRun) -> Iterator[Problem]:
@@ -80,6 +91,7 @@ def _check_single_step_learns(run: ResolvedRun) -> Iterator[Problem]:
             "short_run",
             "The run has only one step, and the warmup gives that a learning rate of 0, so it would learn nothing. "
             "Train longer, use a smaller batch, or set scheduler.t_warmup=0ba.",
+            "scheduler.t_warmup",
         )
 
 
@@ -91,7 +103,8 @@ def _check_schedules_fit_run(run: ResolvedRun) -> Iterator[Problem]:
     def too_long(key: str, value: object, consequence: str) -> Problem:
         """Return the `short_run` problem for a config key whose time lies past the run's end."""
         length = f"{end.step:,} steps and {end.tokens:,} tokens"
-        return Problem("short_run", f"{key} is {value}, but the run ends after {length}, {consequence}. Lower it.")
+        text = f"{key} is {value}, but the run ends after {length}, {consequence}. Lower it."
+        return Problem("short_run", text, key)
 
     for key, time in milestones(run.config.to_dict()).items():
         if key == "scheduler.t_warmup":
@@ -118,7 +131,7 @@ def _check_schedules_fit_run(run: ResolvedRun) -> Iterator[Problem]:
         yield too_long(key, f"{loader.batch_size_warmup_tokens}tok", "before the batch has its full size")
     for change in loader.corpus.schedule if loader.corpus else []:
         if change.at > phase.position_after(end.step - 1):
-            yield too_long("A change's `at` in train_loader.dataset.schedule", f"{change.at}tok", "before that change")
+            yield too_long("train_loader.dataset.schedule", f"to change at {change.at}tok", "before that change")
     rope = run.config.algorithms.rope_schedule
     if rope and rope.warmup_tokens > end.tokens:
         key = "algorithms.rope_schedule.warmup_tokens"

@@ -72,6 +72,13 @@ def test_a_run_that_cannot_work_is_refused(project, overrides, phrase):
     assert phrase in refusal(*(each.replace(":_", ": ") for each in overrides.split()))
 
 
+def test_a_trial_of_a_few_steps_may_end_within_the_files_warmup(project, caplog):
+    config = Path("config.yaml")
+    config.write_text(config.read_text().replace("t_warmup: 2ba", "t_warmup: 500ba"))
+    assert "scheduler.t_warmup is 500ba" in refusal("max_duration=101ba")
+    assert train().step == 6 and "a trial, which ends too soon for scheduler.t_warmup" in caplog.text
+
+
 def test_doctor_and_sweep_refuse_it_too_and_the_advice_accepts_it(project):
     settings = ["scheduler.t_warmup=50ba", "optimizer.weight_decay=0.002"]
     message = refusal(*settings)
