@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,6 +32,13 @@ class Results:
     records: list[Record]
     columns: dict[str, Any]  # each a list or an array, with an entry for each record; the first is the main one
     cut: int = 0  # the number of rows whose text was too long
+
+    def table(self) -> dict[str, Any]:
+        """Return the records' own columns and then the new ones, with None where a record lacks one."""
+        rows = [record.values for record in self.records]
+        return {
+            name: [row.get(name) for row in rows] for name in dict.fromkeys(chain.from_iterable(rows))
+        } | self.columns
 
     def rows(self) -> list[dict[str, Any]]:
         """Return each record's own columns, followed by the new ones."""
@@ -84,10 +92,9 @@ class Delimited(Format):
         self.delimiter = delimiter
 
     def encode(self, results: Results) -> bytes:
-        rows = results.rows()
-        names = list({name: None for row in rows for name in row})
-        lines = self._lines([_cell(row.get(name)) for name in names] for row in rows)
-        return json.dumps(names).encode() + b"\n" + lines
+        table = results.table()
+        lines = self._lines(zip(*map(_cells, table.values()), strict=True))
+        return json.dumps(list(table)).encode() + b"\n" + lines
 
     def join(self, chunks: Chunks, file: IO[bytes]) -> None:
         all_names = list({name: None for chunk in chunks() for name in json.loads(chunk.partition(b"\n")[0])})
@@ -108,6 +115,10 @@ class Delimited(Format):
         return _to_bytes(text.getvalue())
 
 
+def _cells(column: Any) -> Any:
+    return column if set(map(type, column)) <= {int, float} else map(_cell, column)
+
+
 def _cell(value: Any) -> Any:
     """Return a value for a table's cell. Text that a spreadsheet would run as a formula gets an apostrophe."""
     if not isinstance(value, str):
@@ -125,10 +136,8 @@ class Parquet(Format):
         self.schema = self.arrow.schema([])
 
     def encode(self, results: Results) -> bytes:
-        rows = [record.values for record in results.records]
-        columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
         arrays = {}
-        for name, values in (columns | results.columns).items():
+        for name, values in results.table().items():
             with self._explain_type_errors(f"the column '{name}', from {results.records[0].place} on,"):
                 arrays[name] = self._array(values)
         table = self.arrow.table(arrays)

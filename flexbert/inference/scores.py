@@ -21,7 +21,7 @@ from flexbert.config.task import ProbeConfig
 from flexbert.convert.baseline import config_of, position_limit
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import StoredModel
-from flexbert.data.batch import Arrays, Microbatch, StepBatch
+from flexbert.data.batch import Arrays, StepBatch
 from flexbert.data.collate import Documents, stream_layout
 from flexbert.data.hashing import digest_of, draw, key_of
 from flexbert.data.prepare.texts import in_batches, read_texts
@@ -34,7 +34,7 @@ from flexbert.system.progress import phase
 from flexbert.tasks.build import keys_of_model
 from flexbert.tasks.causal_lm import LanguageModeling
 from flexbert.tasks.load import build_model
-from flexbert.tasks.probes import LinearProbe, RetrievalProbe
+from flexbert.tasks.probes import LinearProbe, RetrievalProbe, microbatch_features
 from flexbert.tasks.task import MetricSums, Task
 
 log = logging.getLogger(__name__)
@@ -222,20 +222,12 @@ class PretrainedModel:
             scores[name] = {probe.metric: value} | ({"standard_error": error} if math.isfinite(error) else {})
         return scores
 
-    def _features(self, sequences: Sequence[np.ndarray], positions: list[np.ndarray] | None) -> Tensor:
+    def _features(self, sequences: list[np.ndarray], positions: list[np.ndarray] | None) -> Tensor:
         """Return each sequence's mean hidden state, or its states at `positions`."""
-        lengths, features = np.array([len(ids) for ids in sequences]), {}
-        for group in pack_by_tokens(lengths, self.runner.microbatch_tokens):
-            arrays = stream_layout(lengths[group]) | {"input_ids": np.concatenate([sequences[each] for each in group])}
-            hidden = self.runner(StepBatch.single(arrays), _hidden_states).float().cpu()
-            for number, states in zip(group, hidden.split(lengths[group].tolist()), strict=True):
-                features[number] = states[torch.from_numpy(positions[number])] if positions else states.mean(0)[None]
-        return torch.cat([features[number] for number in range(len(sequences))])
-
-
-def _hidden_states(model: Any, batch: Microbatch) -> Tensor:
-    """Return the encoder's output for a microbatch, [tokens, hidden], without running the head."""
-    return model.bert(batch.inputs["input_ids"], batch.packing)
+        features: dict[int, Tensor] = {}
+        for group in pack_by_tokens(np.array([len(ids) for ids in sequences]), self.runner.microbatch_tokens):
+            features.update(zip(group, microbatch_features(self.runner, group, sequences, positions), strict=True))
+        return torch.cat([features[number] for number in range(len(sequences))]).cpu()
 
 
 def _means(sums: dict[str, float]) -> dict[str, float]:

@@ -4,7 +4,7 @@ import heapq
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from flexbert.config.run import RunConfig
 from flexbert.config.task import ProbeConfig
+from flexbert.data.batch import StepBatch
+from flexbert.data.collate import stream_layout
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import BadRecord, ReadOptions, Record, find_inputs, read_records
 from flexbert.data.tokenizer import Tokenizer, fast_backend
@@ -58,6 +60,30 @@ def open_probes(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Probe]:
         except UserError as error:
             raise UserError(f"probes.{name}: {_flags_as_keys(str(error), name)}") from None
     return probes
+
+
+def microbatch_features(
+    forward: Callable[..., Tensor],
+    numbers: Sequence[int],
+    sequences: list[np.ndarray],
+    positions: list[np.ndarray] | None,
+) -> list[Tensor]:
+    """Run some sequences as one microbatch, and return each one's rows of what `Embed` returns, on the device.
+
+    Args:
+        forward: Takes a microbatch and a function, as `Step.forward` does.
+        numbers: Which of the sequences to run.
+        sequences: The token ids of all.
+        positions: For each, the tokens whose states are wanted; or None for the mean of all.
+    """
+    chosen = [sequences[number] for number in numbers]
+    lengths = [len(ids) for ids in chosen]
+    batch = StepBatch.single(stream_layout(np.array(lengths)) | {"input_ids": np.concatenate(chosen)})
+    hidden = forward(batch, lambda model, batch: model.bert(batch.inputs["input_ids"], batch.packing))
+    return [
+        states[torch.from_numpy(positions[number])] if positions else states.mean(0, keepdim=True)
+        for number, states in zip(numbers, hidden.float().split(lengths), strict=True)
+    ]
 
 
 def _flags_as_keys(message: str, name: str) -> str:

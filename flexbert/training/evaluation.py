@@ -7,17 +7,16 @@ from contextlib import closing
 from typing import Any, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from flexbert.config.data import LoaderConfig
 from flexbert.data.batch import Microbatch, StepBatch
-from flexbert.data.collate import stream_layout
 from flexbert.data.loader import Loader, RankBatches
 from flexbert.data.order.dealing import deal
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.system.progress import activity, phase
 from flexbert.system.ranks import rank, sum_over_ranks, world_size
+from flexbert.tasks.probes import microbatch_features
 from flexbert.training.memory import MicrobatchSize
 from flexbert.training.parallel import Parallel
 from flexbert.training.resolve import Inputs, ResolvedRun
@@ -97,21 +96,14 @@ class Evaluator:
         features = None
         for numbers in deal(lengths, world_size(), self.probe_tokens)[rank()]:
             activity.mark("forward pass")
-            run = numbers if len(numbers) else np.array([0])  # FSDP needs as many passes on every rank
-            arrays = stream_layout(lengths[run]) | {"input_ids": np.concatenate([sequences[each] for each in run])}
-            hidden = self.parallel(StepBatch.single(arrays), _hidden_states).float()
+            run = numbers.tolist() or [0]  # FSDP needs as many passes on every rank
+            found = microbatch_features(self.parallel, run, sequences, positions)
             if features is None:
-                features = hidden.new_zeros(int(rows[-1]), hidden.shape[1])
-            for number, states in zip(numbers, hidden.split(lengths[run].tolist()), strict=False):
-                wanted = states[torch.from_numpy(positions[number])] if positions else states.mean(0)
-                features[rows[number] : rows[number + 1]] = wanted
+                features = found[0].new_zeros(int(rows[-1]), found[0].shape[1])
+            for number, states in zip(numbers, found, strict=False):
+                features[rows[number] : rows[number + 1]] = states
         assert features is not None
         return sum_over_ranks(features).cpu()
-
-
-def _hidden_states(model: Any, batch: Microbatch) -> Tensor:
-    """Return the encoder's output for a microbatch, [tokens, hidden], without running the head."""
-    return model.bert(batch.inputs["input_ids"], batch.packing)
 
 
 class BestScores:
