@@ -112,20 +112,21 @@ def _trace(graph: _Graph, inputs: dict[str, Tensor], path: Path, is_large: bool)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the exporter's advice is for those who write models
-            torch.onnx.export(
+            program: Any = torch.onnx.export(
                 graph,
                 tuple(inputs.values()),
-                path,
                 input_names=list(inputs),
                 output_names=list(graph.named_outputs(**inputs)),
                 dynamic_shapes=[dict(enumerate(axes)) for _ in inputs],
                 opset_version=18,
                 dynamo=True,
-                external_data=is_large,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         raise FlexBertError(f"torch cannot trace this model for ONNX: {summarize(error.__cause__ or error)}") from None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # they hold stack traces, with this machine's paths
+    program.save(path, external_data=is_large)
 
 
 def _quantize(source: Path, target: Path, is_large: bool) -> None:

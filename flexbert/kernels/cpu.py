@@ -21,9 +21,12 @@ speed_comes_first = ContextVar("speed_comes_first", default=False)
 
 @cache
 def prefers_onednn() -> bool:
-    """Return whether this is an AMD CPU and torch has both MKL and oneDNN. There MKL can be half as fast."""
+    """Return whether this is an AMD processor with AVX-512, where torch's default, MKL, is half as fast as oneDNN.
+
+    With only AVX2, MKL is the faster of the two.
+    """
     with suppress(OSError), Path("/proc/cpuinfo").open() as processors:
-        amd = "AuthenticAMD" in processors.read(256)
+        amd = "AuthenticAMD" in processors.read(256) and torch.backends.cpu.get_cpu_capability() == "AVX512"
         return amd and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return False
 
