@@ -63,7 +63,7 @@ def test_the_scores_of_each_class_are_scikit_learns_and_seqevals(project, kind):
         chances = transformers.AutoModelForSequenceClassification.from_pretrained("out")(**inputs).logits[0].sigmoid()
         assert rows[0]["probabilities"] == pytest.approx(dict(zip(names, chances.tolist(), strict=True)), abs=1e-5)
     elif kind == "pair":
-        expected = classification_report([*map(str, truth)], said, **options)
+        expected = classification_report(truth, said, **options)
     else:
         expected = entity_report(truth, said, **options)
 

@@ -29,6 +29,7 @@ OTHERS_FLAGS = {
     "--torch-backend",
     "--version",
 }
+OTHERS_KEYS = {"base_model_name_or_path"}  # peft's
 QUICK = ["max_duration=1ba", "train_loader.num_workers=0"]
 
 
@@ -47,15 +48,15 @@ def test_every_flag_and_command_in_a_message_exists():
     for place, text in texts_in_the_source():
         named = re.findall(r"(?:`|: )flexbert (\w+)", text)
         assert set(named) <= set(COMMANDS), place
-        assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) <= flags_of(*COMMANDS) | OTHERS_FLAGS, place
-        for name, flag in re.findall(r"`flexbert (\w+) [^`]*?(--[a-z-]+)", text):
+        assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text)) <= flags_of(*COMMANDS) | OTHERS_FLAGS, place
+        for name, flag in re.findall(r"`flexbert (\w+) [^`]*?(--[a-z0-9-]+)", text):
             assert flag in flags_of(name), place
 
 
 def test_a_reader_of_tasks_names_only_flags_that_finetune_has():
     for place, text in texts_in_the_source():
-        if re.search(r"data/records|finetune/(cells|encoding|examples|kinds|labels|rows)", place):
-            assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)) <= flags_of("finetune"), place
+        if re.search(r"data/records|tasks/(examples|kinds|labels|rows|supervised)", place):
+            assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text)) <= flags_of("finetune"), place
 
 
 def test_every_key_in_a_message_exists():
@@ -63,11 +64,12 @@ def test_every_key_in_a_message_exists():
     sections = "|".join({key.split(".")[0] for key in keys if "." in key})
     for place, text in texts_in_the_source():
         for key in re.findall(rf"(?<![\w./])(?:{sections})(?:\.[a-z_0-9]+)+(?![\w(])", text):
+            key = re.sub(r"\.\d+\b", "", key)  # an index into a list
             assert (
                 key in keys or "upstream_finetuning" in place or key.endswith((".safetensors", ".py", ".eval", ".bert"))
             ), f"{place}: {key}"
         for key in re.findall(r"\b(?:[Ss]et|[Rr]aise|[Ll]ower|[Rr]emove) ([a-z]+_[a-z_]+)\b", text):
-            assert any(each.split(".")[-1] == key for each in keys), f"{place}: {key}"
+            assert any(each.split(".")[-1] == key for each in keys | OTHERS_KEYS), f"{place}: {key}"
 
 
 @pytest.mark.parametrize(
@@ -113,8 +115,8 @@ def test_advice_on_a_new_run_works(project, mistake, advice, followed):
 @pytest.mark.parametrize(
     ("mistake", "advice", "followed"),
     [
-        ("autoresume=false seed=3", "Set autoresume: true", "autoresume=true max_duration=2ba"),
-        ("autoresume=false seed=3", "save_overwrite: true", "save_overwrite=true"),
+        ("autoresume=false max_duration=2ba", "autoresume: true", "autoresume=true"),
+        ("autoresume=false seed=3", "choose another save_folder", "save_folder=next"),
         ("optimizer.lr=1e-4", "load_weights_only=true", "save_folder=next load_path=run load_weights_only=true"),
         ("max_duration=2ba max_seq_len=16", "reset_data", "reset_data=false"),
         ("max_duration=2ba train_loader.dataset.shuffle_seed=1", "reset_data", "reset_data=true"),
