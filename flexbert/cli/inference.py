@@ -157,7 +157,7 @@ def compute_of(precision: PrecisionChoice | None, microbatch_tokens: int | None)
     from flexbert.inference.runner import Compute, set_up_process
 
     set_up_process()
-    return Compute(precision.value if precision else None, microbatch_tokens)  # type: ignore[arg-type]
+    return Compute(precision.value if precision else None, microbatch_tokens)
 
 
 def _run(build_work: Callable[[], "Work"], inputs: list[str], out: Path | None, shards: bool, split: bool) -> None:

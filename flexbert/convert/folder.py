@@ -204,7 +204,7 @@ def _saved_model_in(root: Path) -> Path:
     state = checkpoints[-1] / "trainer_state.json"
     best = read_json(state).get("best_model_checkpoint") if state.exists() else None
     is_kept = best and root / Path(best).name in checkpoints
-    chosen = root / Path(best).name if is_kept else checkpoints[-1]
+    chosen = root / Path(best).name if best and is_kept else checkpoints[-1]
     log.info(f"Opening {chosen}, the {'best' if is_kept else 'newest'} checkpoint in {root}.")
     return chosen
 

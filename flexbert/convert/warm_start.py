@@ -121,8 +121,8 @@ def grow(
         config: The new model's config.
         mode: `center_weights`, `tile_weights_from_edge` or `tile_weights_from_middle`.
     """
-    tables = [small.get(name) for name in ("bert.embeddings.tok_embeddings.weight", "decoder.weight")]
-    if config.tie_word_embeddings and all(table is not None for table in tables) and not same_values(*tables):
+    tables = [small[name] for name in _TOKEN_WEIGHTS[:2] if name in small]
+    if config.tie_word_embeddings and len(tables) == 2 and not same_values(*tables):
         raise UserError(
             "Cannot grow a model with two token tables into one with one. Set tie_word_embeddings to false."
         )

@@ -2,11 +2,20 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Protocol, TypeVar
 
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import InputFile
 from flexbert.system.progress import activity
 from flexbert.system.remote import filesystem_of, open_url, retry, version_of
+
+
+class _Sized(Protocol):
+    @property
+    def size(self) -> int | None: ...
+
+
+HasSize = TypeVar("HasSize", bound=_Sized)
 
 
 def content_digest(files: Sequence[InputFile]) -> str:
@@ -36,7 +45,7 @@ def file_version(file: InputFile) -> str:
     return digest_of(stamps if set(stamps) != {"None"} else version_of(details))
 
 
-def group_by_size(files: list[InputFile], part_bytes: int) -> Iterator[list[InputFile]]:
+def group_by_size(files: list[HasSize], part_bytes: int) -> Iterator[list[HasSize]]:
     """Yield runs of consecutive files, each of at least `part_bytes` but for the last."""
     part, size = [], 0
     for file in files:

@@ -60,10 +60,10 @@ _SAMPLE_BYTES = 1 << 22
 
 
 class Share(NamedTuple):
-    """A worker's index and the number of workers. It takes every `count`-th item, starting at `number`."""
+    """A worker's index and the number of workers. It takes every `total`-th item, starting at `number`."""
 
     number: int
-    count: int
+    total: int
 
     @classmethod
     def of_this_process(cls) -> "Share":
@@ -79,11 +79,11 @@ def shares_of_parts(parts: int, worker: Share) -> dict[int, Share]:
 
     Whole parts are assigned round-robin. The chunks of those that are left over are split among several workers.
     """
-    remainder = parts % worker.count
-    shares = dict.fromkeys(range(worker.number, parts - remainder, worker.count), Share(0, 1))
+    remainder = parts % worker.total
+    shares = dict.fromkeys(range(worker.number, parts - remainder, worker.total), Share(0, 1))
     if remainder:
         place, part = divmod(worker.number, remainder)
-        shares[parts - remainder + part] = Share(place, len(range(part, worker.count, remainder)))
+        shares[parts - remainder + part] = Share(place, len(range(part, worker.total, remainder)))
     return shares
 
 
@@ -133,7 +133,7 @@ class Part:
         keys = self.stored("keys")
         if keys is None:
             return False
-        return self.journal.entries().keys() >= set(keys[share.number :: share.count]) or self.shards.exists()
+        return self.journal.entries().keys() >= set(keys[share.number :: share.total]) or self.shards.exists()
 
     def all_entries(self) -> list[Entry] | None:
         """Return the entries of all chunks in order, or None if some are missing."""
@@ -182,7 +182,7 @@ class Job:
             name = digest_of([self.settings, number, [(Path(file.url).name, file.shard) for file in group]])
             self.parts.append(Part(self.progress / name, group))
         # Nothing tells whether a Hugging Face dataset has changed, so a lone worker never takes its output as done.
-        is_unversioned = worker.count == 1 and any(file.format == "dataset" for file in files)
+        is_unversioned = worker.total == 1 and any(file.format == "dataset" for file in files)
         self.attempt = time.time_ns() if is_unversioned else None
 
         with writing(self.out):
@@ -195,14 +195,14 @@ class Job:
                 return counts
             self._begin()
         try:
-            for offset in range(worker.count):
-                self._take_share(Share((worker.number + offset) % worker.count, worker.count))
+            for offset in range(worker.total):
+                self._take_share(Share((worker.number + offset) % worker.total, worker.total))
         except OSError:  # the progress folder is gone if the other workers have finished the job
             with locked(self.lock_path):
                 if not self._earlier_counts():
                     raise
         except UserError:
-            if worker.count == 1 and not self._has_results():
+            if worker.total == 1 and not self._has_results():
                 shutil.rmtree(self.progress, ignore_errors=True)
             raise
         with locked(self.lock_path):
@@ -236,9 +236,9 @@ class Job:
 
     def _take_share(self, worker: Share) -> None:
         """Compute the chunks assigned to `worker`, unless another process holds their lock. A lone worker waits."""
-        lock = Lock(self.progress / f"share-{worker.number}-of-{worker.count}")
+        lock = Lock(self.progress / f"share-{worker.number}-of-{worker.total}")
         try:
-            lock.acquire(patience=0 if worker.count > 1 else math.inf)
+            lock.acquire(patience=0 if worker.total > 1 else math.inf)
         except Held:
             return
         try:
@@ -251,7 +251,7 @@ class Job:
                 elif self.is_sharded:
                     self._write_shards(part)
             if unfinished:
-                self._compute(unfinished, f", share {worker.number + 1} of {worker.count}" if worker.count > 1 else "")
+                self._compute(unfinished, f", share {worker.number + 1} of {worker.total}" if worker.total > 1 else "")
         finally:
             lock.release()
 
@@ -279,9 +279,9 @@ class Job:
         rows = (row for file in part.files for row in self.work.read(file))
         for number, (key, records) in enumerate(in_chunks(rows, self.work.chunk_rows)):
             keys.append(key)
-            if number % share.count == share.number and key in finished:
+            if number % share.total == share.number and key in finished:
                 speed.skip(len(records))
-            elif number % share.count == share.number:
+            elif number % share.total == share.number:
                 speed.chunk_rows = len(records)
                 yield key, records
         _check_unchanged(part, versions)
@@ -385,7 +385,7 @@ class _Speed:
         self.progress, self.started = progress, time.monotonic()
         self.total, self.skipped, self.computed = 0.0, 0, 0
         self.chunk_rows = 0  # of the chunk that is being computed
-        sizes = [(file.size or 0) / share.count for part, share in shares for file in part.files]
+        sizes = [(file.size or 0) / share.total for part, share in shares for file in part.files]
         if any(sizes):
             largest = max((file for part, _ in shares for file in part.files), key=lambda file: file.size or 0)
             with largest.explaining_errors():

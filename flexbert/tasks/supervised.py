@@ -55,7 +55,7 @@ class EncoderWithHead(FlexBertEncoder):
         self.task_head = head
 
     @classmethod
-    def export(cls, *arguments: Any) -> float:  # type: ignore[override]
+    def export(cls, *arguments: Any) -> float:
         """Raise a `UserError`: transformers has no class for a custom head."""
         raise UserError(
             "transformers has no class for a task's own head. To save the model for flexbert.load_model and "

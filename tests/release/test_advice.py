@@ -66,7 +66,9 @@ def test_every_key_in_a_message_exists():
         for key in re.findall(rf"(?<![\w./])(?:{sections})(?:\.[a-z_0-9]+)+(?![\w(])", text):
             key = re.sub(r"\.\d+\b", "", key)  # an index into a list
             assert (
-                key in keys or "upstream_finetuning" in place or key.endswith((".safetensors", ".py", ".eval", ".bert"))
+                key in keys
+                or "upstream_finetuning" in place
+                or key.endswith((".safetensors", ".py", ".eval", ".bert", ".task_head"))
             ), f"{place}: {key}"
         for key in re.findall(r"\b(?:[Ss]et|[Rr]aise|[Ll]ower|[Rr]emove) ([a-z]+_[a-z_]+)\b", text):
             assert any(each.split(".")[-1] == key for each in keys | OTHERS_KEYS), f"{place}: {key}"
