@@ -74,7 +74,7 @@ class Work:
         files = {name: content.hex() for name, content in stored.module_files.items()}
         return {
             "model": digest_of([weights_digest(weights), stored.description(), stored.tokenizer_files, files]),
-            "task's code": digest_of(Path(inspect.getfile(type(learner.task))).read_text("utf-8")),
+            "task's code": _source_digest(type(learner.task)),
             "version of flexbert": version("flexbert"),
             "precision": self.runner.precision,
             "options": self.options.model_dump(mode="json", exclude={"train", "eval"}),
@@ -143,6 +143,12 @@ class Work:
                 yield results
         if cut:
             self.warn_of_cut_rows(cut)
+
+
+def _source_digest(task: type) -> str:
+    """Return a hash of the files that define a class's methods. A plug-in's file is run, and so has no module."""
+    paths = {Path(each.__code__.co_filename) for each in vars(task).values() if inspect.isfunction(each)}
+    return digest_of(sorted(path.read_bytes().hex() for path in paths if path.is_file()))
 
 
 class Splitter:

@@ -145,6 +145,20 @@ def test_an_interrupted_job_computes_no_row_twice_and_a_finished_one_none(comput
     assert sum(computed) == 2 * len(rows)
 
 
+def test_a_plug_ins_output_follows_its_code():
+    write_corpus([3])
+    config = json.loads(Path("classifier/config.json").read_text())
+    Path("classifier/config.json").write_text(json.dumps(config | {"flexbert_task_inputs": {"kind": "mine"}}))
+    for answer in (1, 2):
+        Path("mine.py").write_text(
+            "import flexbert\nfrom flexbert.tasks.classification import Classification\n"
+            "@flexbert.register('task', 'mine')\nclass Mine(Classification):\n"
+            f"  def predict(self, _): return dict(a={answer})"
+        )
+        command(*PREDICT, "o.jsonl", "--imports", "mine.py")
+        assert [row["a"] for row in read_rows("o.jsonl")] == [answer] * 3
+
+
 def test_a_task_of_an_array_takes_each_share_that_no_other_is_at(monkeypatch, computed):
     rows = write_corpus()
     monkeypatch.setenv("SLURM_ARRAY_TASK_COUNT", "5")
