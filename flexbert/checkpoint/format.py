@@ -69,6 +69,7 @@ class SavedState:
     source_losses: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the state under the names that the file stores."""
         run = self.run
         return {
             "format_version": FORMAT_VERSION,

@@ -126,6 +126,7 @@ class RemoteRunFolder(RunFolder):
             fetch(self.remote, entries, name, self.path)
 
     def set_aside_later_checkpoints(self, step: int, loaded: Path | None, overwrite: bool) -> None:
+        """Set aside what the run would replace, in the remote store as well as in the local folder."""
         # The local folder has a copy of the newest whole checkpoint, so this raises if that may not be moved.
         super().set_aside_later_checkpoints(step, loaded, overwrite)
         entries = self.remote.listing()

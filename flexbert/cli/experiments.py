@@ -135,36 +135,38 @@ def _print_comparison(title: str, settings: dict[str, dict[str, Any]], scores: d
     print_table(header, body)
 
 
-def _print_plan(found: dict[str, Any], settings: "RunConfig") -> None:
-    print("{parameters:,} parameters; {steps:,} steps, {tokens:,} tokens, {samples:,} samples".format(**found))
-    if found["first_step"] > found["steps"]:
+def _print_plan(forecast: dict[str, Any], settings: "RunConfig") -> None:
+    """Print one run's forecast, from `Forecast.to_dict`: its size, sources, schedule, memory, disk and time."""
+    print("{parameters:,} parameters; {steps:,} steps, {tokens:,} tokens, {samples:,} samples".format(**forecast))
+    if forecast["first_step"] > forecast["steps"]:
         print("The run has finished.")
-    elif found["first_step"] > 1:
-        print("It goes on from step {first_step:,}, with {tokens_left:,} tokens left.".format(**found))
-    sources = found["sources"].items()
+    elif forecast["first_step"] > 1:
+        print("It goes on from step {first_step:,}, with {tokens_left:,} tokens left.".format(**forecast))
+    sources = forecast["sources"].items()
     rows = [[name, f"{each['size']:,}", f"{each['tokens']:,}", f"{each['epochs']:,.2f}"] for name, each in sources]
     print_table(["Source", "Its tokens", "To train on", "Epochs"], rows)
-    if found["schedule"]:
+    if forecast["schedule"]:
         styles = {"step": ",", "tokens": ",", "lr": ".2e", "batch_size": ",", "mask_rate": ".1%"}
         rows = [
-            ["" if row[key] is None else format(row[key], styles[key]) for key in styles] for row in found["schedule"]
+            ["" if row[key] is None else format(row[key], styles[key]) for key in styles]
+            for row in forecast["schedule"]
         ]
         print_table(["Step", "Tokens", "Learning rate", "Batch size", "Masking"], rows)
 
-    memory, device = dict(found["memory"]), found["device"].upper()
+    memory, device = dict(forecast["memory"]), forecast["device"].upper()
     total = format_bytes(memory.pop("total"))
-    print(f"Memory: about {total} on each {device}, with {found['microbatch_tokens']:,} tokens in a microbatch")
+    print(f"Memory: about {total} on each {device}, with {forecast['microbatch_tokens']:,} tokens in a microbatch")
     print("  " + ", ".join(f"{name} {format_bytes(size)}" for name, size in memory.items()))
     if device == "CPU" and not settings.device:
         print("  This machine has no GPU. To plan for one, add device=gpu.")
     if device == "GPU" and settings.device_train_microbatch_size == "auto":
         print("  device_train_microbatch_size is auto, so a GPU with less memory gets smaller microbatches.")
-    if disk := found["disk"]:
+    if disk := forecast["disk"]:
         each, needed, free = (format_bytes(disk[key]) for key in ("checkpoint", "needed", "free"))
         print(f"Disk: {needed} for checkpoints of {each}, with {free} free")
-    if found["hours"] is None:
+    if forecast["hours"] is None:
         print("Time: unknown. Pass --tokens-per-second, or --rate-from a short run on the same devices.")
     else:
-        print(f"Time: {format_seconds(3600 * found['hours'])} at {found['tokens_per_second']:,.0f} tokens/s")
-    for warning in found["warnings"]:
+        print(f"Time: {format_seconds(3600 * forecast['hours'])} at {forecast['tokens_per_second']:,.0f} tokens/s")
+    for warning in forecast["warnings"]:
         print(f"warning: {warning}")

@@ -28,6 +28,7 @@ class LanguageModeling(Task):
         self.teacher: Teacher | None = None
 
     def check_config(self, config: RunConfig) -> None:
+        """Refuse a model whose causality, family or first weights contradict this task or its teacher."""
         model, teacher = config.model, self.teacher_config
         if model.stated_causality - {self.is_causal}:
             raise UserError(

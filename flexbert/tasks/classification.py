@@ -134,6 +134,7 @@ class Classification(SupervisedTask):
         return F.cross_entropy(outputs, labels.long(), weights, reduction="sum") / len(labels)
 
     def metrics(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Return accuracy, macro F1 and Matthews' correlation; with two classes, also F1 and AUROC."""
         from sklearn import metrics
 
         predicted, is_constant = outputs.argmax(1), not np.ptp(labels)
@@ -153,6 +154,7 @@ class Classification(SupervisedTask):
         return outputs.argmax(1)
 
     def scores_by_class(self, examples: Examples, outputs: Outputs) -> dict[str, dict[str, float]]:
+        """Return scikit-learn's precision, recall, F1 and support for each label."""
         from sklearn.metrics import precision_recall_fscore_support
 
         labels = np.concatenate([examples.labels[number] for number in outputs])
@@ -176,6 +178,7 @@ class Classification(SupervisedTask):
         return int(name) if self.label_type == "integer" else name
 
     def predict(self, output: np.ndarray) -> dict[str, Any]:
+        """Return the likeliest label, its probability, and the probabilities of all labels."""
         logits = output.tolist()  # for a few numbers, plain Python is several times faster than torch
         largest = max(logits)
         best, weights = logits.index(largest), [math.exp(logit - largest) for logit in logits]
@@ -189,7 +192,7 @@ class Classification(SupervisedTask):
 
 
 def _require_label_flags(row: Record, column: str) -> dict[str, Any]:
-    """Return a row's `{label: 0 or 1}` cell as a dict, or raise if it is not one."""
+    """Return a cell that maps labels to flags as a dict, or raise if it holds no dict."""
     flags = parse_cell(row.values[column])
     if not isinstance(flags, dict):
         raise BadRecord(row.place, f"The label is {flags!r:.40}. Map each label to 0 or 1, as in the first row.")

@@ -36,6 +36,7 @@ class MaskedLM(LanguageModeling):
         self._maskers: dict[str, Masker] = {}  # by their options, since a mixture may have many evaluation sets
 
     def check_config(self, config: RunConfig) -> None:
+        """Also refuse masking settings that are missing, or that leave nothing to predict."""
         super().check_config(config)
         if self.causal_until and (self.teacher_config or config.model.name == "hf_bert"):
             raise UserError("objective.causal_until needs model.name: flex_bert, and no teacher. Remove it.")

@@ -96,6 +96,7 @@ class MultiLabel(Classification):
         return (outputs > 0).astype(np.int32)
 
     def metrics(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Return micro F1, macro F1, and the share of rows with every label right."""
         from sklearn import metrics
 
         predicted = self.predicted_labels(outputs)

@@ -160,6 +160,7 @@ class MultipleChoice(SupervisedTask):
         return {number: np.zeros((1, count)) for number, count in enumerate(examples.sequence_counts.tolist())}
 
     def predict(self, output: np.ndarray) -> dict[str, Any]:
+        """Return the likeliest choice, its probability, and the probabilities of all choices."""
         probabilities = [rounded(each) for each in torch.from_numpy(output).softmax(0).tolist()]
         best = int(output.argmax())
         name = _choice_names(self.first_choice, len(output))[best]

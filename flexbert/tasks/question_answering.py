@@ -147,6 +147,7 @@ class QuestionAnswering(SupervisedTask):
         return [part[..., : example.length] for part, example in parts]
 
     def score(self, examples: Examples, outputs: Outputs) -> dict[str, float]:
+        """Return the loss over the windows, and SQuAD's scores for the answers that `predict` would give."""
         windows_by_row, predictions, references = examples.by_row(outputs), [], []
         for number, (row, answers) in enumerate(zip(examples.rows, self.labels(examples.rows), strict=True)):
             if windows := windows_by_row.get(number):

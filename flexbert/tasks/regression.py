@@ -64,6 +64,7 @@ class Regression(SupervisedTask):
         return ((outputs[:, 0] - labels) / unit).square().mean()
 
     def metrics(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Return the mean squared error, and Pearson's and Spearman's correlations."""
         from scipy import stats
 
         predicted = outputs[:, 0]

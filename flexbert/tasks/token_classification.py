@@ -248,6 +248,7 @@ class TokenClassification(Classification):
         return Record(row.place, {self.options.text: [text[start:end] for start, end in spans]})
 
     def predict_row(self, row: Record, windows: list[Example], outputs: list[np.ndarray]) -> dict[str, Any]:
+        """Return a tag for each word and, if the tags mark entities, each entity with its offsets in the text."""
         probabilities, best = torch.from_numpy(np.concatenate(outputs)).softmax(1).max(1)
         tags = best.tolist()
         text, spans, shown = self._split_into_words(row)

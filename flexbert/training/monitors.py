@@ -63,6 +63,7 @@ class SpeedMonitor(Monitor):
         self.evaluating = 0.0
 
     def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
+        """Return the hours spent and, once the window is full, the steps, samples and tokens a second."""
         self._reported_at = time.monotonic()
         self.window.append((state.seconds, step.after.step, step.after.samples, step.after.tokens))
         hours = {"train": state.seconds, "val": self.evaluating, "total": state.seconds + self.evaluating}
@@ -101,6 +102,7 @@ class MemoryMonitor(Monitor):
     """Logs what torch's allocator holds on the GPU, in GB."""
 
     def metrics(self, step: "QueuedStep", state: "TrainState") -> dict[str, float]:
+        """Return the allocator's current and peak memory in GB, or nothing on a CPU."""
         if state.device.type != "cuda":
             return {}
         found = torch.cuda.memory_stats()
@@ -157,6 +159,7 @@ class OptimizerMonitor(GradientNorms):
 
     @torch.no_grad()
     def measure(self, step: int, state: "TrainState") -> dict[str, Tensor]:
+        """At every `batch_log_interval`-th step, return the L2 norms of each parameter, over all ranks."""
         if step % self.batch_log_interval:
             return {}
         optimizer, squares = state.optimizer, dict[str, Tensor]()
@@ -183,6 +186,7 @@ class ScheduledGarbageCollector(Callback):
     batch_interval: PositiveInt = 100_000
 
     def on_start(self, run: Run) -> None:
+        """Turn off Python's automatic garbage collection."""
         gc.disable()
 
     def after_step(self, run: Run) -> None:

@@ -208,6 +208,7 @@ class WandB(Tracker):
     advice = "Log in, check loggers.wandb, or set WANDB_MODE=offline."
 
     def connect(self, run: Run) -> None:
+        """Open or resume the W&B run, or start a new one if it was deleted there, and send it the config."""
         try:
             self.run = self._init(run, os.environ.get("WANDB_RUN_ID") or self.run_id)
         except self.library.Error as error:
@@ -312,6 +313,7 @@ class MLflow(Tracker):
     advice = "Check loggers.mlflow.tracking_uri."
 
     def connect(self, run: Run) -> None:
+        """Find or create the MLflow experiment and run, and log the config once."""
         run_id = self.run_id
         self.client = client = self.library.MlflowClient(self.tracking_uri)
         known = client.get_experiment_by_name(self.experiment_name)

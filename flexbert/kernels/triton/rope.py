@@ -96,6 +96,7 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor | None, ...]:
+        """Undo RoPE on the gradients of Q and K, and backpropagate them with V's through the QKV projection."""
         x, weight, table, position_ids = ctx.saved_tensors
         grad = _pack_gradients(dq, dk, dv, table, position_ids, ctx.interleaved)
         return *linear_backward(grad, x, weight, ctx.needs_input_grad), None, None, None, None, None

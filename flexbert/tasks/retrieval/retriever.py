@@ -176,6 +176,7 @@ class Retriever(PairTask):
         log.info(f"The loss is {' + '.join(self.losses)}.")
 
     def learn_from_rows(self, rows: Rows) -> None:
+        """Choose the losses from the first training row's columns, and check that every row suits them."""
         super().learn_from_rows(rows)
         self._choose_losses(pair_of(rows.first))
         self.resolve(loss=self.losses)
