@@ -23,9 +23,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from xopen import xopen
 
@@ -59,7 +60,8 @@ SHARD_BYTES = 1 << 29
 _SAMPLE_BYTES = 1 << 22
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Share:
     """A worker's index and the number of workers. It takes every `total`-th item, starting at `number`."""
 
     number: int
@@ -295,7 +297,7 @@ class Job:
                 return
             write_json(part.folder / "counts.json", _count(entries))
             with atomic_folder(part.shards) as folder:
-                for number, group in enumerate(group_by_size(entries, SHARD_BYTES)):
+                for number, group in enumerate(group_by_size(entries, SHARD_BYTES)):  # type: ignore[arg-type]
                     with atomic_write(folder / f"{number:06d}") as file:
                         self.format.join(partial(map, read_entry, group), file)
             part.journal.remove_logs()
