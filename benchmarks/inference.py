@@ -7,7 +7,6 @@ The model is tiny, with ModernBERT's tokenizer. Its pass is stubbed, unless --re
 import csv
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
 
 import pandas  # noqa: F401  (pyarrow imports it at its first array, which is no cost of the rows)
+import psutil
 import torch
 
 from flexbert import cli
@@ -89,10 +89,13 @@ def memory(folder, texts, flags):
     for count in (100_000, 1_000_000):
         write_texts(folder / "rows.jsonl", texts, count)
         arguments = ["predict", folder / "predict", folder / "rows.jsonl", folder / f"{count}.csv", *flags]
-        child = subprocess.Popen([sys.executable, "-m", "benchmarks.inference", "one", *map(str, arguments)])
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        print(f"predict, {count:,} rows to .csv: a peak of {usage.ru_maxrss / 1024:,.0f} MiB", flush=True)
+        child, peak = psutil.Popen([sys.executable, "-m", "benchmarks.inference", "one", *map(str, arguments)]), 0
+        while child.poll() is None:
+            used = child.memory_info()
+            peak = max(peak, used.rss - used.shared)  # without libraries' pages, which the kernel drops at will
+            time.sleep(0.05)
+        assert child.returncode == 0
+        print(f"predict, {count:,} rows to .csv: a peak of {peak / 2**20:,.0f} MiB of its own", flush=True)
 
 
 def main():

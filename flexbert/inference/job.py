@@ -297,7 +297,7 @@ class Job:
                 return
             write_json(part.folder / "counts.json", _count(entries))
             with atomic_folder(part.shards) as folder:
-                for number, group in enumerate(group_by_size(entries, SHARD_BYTES)):  # type: ignore[arg-type]
+                for number, group in enumerate(group_by_size(entries, SHARD_BYTES)):
                     with atomic_write(folder / f"{number:06d}") as file:
                         self.format.join(partial(map, read_entry, group), file)
             part.journal.remove_logs()
