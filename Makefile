@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --compile-bytecode
 
 WITHOUT_COMPOSER := fsspec hypothesis omegaconf psutil pydantic pytest torch-optimi==0.3.3 transformers typer xopen
+KERNEL_TESTS ?= tests/kernels
 CORE_TESTS ?= tests/config tests/model tests/convert tests/release/test_formats.py tests/runs/test_resume.py tests/runs/test_leaving.py
 FAST_TESTS ?= tests/config tests/optim tests/model tests/data/test_line.py tests/data/test_batches.py tests/data/test_masking.py \
 	tests/finetune/test_labels.py tests/finetune/test_scores.py tests/release/test_formats.py tests/release/test_surface.py
@@ -69,7 +70,7 @@ test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest --disable-warnings tests/release/lowest_versions.py tests/config tests/system/test_outages.py
 
 test-torch2.7: .venv-streaming/installed .venv/flash-attn/downloaded
-	.venv-streaming/bin/pytest --numprocesses 2 --dist worksteal tests/kernels $(CORE_TESTS)
+	.venv-streaming/bin/pytest --numprocesses 2 --dist worksteal $(KERNEL_TESTS) $(CORE_TESTS)
 
 test-torch2.11: .venv-torch2.11/installed
 	.venv-torch2.11/bin/pytest tests/kernels tests/model

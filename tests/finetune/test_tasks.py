@@ -4,7 +4,6 @@ import csv
 import json
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -96,6 +95,9 @@ def test_a_task_learns_resumes_exactly_and_exports(project, kind):
 def test_the_metrics_are_scikit_learns_on_an_odd_number_of_samples(project, kind, ranks):
     """After a step or two, so that the model is still often wrong."""
     rows = write_task(project.folder, kind)
+    if kind == "multiple_choice":  # one step can be enough to learn it
+        rows = [row | {"label": 0} if number % 3 else row for number, row in enumerate(rows)]
+        Path("eval.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     project.train(
         "global_eval_batch_size=8",
         "device=cpu",
@@ -131,10 +133,10 @@ def test_a_users_task_trains_on_two_ranks_resumes_predicts_and_is_scored(project
     assert 0.9 < accuracy == scores["accuracy"] == json.loads(Path("run/metrics.json").read_text())["accuracy"]
 
 
-def test_the_binary_and_group_metrics():
+def test_the_binary_and_group_metrics(project):
     logits, truth = np.random.default_rng(0).normal(size=(30, 1, 2)), np.arange(30)[:, None] % 3 // 2
     found = score(
-        task_of("classification", SimpleNamespace(sep_token=""), group="group"),
+        task_of("classification", load_tokenizer("tokenizer"), group="group"),
         list(logits),
         list(truth),
         [str(n // 2) for n in range(30)],

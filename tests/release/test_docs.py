@@ -1,5 +1,6 @@
 """Blocks marked `bash` are run. Those marked `sh` need a cluster or a download, and have their flags checked."""
 
+import csv
 import json
 import os
 import random
@@ -55,7 +56,8 @@ def test_the_commands_run_from_modernbert_base_to_an_export(tmp_path, modernbert
 def test_the_commands_run_from_text_to_a_classifier(tmp_path):
     run_the_docs(tmp_path, from_the_hub=False)
     assert json.loads((tmp_path / "classifier/metrics.json").read_text())["accuracy"] == 1
-    assert (tmp_path / "labelled.csv").read_text().count("good") == 9  # as text, label and prediction
+    rows = csv.DictReader((tmp_path / "labelled.csv").read_text("utf-8-sig").splitlines())
+    assert [row["prediction"] for row in rows] == ["good", "bad", "good", "bad", "good"]
 
 
 @each_page

@@ -53,8 +53,10 @@ def surface():
     yield from (f"exit {code.value} {code.name}" for code in ExitCode)
     yield from keys_of(RunConfig, "key ")
     yield from keys_of(FlexBertConfig, "key model.model_config.")
-    for path, _, _, keys in entries():
+    for path, _, entry, keys in entries():
         yield from [f"key {path[:-1]}", *keys_of(keys, f"key {path}")]
+        if getattr(entry, "reads_shards", False):
+            yield from keys_of(keys, "key objective.")
     yield from keys_of(Recipe, "recipe ")
 
 
