@@ -163,4 +163,4 @@ def hang_in_save():
 def slow_forward(seconds, on_rank):
     forward = Parallel.__call__
     if rank() == on_rank:
-        Parallel.__call__ = lambda self, microbatch: time.sleep(seconds) or forward(self, microbatch)
+        Parallel.__call__ = lambda *arguments: time.sleep(seconds) or forward(*arguments)
