@@ -120,7 +120,7 @@ def test_a_second_job_is_refused_and_status_follows_the_first(project):
     assert "step 5 (20.8%)" in command("status", "run") and " left" in command("status", "run")
     job.kill()
     assert command("status", "run").startswith("killed")
-    assert "step 4 is at or past max_duration, 3ba" in project.train("max_duration=3ba").log
+    project.start("max_duration=3ba").failed(2, "has trained to step 4", "Nothing was trained")
     assert command("status", "run").startswith("killed")
     project.train()
     assert command("status", "run").startswith("finished")

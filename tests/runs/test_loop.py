@@ -67,8 +67,8 @@ def test_a_step_has_two_collectives_and_the_host_waits_only_for_the_step_before(
     for log in job.logs:
         steps = [json.loads(line[6:]) for line in log.splitlines() if line.startswith("TRACE")]
         assert len(steps) == 5
-        for step, microbatches, collectives, events in steps[1:]:
-            assert microbatches > 2 and collectives == 2  # one bucket of gradients, one tally
+        for step, microbatches, collectives, events in steps[1:-1]:  # the last step also checks the weights
+            assert microbatches > 2 and collectives == 2  # one bucket of gradients, and the metrics
             assert events == [f"read step {step - 1}"]
 
 

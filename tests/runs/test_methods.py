@@ -119,7 +119,13 @@ def test_a_decoders_loss_is_that_of_its_documents_and_an_encoder_goes_on_as_one(
 
 def test_a_run_switches_to_muon_with_stableadamws_moments(project, caplog):
     train("max_duration=3ba", "run_name=first")
-    train("load_path=first", "optimizer.name=muon", "max_duration=4ba", "optimizer.momentum=0.999999")
+    train(
+        "load_path=first",
+        "optimizer.name=muon",
+        "max_duration=4ba",
+        "optimizer.momentum=0.999999",
+        "restart_override=true",
+    )
     assert "switches from StableAdamW to Muon" in caplog.text and project.column("step") == [4]
     name = "model.bert.encoder.layers.1.mlp.Wi.weight"
     before, after = (
@@ -134,7 +140,7 @@ def test_a_run_switches_to_muon_with_stableadamws_moments(project, caplog):
 
 def test_frozen_parameters_stay_as_they_are_until_their_time(project):
     rules = "[{roles: [norm]}, {roles: [matrix, head], until: 3ba}, {layers: [1], until: 5ba}]"
-    train(f"optimizer.freeze={rules}", "optimizer.weight_decay=0.01", "max_duration=6ba", watch=(watch := Watch()))
+    train(f"optimizer.freeze={rules}", "optimizer.weight_decay=1e-3", "max_duration=6ba", watch=(watch := Watch()))
     learning = {name for name in watch.weights[0] if "norm" not in name}
     assert watch.moved(2) == watch.moved(3) == {"bert.embeddings.tok_embeddings.weight", "decoder.bias"}
     assert watch.moved(4) == watch.moved(5) == {name for name in learning if ".1." not in name}
@@ -206,7 +212,7 @@ def test_mmberts_keys_give_the_tokenizer_the_mask_that_it_lacks(project):
         (["train_loader.dataset.mask_replace_prob=1"], "add up to more than 1"),
         (["model.name=flex_gpt", "objective.name=masked_lm"], "Make them agree"),
         ([CAUSAL, "model.model_config.causal_mask=false"], "Make them agree"),
-        ([CAUSAL, "objective.causal_until=3ba"], "causal_until is for masked_lm"),
+        ([CAUSAL, "objective.causal_until=3ba"], "causal_lm: Unknown key 'causal_until'"),
         (["optimizer.momentum=0.9"], "momentum is for muon"),
         (["optimizer.freeze.layers=[2]"], "the layer 2, which this model lacks"),
         (["optimizer.freeze.roles=[embedding, matrix, norm, bias, head]"], "leaves nothing to train"),
