@@ -234,6 +234,8 @@ def _check_optimizer_unchanged(run: ResolvedRun) -> Iterator[Problem]:
     if "allow" not in checkpoint.config:  # up to 0.2.0, what is stored may not have been in force: see `TrainState`
         return
     changes = changes_between(with_defaults(checkpoint.config), run.config.to_dict())
+    if "optimizer.name" in changes:  # only Muon has a momentum, so it comes and goes with the name
+        changes.pop("optimizer.momentum", None)
     listed = listed_changes([text for key, text in changes.items() if _HYPERPARAMETER_KEY.fullmatch(key)])
     if listed:
         yield Problem(None, f"Since {checkpoint.path}, {listed}. Set restart_override: true to apply that, or undo it.")

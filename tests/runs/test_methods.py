@@ -119,13 +119,7 @@ def test_a_decoders_loss_is_that_of_its_documents_and_an_encoder_goes_on_as_one(
 
 def test_a_run_switches_to_muon_with_stableadamws_moments(project, caplog):
     train("max_duration=3ba", "run_name=first")
-    train(
-        "load_path=first",
-        "optimizer.name=muon",
-        "max_duration=4ba",
-        "optimizer.momentum=0.999999",
-        "restart_override=true",
-    )
+    train("load_path=first", "optimizer.name=muon", "max_duration=4ba", "optimizer.momentum=0.999999")
     assert "switches from StableAdamW to Muon" in caplog.text and project.column("step") == [4]
     name = "model.bert.encoder.layers.1.mlp.Wi.weight"
     before, after = (
