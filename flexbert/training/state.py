@@ -172,6 +172,9 @@ class TrainState:
 
         found = hyperparameters(optimizer, self.config.optimizer)
         for group, theirs, wanted in zip(optimizer.param_groups, found, self._configured, strict=True):
+            if len(kinds) > 1 and not self.config.restart_override:
+                # A run that switched optimizers goes on decaying as before, which no key of the new one can say.
+                wanted = wanted | {key: theirs[key] for key in ("decouple_lr", "max_lr")}
             differing = [key for key in wanted if theirs.get(key, wanted[key]) != wanted[key]]
             if differing and not self.config.restart_override:
                 key = differing[0]

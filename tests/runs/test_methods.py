@@ -128,6 +128,9 @@ def test_a_run_switches_to_muon_with_stableadamws_moments(project, caplog):
     )
     torch.testing.assert_close(after["exp_avg"], before["exp_avg"], atol=1e-7, rtol=1e-4)
     assert "exp_avg_sq" not in after
+    train("optimizer.name=muon", "max_duration=5ba", "optimizer.momentum=0.999999")
+    groups = open_checkpoint(project.folder / "run").state["optimizers"]["Muon"]["param_groups"]
+    assert project.column("step") == [4, 5] and all(group["decouple_lr"] for group in groups)
     with pytest.raises(UserError, match=r"another optimizer\.name"):
         train()
 
