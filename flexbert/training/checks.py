@@ -12,7 +12,6 @@ from typing import NamedTuple
 from flexbert.config.changes import changes_between, listed_changes, milestones, with_defaults
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.optimization import OptimizerConfig, SchedulerConfig
-from flexbert.config.run import RunConfig
 from flexbert.convert.read import from_checkpoint
 from flexbert.errors import UserError
 from flexbert.optim.schedules import Schedule
@@ -61,7 +60,7 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
     )
     allowed = run.config.allow
     problems = [problem for rule in rules for problem in rule(run) if problem.name not in allowed]
-    if cut_short := [problem for problem in problems if _is_cut_short_by_a_trial(run.config, problem)]:
+    if cut_short := [problem for problem in problems if _is_cut_short_by_a_trial(run, problem)]:
         keys = ", ".join(dict.fromkeys(str(problem.key) for problem in cut_short))
         log.warning(f"max_duration={run.config.max_duration} makes this a trial, which ends too soon for {keys}.")
         problems = [problem for problem in problems if problem not in cut_short]
@@ -74,12 +73,12 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
     raise UserError("\n".join(lines))
 
 
-def _is_cut_short_by_a_trial(config: RunConfig, problem: Problem) -> bool:
+def _is_cut_short_by_a_trial(run: ResolvedRun, problem: Problem) -> bool:
     """Return whether the setting is the file's own, and only an override of `max_duration` cuts it short."""
-    is_short = config.max_duration.unit == "ba" and config.max_duration.value <= _MAX_TRIAL_STEPS
-    if not (problem.key and is_short and "max_duration" in config.overridden_keys):
+    overridden = run.config.overridden_keys
+    if not (problem.key and run.clocks.end.step <= _MAX_TRIAL_STEPS and "max_duration" in overridden):
         return False
-    return not any(f"{problem.key}.".startswith(f"{key}.") for key in config.overridden_keys)
+    return not any(f"{problem.key}.".startswith(f"{key}.") for key in overridden)
 
 
 def _check_single_step_learns(run: ResolvedRun) -> Iterator[Problem]:
