@@ -1,12 +1,14 @@
 import json
 import re
 import subprocess
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 
 import flexbert
+from flexbert.checkpoint.format import open_checkpoint
 from flexbert.data.loader import RankBatches
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.data.sources import open_sources
@@ -71,11 +73,12 @@ def test_a_step_uses_the_rate_at_what_was_trained_before_it(project):
 
 
 def test_a_step_with_no_targets_makes_no_update(project):
-    project.train("max_duration=4ba")
-    before = {name: tensor.clone() for name, tensor in project.weights().items()}
-    project.train("max_duration=6ba", "train_loader.dataset.mlm_probability=0", ranks=2)
-    assert project.column("loss")[4:] == [0, 0]
-    torch.testing.assert_close(project.weights(), before, rtol=0, atol=0)
+    rarely = "train_loader.dataset.mlm_probability=0.004"  # one token of a full batch, on average
+    project.train("max_duration=12ba", "save_interval=1ba", "save_num_checkpoints_to_keep=-1", rarely, ranks=2)
+    weights = [open_checkpoint(next(project.folder.glob(f"run/*-ba{step}-*"))).weights for step in range(2, 13)]
+    stayed = [all(torch.equal(before[name], after[name]) for name in before) for before, after in pairwise(weights)]
+    assert stayed == [loss == 0 for loss in project.column("loss")[2:]]
+    assert set(stayed) == {True, False}
 
 
 def test_saving_by_wall_time(project):
