@@ -89,12 +89,13 @@ def finetune(
     config, save_config = plan_run(out, checkpoint, task, lr, epochs, batch_size, seed, imports, overrides or [])
     main([], config, [save_config])
 
+    next_step = f"Next: flexbert predict {out} FILE (`embed`, for a retriever), or flexbert export {out} FOLDER"
     if not (out / SCORES_NAME).exists():
-        return print(f"The run had no evaluation, so there are no scores. Next: flexbert predict {out} FILE")
+        return print(f"The run had no evaluation, so there are no scores. {next_step}")
     best = json.loads((out / SCORES_NAME).read_text())
     scores = next(iter(best["sets"].values()))
     print_table(["Metric", f"Best, at step {best['step']}"], [[name, f"{value:.4f}"] for name, value in scores.items()])
-    print(f"Next: flexbert predict {out} FILE, or flexbert export {out} FOLDER")
+    print(next_step)
 
 
 def _parse_class_weights(flag: str | None) -> str | dict[str, float] | None:
