@@ -153,7 +153,7 @@ def submit_array(jobs: dict[int, Job], out: Path, script: Path, options: str) ->
     arguments = [f"--array={tasks}", f"--output={str(out).replace('%', '%%')}/slurm-%A_%a.out", *shlex.split(options)]
     _sbatch("--test-only", *arguments, script=text)  # so that a refusal leaves nothing behind
     make_folders(list(jobs.values()))
-    write_files(out, {"array.sbatch": text})
+    write_files(out, {"array.sbatch": text}, private=True)  # an override or the script may hold a secret
     array_id = _sbatch("--parsable", *arguments, str(out.absolute() / "array.sbatch")).strip().split(";")[0]
     write_files(out, {ARRAY_ID_NAME: array_id})
     return array_id

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from flexbert.config.changes import changes_between, listed_changes
 from flexbert.config.load import literal, read_yaml, with_overrides
 from flexbert.errors import UserError
+from flexbert.redact import redact
 from flexbert.system.files import write_files
 from flexbert.watch import metrics_file
 
@@ -79,6 +80,6 @@ def _has_generated_config(out: Path) -> bool:
 
 
 def save_config(out: Path, config: dict[str, Any]) -> Path:
-    """Write the config as config.yaml in `out`, and return that file's path."""
-    write_files(out, {CONFIG_NAME: _HEADER + OmegaConf.to_yaml(config)})
+    """Write the config as config.yaml in `out`, and return that file's path. It is private if it has a secret."""
+    write_files(out, {CONFIG_NAME: _HEADER + OmegaConf.to_yaml(config)}, private=redact(config) != config)
     return out / CONFIG_NAME

@@ -65,12 +65,17 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
         file.write(json.dumps(value, indent=1, sort_keys=True).encode())
 
 
-def write_files(folder: Path, files: dict[str, str]) -> None:
-    """Create `folder`, and write each text of `files` in it atomically, under the last component of its name."""
+def write_files(folder: Path, files: dict[str, str], *, private: bool = False) -> None:
+    """Create `folder`, and write each text of `files` in it atomically, under the last component of its name.
+
+    Only their owner can read `private` files.
+    """
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():
         with atomic_write(folder / Path(name).name) as file:  # a stored name must not lead out of the folder
+            if private:
+                os.fchmod(file.fileno(), 0o600)
             file.write(text.encode())
 
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import flexbert
 from flexbert.checkpoint.folder import RunFolder
 from flexbert.errors import FileError, UserError
+from flexbert.experiments.run_config import save_config
 from flexbert.redact import redact, remember_secrets
 from flexbert.system.files import atomic_folder, write_files, write_output
 from flexbert.watch.metrics_file import MetricsFile, read_backwards
@@ -147,6 +148,14 @@ def test_secrets_are_hidden_and_nothing_else_is(monkeypatch):
     plain |= {"load_path": "abfs://container@account/run", "tracking_uri": "http://host:5000/a@b"}
     assert redact(plain) == plain
     assert str(UserError("Cannot open ftp://ann:pw@host")) == "Cannot open ftp://ann:***@host"
+
+
+@pytest.mark.parametrize(("logger", "is_private"), [({"api_key": "abc"}, True), ({"project": "abc"}, False)])
+def test_a_written_config_is_private_if_it_has_a_secret(tmp_path, logger, is_private):
+    (tmp_path / "plain").touch()
+    path = save_config(tmp_path, {"loggers": {"mine": logger}})
+    assert "abc" in path.read_text()
+    assert path.stat().st_mode == (0o100600 if is_private else (tmp_path / "plain").stat().st_mode)
 
 
 def test_no_secret_is_stored_or_shown_and_the_run_still_knows_itself(project, monkeypatch):
