@@ -53,6 +53,7 @@ class SavableModel(nn.Module):
 
     bert: FlexBertModel
     origin: Any = None  # a StoredModel without its weights, for the tokenizer and the labels
+    training_only: tuple[str, ...] = ()  # modules that a task has added, and that an export leaves out
 
     @property
     def config(self) -> FlexBertConfig:
@@ -146,7 +147,8 @@ class SavableModel(nn.Module):
         """Return a copy in eval mode, which is not compiled and chooses its kernels anew."""
         head: Any = self.for_config(self.config)
         model = head(self.config.for_any_machine())
-        model.load_state_dict(self.state_dict())
+        weights = self.state_dict()
+        model.load_state_dict({name: weights[name] for name in weights if name.split(".")[0] not in self.training_only})
         return model.eval()
 
 

@@ -29,6 +29,11 @@ _DIGEST_KEY = "flexbert_digest"  # safetensors has no checksums of its own
 CONFIG_DIFFERS = "Its config does not describe its weights. Copy or download it again, or correct its config.json."
 _MODEL_DIFFERS = "Use the model_config that it was trained with."
 
+_HEAD_DIFFERS = (
+    "It has another head. Use the objective or task and the model_config that it was trained with; or, to start from "
+    "its encoder, name it in model.pretrained_checkpoint of a new run."
+)
+
 
 @dataclass
 class StoredModel:
@@ -149,6 +154,8 @@ def check_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: objec
         if name in weights and weights[name].shape != tensor.shape:
             problems.append(f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} in the model")
     if problems:
+        if fix == _MODEL_DIFFERS and _has_other_head(wanted, weights):
+            fix = _HEAD_DIFFERS
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise UserError(f"{origin} does not fit the model: {'; '.join(problems[:3])}{more}. {fix}")
 
@@ -160,3 +167,9 @@ def check_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: objec
                 f"The model ties {name} to {first}, but they differ in {origin}. "
                 "Set model.model_config.tie_word_embeddings to false."
             )
+
+
+def _has_other_head(wanted: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> bool:
+    """Return whether both are the weights of a FlexBERT, with different modules beside the encoder."""
+    ours, theirs = ({name.partition(".")[0] for name in each} for each in (wanted, weights))
+    return "bert" in ours & theirs and ours != theirs

@@ -27,7 +27,7 @@ _TOKEN_WEIGHTS = ("bert.embeddings.tok_embeddings.weight", "decoder.weight", "de
 _MOST_PADDING = 1024  # unused rows at the end of an embedding table
 
 
-def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer) -> None:
+def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer, modules: Sequence[str] = ()) -> None:
     """Load a pretrained model's weights into a new model.
 
     The encoder must fit exactly. The head's hidden layer is taken if it fits too. A classifier is always new.
@@ -36,6 +36,7 @@ def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer) -
         model: The new model, already initialized.
         stored: The pretrained model.
         tokenizer: The new model's. Tokens that the old one lacks start from the mean of their old pieces.
+        modules: The names of further modules to take, if the pretrained model has them.
     """
     if _TOKEN_WEIGHTS[0] not in stored.weights:
         what = f"a {stored.hf_config['model_type']} model" if stored.hf_config else "not a FlexBERT"
@@ -48,9 +49,10 @@ def adopt_weights(model: nn.Module, stored: StoredModel, tokenizer: Tokenizer) -
         parts += ("head.", "decoder.")
     elif _head_shapes(fresh) == _head_shapes(stored.weights):
         parts += ("head.",)
+    parts += tuple(f"{module}." for module in modules if any(name.startswith(f"{module}.") for name in stored.weights))
     taken = {name: tensor for name, tensor in stored.weights.items() if name.startswith(parts)}
     new = {name: tensor for name, tensor in fresh.items() if not name.startswith(parts)}
-    tables = [name for name in _TOKEN_WEIGHTS if name in taken and name in fresh]
+    tables = [name for name in taken if name.endswith(_TOKEN_WEIGHTS) and name in fresh]
     if tables:
         rows = _old_rows(stored, tokenizer, len(taken[tables[0]]), len(fresh[tables[0]]))
         taken |= {name: _remap_embeddings(taken[name], rows) for name in tables if rows}

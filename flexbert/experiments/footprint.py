@@ -9,6 +9,7 @@ import torch
 from flexbert.config.model import FlexBertConfig, LayerSpec
 from flexbert.data.order.dealing import TOLERANCE, deal
 from flexbert.kernels.cross_entropy import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from flexbert.model.encoder import encoders_in
 from flexbert.optim.groups import freeze_for_good
 from flexbert.training.memory import HEADROOM, auto_limit, most_rows_within, state_bytes, update_bytes
 from flexbert.training.modeling import cost_model, new_model
@@ -38,6 +39,8 @@ class Footprint:
         self.architecture = _as_bert(inputs.hf_config) if self.is_hf else config.model.architecture
         with torch.device("meta"):
             model = new_model(inputs)
+        added_layers = [layer for encoder in encoders_in(model)[1:] for layer in encoder.config.layers]
+        self.layers = [*self.architecture.layers, *added_layers]
         freeze_for_good(model, config.optimizer.freeze)
         self.parameters = sum(parameter.numel() for parameter in model.parameters())
         self._state, self._update_bytes = state_bytes(config, model, devices), update_bytes(config, model)
@@ -100,7 +103,7 @@ class Footprint:
     def _activation_bytes(self, lengths: np.ndarray) -> float:
         """Estimate the peak activation bytes of one microbatch with these document lengths."""
         tokens, head = int(lengths.sum()), self._lm_head_bytes(int(lengths.sum()))
-        blocks = [self._block_activation_bytes(layer, lengths) for layer in self.architecture.layers]
+        blocks = [self._block_activation_bytes(layer, lengths) for layer in self.layers]
         inputs = len(blocks) * tokens * self.architecture.hidden_size * (_FP32 + self.matmul_bytes)
         if self.device != "gpu":  # a CPU's heap keeps the room that the head and a block's temporaries have had
             return (inputs + max(blocks) if self.config.recomputes_blocks else sum(blocks)) + max(blocks) + head

@@ -173,3 +173,8 @@ class FlexBertModel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Return the state to pickle or copy, without the chosen kernels, CUDA graphs and compilation."""
         return {**super().__getstate__(), "_kernels": {}, "_graphs": None, "is_compiled": False}
+
+
+def encoders_in(model: nn.Module) -> list[FlexBertModel]:
+    """Return a model's own encoder, and then any that its task has added, such as a generator."""
+    return [module for module in model.modules() if isinstance(module, FlexBertModel)]

@@ -3,6 +3,7 @@
 from flexbert.tasks import (  # noqa: F401  (they register themselves)
     causal_lm,
     classification,
+    electra,
     masked_lm,
     multi_label,
     multiple_choice,

@@ -17,7 +17,7 @@ from flexbert.errors import UserError
 from flexbert.system.progress import phase
 from flexbert.tasks.classification import Classification
 from flexbert.tasks.examples import Examples
-from flexbert.tasks.heads import is_fine_tuned
+from flexbert.tasks.heads import FlexBertEncoder, is_fine_tuned
 from flexbert.tasks.kinds import kind_from_columns, kind_from_labels
 from flexbert.tasks.labels import quoted_list
 from flexbert.tasks.rows import Rows, column_names, read_rows
@@ -220,7 +220,8 @@ def task_of_model(
     """
     recognized = keys_of_model(stored, files)
     if not (recognized or is_fine_tuned(stored.task)):
-        raise UserError(f"{stored.origin} is not a fine-tuned model. Make one with `flexbert finetune`.")
+        no_head = ", and has no head that predicts tokens" if stored.task == FlexBertEncoder.stored_name else ""
+        raise UserError(f"{stored.origin} is not a fine-tuned model{no_head}. Make one with `flexbert finetune`.")
     config = stored.description()["model_config"]
     outputs = len(stored.labels) or config.get("num_labels") or len(config.get("id2label") or "01")
     kind = stored.task

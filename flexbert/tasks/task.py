@@ -1,7 +1,7 @@
 """`Task`: everything that differs between one thing to learn and another. The trainer knows only this class."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from flexbert.data.hashing import digest_of
 from flexbert.data.order.plan import Plan
 from flexbert.data.tokenizer import Tokenizer
 from flexbert.model.adapter import TransformersAdapter
+from flexbert.model.flops import training_flops
 from flexbert.system.ranks import sum_over_ranks
 from flexbert.tasks.heads import MODELS
 
@@ -59,6 +60,7 @@ class Task(nn.Module):
     name: str  # in the registry
     tokenizer: Tokenizer
     head_name = "masked_lm"  # the model's head, by the name that model files store
+    added_modules: tuple[str, ...] = ()  # from `add_layers`; taken from a pretrained model that has them too
     is_causal: bool | None = None  # whether it needs a decoder; None leaves that to the config
     stage: str | None = None  # when `follow` changes it, the prefetched batches are made again
     couples_microbatches = False  # whether `forward_backward` exchanges data between the ranks
@@ -161,6 +163,9 @@ class Task(nn.Module):
     def follow(self, model: nn.Module, clock: Clock) -> None:
         """Called before each step. A task that changes during a run sets its `stage` here, from the clock."""
 
+    def begin_step(self, batch: StepBatch, device: torch.device) -> None:
+        """Called once on every rank before a step's passes, even if they run again. It may use a collective."""
+
     def loss(self, model: Any, batch: Microbatch) -> Tensor | Metrics:
         """Return the mean loss over the targets; or a dict of such means, with the same keys each time."""
         raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, model, batch).")
@@ -175,6 +180,14 @@ class Task(nn.Module):
     def estimate_targets(self, batch: StepBatch) -> int:
         """Estimate the global number of targets, to scale the loss before the all-reduce gives the true one."""
         return batch.global_tokens
+
+    def updating(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Return a context in which the optimizer steps. A task that derives some weights from others does so here."""
+        return nullcontext()
+
+    def training_flops(self, model: Any, batch: StepBatch) -> float:
+        """Return the matmul FLOPs of this rank's passes over a batch, for a FlexBERT's MFU."""
+        return sum(training_flops(model.config, batch.lengths, batch.targets).values())
 
     # Evaluation
 

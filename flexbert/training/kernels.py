@@ -10,7 +10,7 @@ from flexbert.errors import FlexBertError, UserError
 from flexbert.kernels.autotune import autotune_kernels
 from flexbert.kernels.packing import Packing
 from flexbert.kernels.trials import TOLERANCES, distance
-from flexbert.model.encoder import FlexBertModel
+from flexbert.model.encoder import FlexBertModel, encoders_in
 from flexbert.model.parts import Block, Context
 from flexbert.system.progress import phase
 from flexbert.system.ranks import fail_together, gather, world_size
@@ -38,7 +38,8 @@ def resolve_kernels(run: ResolvedRun, learner: Learner, device: torch.device) ->
         gather=gather,
         kept=kept if kept.get("max_seq_len") == max_seq_len else None,
     )
-    encoder.use_kernels(outcome.kernels, device)
+    for each in encoders_in(learner.model):
+        each.use_kernels(outcome.kernels, device)
 
     if encoder.is_compiled:
         with phase("Compiling the blocks, and checking them"):

@@ -15,6 +15,7 @@ from flexbert.config.run import CompileOptions, RunConfig
 from flexbert.convert.read import read_model
 from flexbert.convert.stored import check_weights
 from flexbert.convert.warm_start import adopt_weights, grow
+from flexbert.model.encoder import encoders_in
 from flexbert.model.flops import document_costs
 from flexbert.optim.groups import freeze_for_good
 from flexbert.system.startup import dtype_of, resolve_precision
@@ -40,7 +41,7 @@ def build_learner(run: ResolvedRun, device: torch.device) -> Learner:
         model.load_state_dict(grow(small.weights, model.state_dict(), model.config, growth.mode))
         log.info(f"Grew the model from {small.origin} by {growth.mode}.")
     elif inputs.pretrained and not _is_loaded_by_transformers(inputs):
-        adopt_weights(model, inputs.pretrained, inputs.tokenizer)
+        adopt_weights(model, inputs.pretrained, inputs.tokenizer, inputs.task.added_modules)
     elif weights := inputs.task.first_weights(model):
         model.load_state_dict(weights)
     log.info(f"The model has {sum(parameter.numel() for parameter in model.parameters()):,} parameters.")
@@ -48,8 +49,9 @@ def build_learner(run: ResolvedRun, device: torch.device) -> Learner:
 
     wants_compiling = not inputs.hf_config and config.model.architecture.compile_model
     if config.compile_config or (wants_compiling and device.type == "cuda"):
-        compile_model = model.compile if inputs.hf_config else model.bert.compile_blocks
-        compile_model(**(config.compile_config or CompileOptions()).to_dict())
+        compilers = [model.compile] if inputs.hf_config else [each.compile_blocks for each in encoders_in(model)]
+        for compile_model in compilers:
+            compile_model(**(config.compile_config or CompileOptions()).to_dict())
     elif wants_compiling:
         log.info("Not compiling, since compile_model is for GPUs. To compile here anyway, set compile_config: {}.")
     inputs.task.setup(model, config)
@@ -67,8 +69,9 @@ def new_model(inputs: Inputs, is_first_start: bool = False) -> nn.Module:
         stored = replace(stored, hf_config=json.loads(model.config.to_json_string(use_diff=False)))
     else:
         model = inputs.task.new_model(stored.architecture)
-        model.bert.gradient_checkpointing = config.recomputes_blocks
     inputs.task.add_layers(model, inputs.pretrained if is_first_start else None)
+    for encoder in encoders_in(model):
+        encoder.gradient_checkpointing = config.recomputes_blocks
     model.origin = stored
     return model
 

@@ -21,6 +21,7 @@ from flexbert.config.run import RunConfig
 from flexbert.data.batch import Microbatch
 from flexbert.errors import FlexBertError, UserError
 from flexbert.kernels.cpu import keep_freed_memory
+from flexbert.model.encoder import encoders_in
 from flexbert.system.node import keep_compiler_caches_apart
 from flexbert.system.processes import usable_cores
 from flexbert.system.progress import activity, phase
@@ -212,6 +213,7 @@ def _shard(learner: Learner, options: FSDPOptions, reduce_dtype: str, device: to
     policy = MixedPrecisionPolicy(weights, gradients, cast_forward_inputs=False)
     reshards = options.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD")
     blocks = next((list(each) for each in learner.model.modules() if isinstance(each, nn.ModuleList)), [])
+    blocks += [block for added in encoders_in(learner.model)[1:] for block in added.blocks]
     for block in blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=reshards, mp_policy=policy)
     fully_shard(learner, mesh=mesh)

@@ -13,7 +13,7 @@ from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.plugins import NamedEntries
 from flexbert.data.order.plan import Plan
 from flexbert.errors import FlexBertError, UserError
-from flexbert.model.flops import peak_flops, training_flops
+from flexbert.model.flops import peak_flops
 from flexbert.system.ranks import on_rank_zero, rank
 from flexbert.training.console import Console
 from flexbert.training.monitors import Monitor
@@ -173,8 +173,8 @@ class Reporter:
         """Return the step's `tokens_per_second`, and its `mfu` where the model's and the GPU's FLOPs are known."""
         batch, speed = step.batch, {"tokens_per_second": round(step.batch.global_tokens / step.seconds, 1)}
         if self._peak_flops and self.run.config.model.name != "hf_bert":
-            flops = training_flops(self.run.model.config, batch.lengths, batch.targets)
-            speed["mfu"] = sum(flops.values()) / step.seconds / self._peak_flops
+            flops = self.state.learner.task.training_flops(self.run.model, batch)
+            speed["mfu"] = flops / step.seconds / self._peak_flops
         return speed
 
 

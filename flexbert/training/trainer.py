@@ -140,6 +140,7 @@ class Trainer:
         """Queue one step on the device. The host waits only for the step before it."""
         state, before = self.state, self.state.clock
         self.rope_schedule.follow(before)
+        self.task.begin_step(batch, self.device)
         while not (passes := self._forward_backward(batch)):
             batch = self._reload_with_smaller_microbatches()
 
@@ -165,7 +166,8 @@ class Trainer:
         cancel = ~(metrics["loss"] + norm).isfinite() | (metrics["targets"] == 0) | (metrics["failed"] > 0)
         after = self.resolved.clock_after(before, batch)
         self._norm_before_the_end = self._weight_norm() if after.done >= 1 else math.inf
-        update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
+        with self.task.updating(self.run.model):
+            update(state.optimizer, state.schedule(before), cancel | (spike & state.guard.skips))
         state.loss_scale.update(overflowed=~norm.isfinite())
         measurements = self.reporter.measure(batch.step) | {"grad_norm": norm, "spike": spike}
         state.optimizer.zero_grad()
