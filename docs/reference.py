@@ -25,7 +25,7 @@ A config is a YAML file with upstream's keys. `make docs` writes this page from 
 - `${key}` repeats another key's value, and `extends: other.yaml` starts from another file.
 - An unknown key is an error that suggests the nearest known one.
 - A duration is in tokens (`3_000tok`), steps (`100ba`), documents (`500sp`), epochs (`2ep`) or a share of the run
-  (`0.1dur`). A bare number is epochs, as in Composer.
+  (`0.1dur`). The unit is required, with [a few exceptions](checks.md#keys) for upstream's configs.
 - Paths start from the current folder.
 - For completion in an editor, point its YAML support at [config.schema.json](config.schema.json).
 """
