@@ -95,7 +95,6 @@ def documents_in(microbatches):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_losses_gradients_and_updates_are_those_of_plain_pytorch(project, monkeypatch, device, qk_norm):
     """Three steps of several microbatches and chunks, beside a model that holds a real residual table, in float64."""
-    monkeypatch.setenv("SIMULATED_GPU_KERNELS", "interpreter" if qk_norm else "stand-ins")
     for name in ("CPU_CHUNK_LOGITS", "GPU_CHUNK_LOGITS"):
         monkeypatch.setattr(f"flexbert.kernels.cross_entropy.{name}", 104 * 8)
     monkeypatch.setattr(electra, "BLOCK_LOGITS", 104 * 5)
@@ -106,6 +105,7 @@ def test_losses_gradients_and_updates_are_those_of_plain_pytorch(project, monkey
         return {name: tensor.detach().cpu().double() for name, tensor in tensors}
 
     def watched_step(trainer, batch):
+        torch.set_float32_matmul_precision("highest")  # a GPU run has TF32, whose rounding would hide a small fault
         first.update(first or copies(trainer.run.model.named_parameters()))
         steps.append({"documents": list(documents_in(batch.microbatches())), "passes": len(batch.samples)})
         train_step(trainer, batch)
