@@ -1,14 +1,14 @@
 """The story of a run: config, data, starting point, model, trainer, training."""
 
 import logging
+import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from os import PathLike
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from flexbert.config.load import load_config
 from flexbert.config.run import RunConfig
+from flexbert.config.stages import Stage, load_stages, stages_left
 from flexbert.errors import ExitCode, FlexBertError, UserError, exit_on_error
 from flexbert.system.progress import log_to_stderr, phase
 from flexbert.system.startup import quick_imports, set_library_defaults
@@ -23,21 +23,19 @@ log = logging.getLogger("flexbert.main")
 
 
 def train(
-    config: str | PathLike[str] | Mapping[str, Any], *overrides: str, callbacks: Sequence["Callback"] = ()
+    config: str | os.PathLike[str] | Mapping[str, Any], *overrides: str, callbacks: Sequence["Callback"] = ()
 ) -> "Run":
     """Train, and return the run. It raises errors and never exits, so it suits a notebook.
 
     Args:
-        config: A YAML file, or its content.
+        config: A YAML file, or its content. Of a recipe, all stages are trained, and the last one is returned.
         overrides: Changes to the config, each as `key=value`.
         callbacks: More callbacks, beside those that the config names.
     """
     if not log.hasHandlers():
         log_to_stderr()
     set_library_defaults()
-    settings = load_config(config, overrides)
-    with Watchdog(settings, owns_process=False) as watchdog:
-        return run(settings, watchdog, callbacks)
+    return run_stages(load_stages(config, overrides), callbacks, owns_process=False)
 
 
 def main(
@@ -56,18 +54,40 @@ def main(
         try:
             if not content and (not arguments or arguments[0].startswith("-")):
                 raise UserError("Name a config: composer train.py CONFIG.yaml [key=value ...]")
-            config = load_config(content or arguments[0], arguments[1:])
-            with Watchdog(config) as watchdog:
-                # Only now, so that a mistake in the config shows at once, and a slow filesystem is named.
-                with phase("Importing torch"), quick_imports():
-                    import flexbert.training.trainer  # noqa: F401
-                    from flexbert.training.parallel import disconnect
-                run(config, watchdog, callbacks)
-                disconnect()
+            run_stages(load_stages(content or arguments[0], arguments[1:]), callbacks, owns_process=True)
         except FlexBertError as error:
             slurm.record_exit(error.exit_code)
             raise
     slurm.record_exit(ExitCode.FINISHED)
+
+
+def run_stages(stages: list[Stage], callbacks: Sequence["Callback"], owns_process: bool) -> "Run":
+    """Train the stages that are left, one after another, and return the last run. Call it on all ranks."""
+    left, watchdog = stages_left(stages), None
+    while True:
+        stage, is_first = left.pop(0), watchdog is None
+        with Watchdog(stage.config, owns_process, earlier=watchdog) as watchdog:
+            # Only now, so that a mistake in the config shows at once, and a slow filesystem is named.
+            with phase("Importing torch"), quick_imports() if owns_process and is_first else nullcontext():
+                import flexbert.training.trainer  # noqa: F401
+                from flexbert.training.memory import release_memory
+                from flexbert.training.parallel import disconnect
+                from flexbert.training.stages import check_stages, stop_if_asked
+
+            if not is_first:
+                stop_if_asked(stage, watchdog.stop)
+                release_memory()
+            elif len(stages) > 1 and not slurm.is_requeued():  # or its first attempt has checked them
+                check_stages(stages, int(os.environ.get("WORLD_SIZE", 1)))
+            if stage.name:
+                number = len(stages) - len(left)
+                log.info(f"Stage {number} of {len(stages)}: {stage.name}, in {stage.config.save_folder}")
+            result = run(stage.config, watchdog, callbacks)
+            if not (left and result.is_finished):
+                if owns_process:
+                    disconnect()
+                return result
+            del result  # and with it the model, whose memory the next stage needs
 
 
 def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] = ()) -> "Run":
@@ -113,8 +133,8 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
             model = build_learner(resolved, device).model
             model.load_state_dict(last.weights)
             metrics = next(read_backwards(folder.path), {})
-            tokens = last.timestamp["token"]
-            return Run(resolved.config, model.to(device).eval(), folder.path, last.step, tokens, metrics)
+            tokens, model = last.timestamp["token"], model.to(device).eval()
+            return Run(resolved.config, model, folder.path, last.step, tokens, metrics, is_finished=True)
         if folder:
             watchdog.own_the_run()
 
@@ -130,6 +150,7 @@ def run(config: RunConfig, watchdog: Watchdog, callbacks: Sequence["Callback"] =
         trainer.fit(eval_first=config.eval_first and not start.resumes_itself)
     log.info(f"{'Finished' if trainer.state.is_finished else 'A callback stopped the run'} at step {trainer.run.step}.")
     trainer.run.model.eval()
+    trainer.run.is_finished = trainer.state.is_finished
     return trainer.run
 
 

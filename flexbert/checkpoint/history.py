@@ -7,8 +7,8 @@ from typing import NamedTuple
 from flexbert.checkpoint.format import Checkpoint
 from flexbert.checkpoint.rescue import find_unseen, rescue, upstream_layout
 from flexbert.checkpoint.start import Start
-from flexbert.config.data import DEFAULT_SOURCE
 from flexbert.config.run import RunConfig
+from flexbert.data.order.bookmarks import set_aside, take_up
 from flexbert.data.order.phase import DataPhase, Warmup, batch_size_warmup
 from flexbert.data.order.plan import carry_on, differences, first_phase
 from flexbert.data.order.unseen import UnseenDocuments
@@ -39,8 +39,9 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
     warmup = _build_batch_size_warmup(config, world_size, config.device_train_microbatch_size)
     batch_size, subset = config.global_train_batch_size, config.train_subset_num_batches
     wanted = first_phase(config.train_loader, sources, batch_size, warmup, subset)
+    start = start.data_from or start
     checkpoint = start.checkpoint
-    if checkpoint is None or (start.weights_only and start.reset_data is not False):
+    if checkpoint is None or (start.weights_only and start.reset_data is not False and not start.reset_time):
         return History([wanted])
     if not checkpoint.saved:
         return _history_from_upstream(config, sources, start, checkpoint, wanted)
@@ -53,38 +54,24 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
     if has_same_warmup and start.continued and not start.restart_override:
         wanted = replace(wanted, warmup=last.warmup)  # it was worked out for the first start's devices
 
-    if start.reset_time and start.reset_data is None:
-        last = _drop_stale_cursors(last, wanted)
     unseen = None
-    if start.reset_data or not last.cursors:
+    upcoming = replace(wanted, steps_before=last.steps_before, position=last.position)
+    if not start.reset_data:
+        if not (start.reset_time and start.reset_data is None):  # a new stage may read any data
+            _check_same_data(last, wanted, start, config)
+        kept, corpus = set_aside(last, wanted), config.train_loader.corpus
+        upcoming = replace(upcoming, bookmarks=kept.bookmarks)
+        if kept.cursors:
+            unseen = find_unseen(config, checkpoint, kept)
+            upcoming = carry_on(kept, wanted, sources, unseen, corpus.order_version if corpus else None)
+        upcoming = take_up(upcoming, sources.keys() - kept.cursors.keys(), sources)
+    if not any(upcoming.cursors.values()):
         log.info("The data starts from its beginning.")
-        phases.append(replace(wanted, steps_before=last.steps_before, position=last.position))
-    else:
-        _check_same_data(last, wanted, start, config)
-        unseen = find_unseen(config, checkpoint, last)
-        corpus = config.train_loader.corpus
-        upcoming = carry_on(last, wanted, sources, unseen, corpus.order_version if corpus else None)
-        if upcoming != last or not start.continued:  # else restarts would leave a trace in the phase's rounding
-            phases.append(upcoming)
+    if upcoming != last or not start.continued:  # else restarts would leave a trace in the phase's rounding
+        phases.append(upcoming)
     if not start.continued:
         phases = [replace(phases[-1], steps_before=0, position=0)]
     return History(phases, unseen)
-
-
-def _drop_stale_cursors(last: DataPhase, wanted: DataPhase) -> DataPhase:
-    """Return the last data phase without the read positions of sources whose content or shuffle differs in `wanted`.
-
-    Those sources start from their beginning. If the two phases have no source in common, all do.
-    """
-    is_same_order = differences(last, wanted).keys() - _CUTTING_KEYS <= {f"data {name}" for name in last.cursors}
-    fingerprints = {
-        name: each for name, each in last.fingerprints.items() if wanted.fingerprints.get(name, each) == each
-    }
-    kept = fingerprints.keys() if is_same_order and fingerprints.keys() & wanted.fingerprints.keys() else ()
-    cursors = {name: cursor for name, cursor in last.cursors.items() if name in kept}
-    windows = {name: blocks for name, blocks in last.windows.items() if name in kept}
-    rest = last.rest if DEFAULT_SOURCE in kept else None
-    return replace(last, fingerprints=fingerprints, cursors=cursors, windows=windows, rest=rest)
 
 
 def _history_from_upstream(

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from flexbert.checkpoint.format import (
     LATEST_NAME,
@@ -18,6 +19,7 @@ from flexbert.checkpoint.remote import fetch_newest, local_copy
 from flexbert.config.run import RunConfig
 from flexbert.errors import UserError
 from flexbert.system.remote import Remote, is_url
+from flexbert.watch import slurm
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ class Start:
     restart_override: bool = False
     reset_data: bool | None = None
     url: str | None = None  # of the remote file that `path` is a copy of
+    data_from: "Start | None" = None  # without a checkpoint of its own, where its place in the data comes from
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -65,7 +68,7 @@ class Start:
 
 def is_asked_to_resume(config: RunConfig) -> bool:
     """Return whether `autoresume` is set, or Slurm has requeued this job."""
-    return config.autoresume or int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    return config.autoresume or slurm.is_requeued()
 
 
 def should_resume(config: RunConfig) -> bool:
@@ -88,13 +91,16 @@ def names_checkpoint(config: RunConfig, checkpoint: Checkpoint) -> bool:
     return bool(config.load_path and Path(config.load_path).expanduser().resolve() in (path, path.parent))
 
 
-def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True) -> Start:
+def choose_start(
+    config: RunConfig, *, resume: bool = False, verify: bool = True, expected: Checkpoint | None = None
+) -> Start:
     """Return the checkpoint to start from, if any, and what to take from it.
 
     Args:
         config: The run's config.
         resume: Prefer the run's own newest checkpoint even without `autoresume`.
         verify: Check the checksums of the tensors, and fall back to an older checkpoint if they fail.
+        expected: Stands in for the checkpoint that the config names, when planning a recipe's later stage.
     """
     remote = Remote(config.save_folder) if config.save_folder and is_url(config.save_folder) else None
     if remote:
@@ -104,16 +110,21 @@ def choose_start(config: RunConfig, *, resume: bool = False, verify: bool = True
     if newest and not _is_first_start_from(newest, config):
         return resume_from(newest, config, remote / newest.path.name if remote else None)
     if config.load_path:
-        path, url = local_copy(config.load_path) if is_url(config.load_path) else (Path(config.load_path), None)
-        return Start(
-            open_checkpoint(path.expanduser(), verify=verify).path,
-            url=url,
-            weights_only=config.load_weights_only,
-            reset_time=config.reset_time,
-            restart_override=config.restart_override,
-            reset_data=config.reset_data,
-        )
+        options = {key: getattr(config, key) for key in ("reset_time", "restart_override", "reset_data")}
+        return _start_from(config.load_path, verify, expected, weights_only=config.load_weights_only, **options)
+    if config.continue_data_from:
+        return Start(data_from=_start_from(config.continue_data_from, False, expected, reset_time=True))
     return Start()
+
+
+def _start_from(source: str, verify: bool, expected: Checkpoint | None, **options: Any) -> Start:
+    """Return a start from a checkpoint's file, a run's folder or a URL; or from `expected`, in its place."""
+    if expected:
+        start = Start(expected.path, **options)
+        start.checkpoint = expected
+        return start
+    path, url = local_copy(source) if is_url(source) else (Path(source), None)
+    return Start(open_checkpoint(path.expanduser(), verify=verify).path, url=url, **options)
 
 
 def _find_resume_checkpoint(folder: Path, verify: bool) -> Checkpoint | None:

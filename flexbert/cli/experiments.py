@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from flexbert.cli.options import Config, Json, Overrides
+from flexbert.cli.options import Config, Json, Overrides, is_yaml
 from flexbert.cli.tables import print_table
 from flexbert.errors import FlexBertError, UserError, import_extra
-from flexbert.system.progress import format_bytes, format_seconds
+from flexbert.system.progress import format_bytes, format_count, format_seconds
 from flexbert.system.startup import quick_imports
 
 if TYPE_CHECKING:
@@ -28,29 +28,30 @@ def plan(
     rate_from: Annotated[Path | None, Option(help="A run to take the speed from; this run by default.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run's steps, tokens, epochs, schedules, memory, disk and hours, without training."""
-    from flexbert.config.load import load_config
+    """Show the steps, tokens, epochs, schedules, memory, disk and hours of a run, or of each stage of a recipe."""
+    from flexbert.config.stages import load_stages
     from flexbert.watch.metrics_file import recent_speed
 
-    settings = load_config(config, overrides or [])
-    if not tokens_per_second and (measured := rate_from or settings.run_folder):
-        tokens_per_second = recent_speed(measured)
-        if rate_from and not tokens_per_second:
+    stages = load_stages(config, overrides or [])
+    if rate_from and not tokens_per_second:
+        tokens_per_second = recent_speed(rate_from)
+        if not tokens_per_second:
             raise UserError(f"{rate_from} has no steps yet. Name the save_folder of a run that has trained.")
     with quick_imports():
-        from flexbert.checkpoint.start import choose_start
-        from flexbert.experiments.plan import Forecast
-        from flexbert.training.checks import check_run
-        from flexbert.training.resolve import open_inputs, resolve_run
+        from flexbert.experiments.plan import forecast_stages, totals_of_stages
 
-    inputs = open_inputs(settings)
-    run = resolve_run(inputs, choose_start(inputs.config, verify=False), devices)
-    check_run(run)
-    found = Forecast(run, devices, tokens_per_second).to_dict()
+    forecasts = forecast_stages(stages, devices, tokens_per_second)
+    found = {name: forecast.to_dict() for name, forecast in forecasts.items()}
+    totals = totals_of_stages(forecasts.values())
     if as_json:
-        print(json.dumps(found))
-    else:
-        _print_plan(found, settings)
+        print(json.dumps(found.get("") or totals | {"stages": found}))
+        return
+    for name, forecast in forecasts.items():
+        if name:
+            print(f"\nStage {name}, in {forecast.config.save_folder}")
+        _print_plan(found[name], forecast.config)
+    if "" not in found:
+        _print_totals(found, totals)
 
 
 def sweep(
@@ -83,13 +84,16 @@ def sweep(
         return
     errors = run_jobs(left, "Sweeping", devices)
     if any(next(read_backwards(job.folder), None) for job in jobs):
-        report([out])
+        report([str(out)])
     if errors:
         raise FlexBertError("\n  ".join([f"{len(errors)} of {len(jobs)} runs did not finish.", *errors.values()]))
 
 
 def report(
-    run_folders: Annotated[list[Path], Argument(help="Runs' save_folders, or a folder of runs.", metavar="RUN...")],
+    runs_given: Annotated[
+        list[str],
+        Argument(help="Runs' save_folders, folders of runs, configs or recipes with any key=value.", metavar="RUN..."),
+    ],
     out: Annotated[Path | None, Option(help="A .png, .svg or .pdf; report.png by default.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -98,6 +102,7 @@ def report(
         from flexbert.experiments.compare import curves_of, differing_settings, read_runs, scores_at_equal_tokens
         from flexbert.experiments.plots import plot_curves
 
+    run_folders = _run_folders(runs_given)
     runs = read_runs(run_folders)
     settings, scores = differing_settings(runs), {run.name: run.scores() for run in runs}
     curves = curves_of(runs)
@@ -105,7 +110,8 @@ def report(
     if not as_json:
         # For one run, standard output is only the picture's path, which scripts take.
         with redirect_stdout(sys.stdout if len(runs) > 1 else sys.stderr):
-            _print_comparison("Run", settings, scores)
+            are_stages = len(curves) == 1 < len(runs)  # stages differ in most settings, and are not rivals
+            _print_comparison("Run", {} if are_stages else settings, scores)
             if len(at_equal_tokens) > 1:
                 _print_comparison("At equal tokens", {}, at_equal_tokens)
     own_report = run_folders[0] / "report.png"
@@ -113,6 +119,41 @@ def report(
     plot_curves(curves, out, in_run_folder=out == own_report)
     found = {"settings": settings, "scores": scores, "at_equal_tokens": at_equal_tokens, "picture": str(out)}
     print(json.dumps(found) if as_json else out)
+
+
+def _run_folders(arguments: list[str]) -> list[Path]:
+    """Return the folders that `report` is given. A config or a recipe stands for those of its runs that have steps."""
+    from flexbert.config.stages import load_stages
+    from flexbert.watch.metrics_file import read_backwards
+
+    configs = [each for each in arguments if is_yaml(each) and Path(each).is_file()]
+    overrides = [each for each in arguments if configs and "=" in each and not Path(each).exists()]
+    folders = []
+    for each in arguments:
+        if each in configs:
+            saved_to = filter(None, (stage.config.run_folder for stage in load_stages(each, overrides)))
+            trained = [folder for folder in saved_to if next(read_backwards(folder), None)]
+            if not trained:
+                raise UserError(f"No run of {each} has steps yet. Give the overrides that it was trained with.")
+            folders += trained
+        elif each not in overrides:
+            folders.append(Path(each))
+    return folders
+
+
+def _print_totals(stages: dict[str, dict[str, Any]], totals: dict[str, Any]) -> None:
+    """Print a row for each stage of a recipe, and one for all of them."""
+
+    def row(name: str, found: dict[str, Any], disk: int) -> list[str]:
+        tokens = map(format_count, (found["tokens"], found["tokens_left"]))
+        time = "unknown" if found["hours"] is None else format_seconds(3600 * found["hours"])
+        return [name, f"{found['steps']:,}", *tokens, time if found["tokens_left"] else "done", format_bytes(disk)]
+
+    rows = [row(name, found, found["disk"]["needed"] if found["disk"] else 0) for name, found in stages.items()]
+    header = ["Stage", "Steps", "Tokens", "Tokens left", "Time left", "Disk needed"]
+    print_table(header, [*rows, row("all", totals, totals["disk_needed"])])
+    for warning in totals["warnings"]:
+        print(f"warning: {warning}")
 
 
 def _print_comparison(title: str, settings: dict[str, dict[str, Any]], scores: dict[str, dict[str, float]]) -> None:

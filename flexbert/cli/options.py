@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Config = Annotated[Path, Argument(help="A training config.", metavar="CONFIG", show_default=False)]
+Config = Annotated[Path, Argument(help="A training config, or a recipe.", metavar="CONFIG", show_default=False)]
 Overrides = Annotated[list[str] | None, Argument(help="Changes to the config.", metavar="[key=value]...")]
 Model = Annotated[
     str, Argument(help="A checkpoint, a run's folder, a model's folder or a hub name.", metavar="CHECKPOINT")

@@ -2,26 +2,28 @@
 
 import json
 from enum import Enum
-from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from flexbert.cli.options import Config, Json, Overrides
+from flexbert.cli.options import Config, Json, Overrides, is_yaml
 from flexbert.cli.tables import print_table
 from flexbert.errors import UserError
 from flexbert.system.files import write_files
 from flexbert.system.progress import format_count, format_seconds
 from flexbert.system.startup import quick_imports
 
-RunFolder = Annotated[Path, Argument(help="A run's save_folder, or a folder of runs.", metavar="RUN_FOLDER")]
+RunFolder = Annotated[
+    Path, Argument(help="A run's save_folder, a folder of runs, a config or a recipe.", metavar="RUN_FOLDER")
+]
 
 
 class Template(str, Enum):
     base = "base"
     continued = "continued"
     fast = "fast"
+    retriever = "retriever"
     small = "small"
 
 
@@ -29,17 +31,23 @@ def init(
     folder: Annotated[Path, Argument(help="Where to write them.", metavar="FOLDER")] = Path(),
     template: Annotated[
         Template,
-        Option(help="ModernBERT-base by its paper, from its weights, or by a faster recipe; or a CPU's model."),
+        Option(
+            help="base: ModernBERT-base's three stages. retriever: those, and two that make it an embedder. "
+            "continued: from its published weights. fast: one stage of a faster recipe. small: for a CPU."
+        ),
     ] = Template.base,
+    tokens: Annotated[str | None, Option(help="Scale all pretraining to this many tokens, such as 20B.")] = None,
 ) -> None:
-    """Write a starting config.yaml, and the Slurm scripts."""
-    sources = {"config.yaml": f"{template.value}.yaml", "train.sbatch": "train.sbatch", "data.sbatch": "data.sbatch"}
-    if taken := [name for name in sources if (folder / name).exists()]:
+    """Write a starting config.yaml, any later stages with their recipe.yaml, and the Slurm scripts."""
+    from flexbert.experiments.templates import RECIPE_NAME, project_files
+
+    texts = project_files(template.value, tokens)
+    if taken := [name for name in texts if (folder / name).exists()]:
         raise UserError(f"{folder / taken[0]} already exists. Move it, or name another folder.")
-    templates = files("flexbert") / "templates"
-    write_files(folder, {name: (templates / source).read_text("utf-8") for name, source in sources.items()})
-    print(f"Wrote {', '.join(str(folder / name) for name in sources)}")
-    print(f"Set the config's data, then check it: flexbert doctor {folder / 'config.yaml'}")
+    write_files(folder, texts)
+    print(f"Wrote {', '.join(str(folder / name) for name in texts)}")
+    whose, name = ("each stage's", RECIPE_NAME) if RECIPE_NAME in texts else ("the config's", "config.yaml")
+    print(f"Set {whose} data, then check it: flexbert doctor {folder / name}")
 
 
 def train(config: Config, overrides: Overrides = None) -> None:
@@ -61,27 +69,37 @@ def demo(
 
 def doctor(config: Config, overrides: Overrides = None) -> None:
     """Check a config, its data and this machine. For all ranks: composer -m flexbert.cli doctor CONFIG."""
-    from flexbert.config.load import load_config
+    from flexbert.config.stages import load_stages
 
-    settings = load_config(config, overrides or [])
+    stages = load_stages(config, overrides or [])
     with quick_imports():
-        from flexbert.experiments.doctor import Doctor
+        from flexbert.experiments.doctor import examine_stages
         from flexbert.system.ranks import world_size
 
-    findings = Doctor(settings).examine()
-    for (topic, finding), ranks in findings.items():
-        some = f" [{', '.join(ranks[:3])}{' ...' if len(ranks) > 3 else ''}]"
-        print(f"{finding.level:8}{topic}: {finding.text}{some if len(ranks) < world_size() else ''}")
-    if errors := sum(finding.level == "error" for _, finding in findings):
+    errors = 0
+    for name, findings in examine_stages(stages):
+        if name:
+            print(name)
+        for (topic, finding), ranks in findings.items():
+            some = f" [{', '.join(ranks[:3])}{' ...' if len(ranks) > 3 else ''}]"
+            print(f"{finding.level:8}{topic}: {finding.text}{some if len(ranks) < world_size() else ''}")
+            errors += finding.level == "error"
+    if errors:
         raise UserError(f"{errors} of these would stop the run.")
 
 
-def status(run_folder: RunFolder, as_json: Json = False) -> None:
+def status(run_folder: RunFolder, overrides: Overrides = None, as_json: Json = False) -> None:
     """Say whether a run is running, stalled or finished, with its speed, time left, last scores and checkpoint."""
-    from flexbert.watch.status import run_status, runs_in
+    from flexbert.config.stages import load_stages
+    from flexbert.watch.status import run_status, runs_in, stage_status
 
-    folders = runs_in(run_folder)
-    if folders in ([], [run_folder]):
+    if is_yaml(run_folder) and not run_folder.is_dir():
+        stages = load_stages(run_folder, overrides or [])
+        by_stage = {stage.name: stage_status(stage.config.run_folder) for stage in stages}
+        found, show = (by_stage[""], _print_status) if "" in by_stage else (by_stage, _print_stages)
+    elif overrides:
+        raise UserError("Name one folder, or a config or recipe with key=value overrides.")
+    elif (folders := runs_in(run_folder)) in ([], [run_folder]):
         found, show = run_status(run_folder), _print_status
     else:
         found, show = {str(each.relative_to(run_folder)): run_status(each) for each in folders}, _print_runs
@@ -91,13 +109,21 @@ def status(run_folder: RunFolder, as_json: Json = False) -> None:
         show(found)
 
 
-def _print_runs(found: dict[str, Any]) -> None:
+def _print_stages(found: dict[str, Any]) -> None:
+    """Print a row for each stage, and then the details of the last one that has started."""
+    _print_runs(found, "Stage")
+    for name in [name for name, run in found.items() if run["state"] != "waiting"][-1:]:
+        print(f"Stage {name}: ", end="")
+        _print_status(found[name])
+
+
+def _print_runs(found: dict[str, Any], title: str = "Run") -> None:
     rows = []
     for name, run in found.items():
         progress = [str(run["step"]), f"{min(1, run['done']):.1%}", f"{run['loss']:.4f}"] if "step" in run else [""] * 3
         left = format_seconds(run["seconds_left"]) if "seconds_left" in run else ""
         rows.append([name, run["state"], *progress, left, _format_scores(run, most=2)])
-    print_table(["Run", "State", "Step", "Done", "Loss", "Left", "Last scores"], rows)
+    print_table([title, "State", "Step", "Done", "Loss", "Left", "Last scores"], rows)
 
 
 def _format_scores(found: dict[str, Any], most: int | None = None) -> str:

@@ -14,7 +14,8 @@ from flexbert.redact import redact
 # Where and how fast a run works, what it shows, and the places of inputs, which are compared by their content.
 _HARMLESS = re.compile(
     r"(run_name|allow|imports|device|device_\w+_size|global_eval_batch_size|compile_config|fsdp_config|\w+_timeout|save_\w+"
-    r"|autoresume|load_path|load_ignore_options|progress_bar|log_to_console|console_log_interval|python_log_level|callbacks|loggers"
+    r"|autoresume|load_path|load_ignore_options|continue_data_from"
+    r"|progress_bar|log_to_console|console_log_interval|python_log_level|callbacks|loggers"
     r"|model\.(tokenizer_name|gradient_checkpointing|disable_train_metrics)"
     r"|(task|probes\.[^.]+)\.(train|eval|queries|passages|qrels|format|columns|encoding)"
     r"|init_from_checkpoint\.checkpoint_\w+|objective\.teacher\.path"

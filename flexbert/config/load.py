@@ -24,24 +24,34 @@ from flexbert.redact import remember_secrets
 
 log = logging.getLogger(__name__)
 
-_PATH_KEYS = ("save_folder", "load_path")
+Source = str | os.PathLike[str] | Mapping[str, Any]
+"""A YAML file, or its content."""
+
+_PATH_KEYS = ("save_folder", "load_path", "continue_data_from")
 # Paths and names, which YAML would turn from 1e-3 into 0.001, and from 010 into 8.
 _TEXT_KEY = re.compile(
-    r"(run_name|save_folder|load_path|extends|inputs|out|tokenizer|text|columns|(eval_)?data_(local|remote)"
+    r"(run_name|save_folder|load_path|continue_data_from|extends|stages|inputs|out|tokenizer|text|columns|(eval_)?data_(local|remote)"
     r"|model\.(pretrained_checkpoint|pretrained_model_name|tokenizer_name)|init_from_checkpoint\.checkpoint_\w+"
     r"|\w+_loader\.dataset\.(streams\..+\.)?(local|split)|task\.(train|eval(\..+)?|text\w*|label\w*|columns))"
 )
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> RunConfig:
+def load_config(source: Source, overrides: Sequence[str] = (), shared: Mapping[str, Any] | None = None) -> RunConfig:
     """Load and check a training config. The modules under `imports` are imported, so that it can name their plug-ins.
 
     Args:
         source: A YAML file, or its content.
         overrides: Changes to it, each as `key=value`.
+        shared: The settings of the recipe that it is a stage of. They apply over the file, and under the overrides.
     """
     path = Path("The config") if isinstance(source, Mapping) else Path(source)
     written, used_in_files = _load_with_extends(source if isinstance(source, Mapping) else None, path)
+    if is_recipe(written):
+        raise UserError(f"{path} is a recipe of several runs, and this takes one. Name one of its stages' files.")
+    try:
+        _merge(written, _from_mapping(shared or {}))
+    except (OmegaConfBaseException, TypeError) as error:
+        raise UserError(f"The recipe's settings do not fit over {path}: {_one_line_message(error)}") from None
     keys_in_file = set(written)
     _apply_overrides(written, overrides)
     values = upstream_finetuning.translated(resolve(written, path), path)
@@ -67,11 +77,31 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     config = config.loaded_from(Path("CONFIG") if isinstance(source, Mapping) else path, overrides)
     variables = {**values, "run_name": config.run_name}
     config = config.replace(**{key: _fill_placeholders(key, getattr(config, key), variables) for key in _PATH_KEYS})
-    if config.model.name != "hf_bert" and not config.model.pretrained_source:
+    may_inherit_architecture = config.model.pretrained_source or shared is not None
+    if config.model.name != "hf_bert" and not may_inherit_architecture:
         config.model.build_architecture()  # so that a mistake in its options shows at once
     if problem := config.train_loader.half_a_warmup:
         log.warning(problem)
     return config
+
+
+def read_source(source: Source) -> tuple[DictConfig, Path]:
+    """Return what a config itself holds, without the files that it extends, and its path for messages."""
+    if isinstance(source, Mapping):
+        return _from_mapping(source), Path("The config")
+    return read_yaml(Path(source)), Path(source)
+
+
+def is_recipe(written: DictConfig) -> bool:
+    """Return whether a file lists `stages`. In an ordinary config, that name may be a variable."""
+    content = cast(dict[str, Any], OmegaConf.to_container(written))
+    is_a_variable = "stages" in references_in(content) or isinstance(content.get("stages"), int)
+    return "stages" in content and not is_a_variable
+
+
+def variables_of(path: Path) -> set[str]:
+    """Return the top-level keys that a config, or a file that it extends, refers to."""
+    return _load_with_extends(None, path)[1]
 
 
 def load_benchmark_file(path: Path, overrides: Sequence[str]) -> upstream_finetuning.BenchmarkFile:

@@ -88,6 +88,7 @@ class _Arguments:
 
     file: str = field(default="CONFIG", compare=False)
     overrides: tuple[str, ...] = field(default=(), compare=False)
+    stage: str | None = field(default=None, compare=False)  # its name, if `file` is a recipe
 
 
 class RunConfig(Section):
@@ -186,6 +187,8 @@ class RunConfig(Section):
     """Start the clock at zero, for a new stage. A source that the checkpoint read goes on from its next document."""
     reset_time_once: Switch = False
     """mmBERT's name for `reset_time`."""
+    continue_data_from: str | None = None
+    """A run's folder. A source that it read goes on from its next document. It is for a run with no `load_path`."""
     reset_data: bool | None = None
     """`true` restarts the data. `false` goes on from the next document, also at a new `max_seq_len`."""
 
@@ -257,6 +260,9 @@ class RunConfig(Section):
                 for name, loader in (("train_loader", self.train_loader), ("eval_loader", self.eval_loader))
             },
             "autoresume needs a save_folder to resume from. Set one.": self.autoresume and not self.save_folder,
+            "continue_data_from cannot be combined with load_path, reset_data or a `task`. Remove it.": (
+                self.continue_data_from and (self.load_path or self.reset_data or self.task)
+            ),
             "algorithms.alibi and gated_linear_units are for hf_bert. Set attention_layer: alibi or mlp_layer: glu.": (
                 not is_hf and (algorithms.alibi or algorithms.gated_linear_units)
             ),
@@ -274,20 +280,23 @@ class RunConfig(Section):
             raise ValueError(" ".join(found))
         return self
 
-    def loaded_from(self, path: Path, overrides: Sequence[str]) -> "RunConfig":
-        """Return a copy that knows its file and overrides, for `command`."""
+    def loaded_from(self, path: Path, overrides: Sequence[str], stage: str | None = None) -> "RunConfig":
+        """Return a copy that knows its file, its overrides and its name in a recipe, for `command`."""
         copy = self.replace()
-        copy._arguments = _Arguments(str(path), tuple(overrides))
+        copy._arguments = _Arguments(str(path), tuple(overrides), stage)
         return copy
 
     @property
     def overridden_keys(self) -> set[str]:
         """The dotted keys that were given as `key=value`."""
-        return {override.partition("=")[0] for override in self._arguments.overrides}
+        own = f"stages.{self._arguments.stage}."
+        return {override.partition("=")[0].removeprefix(own) for override in self._arguments.overrides}
 
     def command(self, name: str, *options: object) -> str:
         """Return a shell line that runs another flexbert command on this config, with the same overrides."""
-        return shlex.join(["flexbert", name, self._arguments.file, *map(str, options), *self._arguments.overrides])
+        given = self._arguments
+        stage = ["--stage", given.stage] if given.stage else []
+        return shlex.join(["flexbert", name, given.file, *stage, *map(str, options), *given.overrides])
 
     def stall_limit(self, stage: str) -> tuple[str, float]:
         """Return the name and seconds of the watchdog's timeout for "start-up", "step", "evaluation" or "save"."""

@@ -54,10 +54,9 @@ def check_unused_key(key: str, value: Any, origin: object, in_file: bool) -> Non
 
     `origin` names the config in messages. `in_file` is False for a key that came from the command line.
     """
-    """Refuse a top-level key that nothing reads and that looks like a mistake, saying which key was probably meant."""
     if key.split(".")[0] in KNOWN_KEYS:
         raise UserError(f"{origin}: Nothing reads '{key}'. In a file, nest each of its parts under the one before.")
-    if close := get_close_matches(key.lower(), [*KNOWN_KEYS, "extends"], n=1, cutoff=0.8):
+    if close := get_close_matches(key.lower(), [*KNOWN_KEYS, "extends", "stages"], n=1, cutoff=0.8):
         raise UserError(f"{origin}: Unknown key '{key}'. Did you mean '{close[0]}'?")
     if home := _find_nested_key(key, _MODEL_AND_DATA if in_file else _MODEL_AND_DATA | _OPTIMIZATION):
         raise UserError(f"Nothing in {origin} uses '{key}'. Did you mean '{home}'? Set that, and remove '{key}'.")

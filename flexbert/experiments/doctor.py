@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
-from flexbert.checkpoint.format import list_checkpoints
+from flexbert.checkpoint.format import Checkpoint, list_checkpoints
 from flexbert.checkpoint.start import choose_start
 from flexbert.config.run import RunConfig
-from flexbert.convert.stored import check_weights
+from flexbert.config.stages import Stage, stages_left
 from flexbert.data.order.plan import Plan, first_phase
 from flexbert.errors import FlexBertError
-from flexbert.experiments.plan import Forecast, nearest_existing
+from flexbert.experiments.plan import Forecast, nearest_existing, warnings_of_stages
 from flexbert.kernels.select import choose_kernels
 from flexbert.system.processes import usable_cores
 from flexbert.system.progress import format_seconds, phase
@@ -28,6 +28,7 @@ from flexbert.training.checks import check_run
 from flexbert.training.modeling import new_model
 from flexbert.training.parallel import connect, mesh_shape, peer_to_peer_hint
 from flexbert.training.resolve import Inputs, open_inputs, resolve_run
+from flexbert.training.stages import check_weights_fit, expected_end, finished_stages
 from flexbert.training.trackers import check_trackers_are_installed
 from flexbert.watch.metrics_file import recent_speed
 
@@ -47,18 +48,45 @@ def finding(is_fine: bool, text: str, fix: str, level: str = "warning") -> Findi
     return Finding("ok", text) if is_fine else Finding(level, f"{text} {fix}")
 
 
-class Doctor:
-    """Each check is a method that yields its findings."""
+Findings = dict[tuple[str, Finding], list[str]]
+"""The ranks that reported each (topic, finding)."""
 
-    def __init__(self, config: RunConfig) -> None:
-        self.config = config
+
+def examine_stages(stages: list[Stage]) -> Iterator[tuple[str, Findings]]:
+    """Yield a heading and the findings for each stage that is left, and then for the recipe. Call it on all ranks."""
+    left, forecasts = stages_left(stages), list[Forecast]()
+    for stage in left:
+        expected = expected_end(forecasts[-1].run) if forecasts else None
+        doctor = Doctor(stage.config, expected)
+        yield stage.name and f"Stage {stage.name}", doctor.examine()
+        if not all(gather(doctor.forecast is not None)) or doctor.forecast is None:
+            break
+        forecasts.append(doctor.forecast)
+    if len(stages) == 1:
+        return
+    found = [Finding("warning", text) for text in warnings_of_stages(forecasts)]
+    if unchecked := ", ".join(stage.name for stage in left[len(forecasts) + 1 :]):
+        found.append(Finding("error", f"Not checked, since the stage before has an error: {unchecked}."))
+    try:
+        found += [Finding("ok", f"{stage.name} has finished.") for stage, _ in finished_stages(stages, world_size())]
+    except FlexBertError as error:
+        found.append(Finding("error", str(error)))
+    if found:
+        yield "The recipe", {("stages", each): [f"rank {rank()}"] * world_size() for each in found}
+
+
+class Doctor:
+    """Each check is a method that yields its findings. `expected` is as in `choose_start`."""
+
+    def __init__(self, config: RunConfig, expected: Checkpoint | None = None) -> None:
+        self.config, self.expected = config, expected
         self.device = connect(config)
         self.local_ranks = local_world_size()
         self.inputs: Inputs | None = None
         self.forecast: Forecast | None = None
 
-    def examine(self) -> dict[tuple[str, Finding], list[str]]:
-        """Run every check, and return the ranks that reported each (topic, finding). Call it on all ranks."""
+    def examine(self) -> Findings:
+        """Run every check. Call it on all ranks."""
         checks: dict[str, Callable[[], Iterator[Finding]]] = {
             "data": self.data,
             "start": self.start,
@@ -77,7 +105,7 @@ class Doctor:
                     mine.extend((topic, each) for each in check())
             except FlexBertError as error:
                 mine.append((topic, Finding("error", str(error))))
-        found: dict[tuple[str, Finding], list[str]] = {}
+        found: Findings = {}
         for number, (host, findings) in enumerate(gather((socket.gethostname(), mine))):
             for each in findings:
                 found.setdefault(each, []).append(f"rank {number} on {host}")
@@ -94,7 +122,7 @@ class Doctor:
     def data(self) -> Iterator[Finding]:
         """Open the data and the tokenizer, and check the vocabulary's size and a sample of each source's documents."""
         check_trackers_are_installed(self.config)
-        self.inputs = inputs = open_inputs(self.config)
+        self.inputs = inputs = open_inputs(self.config, self.expected)
         self.config = inputs.config
         inputs.task.setup(self.model, self.config)
         vocab_size = inputs.model_config.vocab_size
@@ -122,19 +150,19 @@ class Doctor:
         config = self.config
         if config.fsdp_config and world_size() > 1:
             mesh_shape(config.fsdp_config)
-        start = choose_start(config, verify=rank() == 0)
+        start = choose_start(config, verify=rank() == 0, expected=self.expected)
         if self.inputs:
             run = resolve_run(self.inputs, start, world_size())
             speed = recent_speed(config.run_folder) if config.run_folder else None
             self.forecast = Forecast(run, world_size(), speed)
-            if start.checkpoint:
-                check_weights(self.model, start.checkpoint.weights, start.path)
+            check_weights_fit(run, self.expected)
             check_run(run)
         saved = list_checkpoints(config.run_folder) if config.run_folder else []
         later = any(step > start.step for step, _ in saved)
+        first = self.expected.path if self.expected else "its initial weights"
         yield finding(
             not later or config.save_overwrite or start.resumes_itself,
-            f"The run would start at step {start.step + 1}, from {start.path or 'its initial weights'}.",
+            f"The run would start at step {start.step + 1}, from {start.path or first}.",
             "Its folder holds later checkpoints: set autoresume: true, or choose another save_folder.",
             "error",
         )

@@ -2,7 +2,8 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,14 @@ import torch
 
 from flexbert.checkpoint.format import list_checkpoints
 from flexbert.config.duration import Duration
+from flexbert.config.stages import Stage
 from flexbert.experiments.footprint import Footprint
+from flexbert.model.flops import training_flops
 from flexbert.system.progress import format_bytes
 from flexbert.training.resolve import ResolvedRun
 from flexbert.training.spike_guard import MAX_SPARED_CHECKPOINTS, rolls_back
+from flexbert.training.stages import resolve_stages
+from flexbert.watch.metrics_file import recent_speed
 
 MANY_EPOCHS = 4
 COSTLY_PROBES = 0.05  # of the run
@@ -32,9 +37,18 @@ class Forecast:
         self.start, self.end = clocks.start, clocks.end
         self.trained = clocks.trained(self.end.step)
         self.tokens_left = int(self.trained[:, 0].sum())
-        self.hours = self.tokens_left / tokens_per_second / 3600 if tokens_per_second else None
-        lengths = self.plan.samples(max(self.end.step, self.start.step + 1))["length"]
-        self.footprint = Footprint(run.inputs, lengths, self.plan.phase.order.max_seq_len, devices)
+        self._lengths = self.plan.samples(max(self.end.step, self.start.step + 1))["length"]
+        self.footprint = Footprint(run.inputs, self._lengths, self.plan.phase.order.max_seq_len, devices)
+
+    @property
+    def hours(self) -> float | None:
+        return self.tokens_left / self.tokens_per_second / 3600 if self.tokens_per_second else None
+
+    @property
+    def flops_per_token(self) -> float:
+        """The blocks' work for each token, which grows with the model and with the documents' length."""
+        flops = training_flops(self.footprint.architecture, self._lengths, targets=0)
+        return sum(flops.values()) / max(1, int(self._lengths.sum()))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -140,6 +154,56 @@ class Forecast:
         clocks = self.start, self.clocks.after(self.end.step - 1)
         first, last = (clock.elapsed(every.unit) // max(1, int(every.value)) for clock in clocks)
         return min(steps, last - first + 1)
+
+
+def forecast_stages(stages: list[Stage], devices: int, tokens_per_second: float | None) -> dict[str, Forecast]:
+    """Return each stage's forecast, by its name.
+
+    Args:
+        stages: A recipe's stages, or an ordinary config as one stage.
+        devices: The number of ranks.
+        tokens_per_second: The speed of the first stage that is left. By default, a stage has the speed that it has
+            logged. One with no speed gets that of the stage before, scaled by their work for each token.
+    """
+    forecasts, before = {}, None
+    for stage, run in resolve_stages(stages, devices):
+        forecast = forecasts[stage.name] = Forecast(run, devices)
+        if tokens_per_second and (not run.is_finished or stage is stages[-1]):
+            forecast.tokens_per_second, tokens_per_second = tokens_per_second, None
+        elif run.config.run_folder:
+            forecast.tokens_per_second = recent_speed(run.config.run_folder)
+        if not forecast.tokens_per_second and before and before.tokens_per_second:
+            forecast.tokens_per_second = before.tokens_per_second * before.flops_per_token / forecast.flops_per_token
+        before = forecast
+    return forecasts
+
+
+def totals_of_stages(forecasts: Collection[Forecast]) -> dict[str, Any]:
+    """Return the steps, tokens, hours and bytes of checkpoints of all stages together, and their joint warnings."""
+    hours = [each.hours for each in forecasts if each.tokens_left]
+    return {
+        "steps": sum(each.end.step for each in forecasts),
+        "tokens": sum(each.end.tokens for each in forecasts),
+        "tokens_left": sum(each.tokens_left for each in forecasts),
+        "hours": None if None in hours else sum(filter(None, hours)),
+        "disk_needed": sum(each.disk["needed"] for each in forecasts if each.disk),
+        "warnings": list(warnings_of_stages(forecasts)),
+    }
+
+
+def warnings_of_stages(forecasts: Collection[Forecast]) -> Iterator[str]:
+    """Yield a warning for each disk that has room for any one stage's checkpoints, but not for those of all."""
+    disks = defaultdict(list)
+    for each in forecasts:
+        if each.disk and each.config.run_folder:
+            disks[nearest_existing(each.config.run_folder).stat().st_dev].append(each.disk)
+    for stages in disks.values():
+        needs, free = [disk["needed"] for disk in stages], stages[0]["free"]
+        if max(needs) <= free < sum(needs):
+            yield (
+                f"The stages' checkpoints need {format_bytes(sum(needs))} together, and {format_bytes(free)} are free. "
+                "Make room, or lower save_num_checkpoints_to_keep."
+            )
 
 
 def nearest_existing(folder: Path) -> Path:

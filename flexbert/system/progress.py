@@ -113,6 +113,20 @@ def log_to_stderr() -> None:
     logger.setLevel(level.upper())
 
 
+@contextmanager
+def only_warnings_and_progress() -> Iterator[None]:
+    """Log nothing from the block but its warnings, and the phases that take long enough to be named."""
+    package = logging.getLogger("flexbert")
+    levels = package.level, log.level
+    log.setLevel(log.getEffectiveLevel())
+    package.setLevel(max(package.getEffectiveLevel(), logging.WARNING))
+    try:
+        yield
+    finally:
+        package.setLevel(levels[0])
+        log.setLevel(levels[1])
+
+
 @dataclass
 class Phase:
     """A piece of work in progress, of which `done` out of `total` units are finished."""

@@ -243,7 +243,7 @@ def _check_optimizer_unchanged(run: ResolvedRun) -> Iterator[Problem]:
 def _check_architecture_unchanged(run: ResolvedRun) -> Iterator[Problem]:
     """Yield a problem if a changed model option would make the checkpoint's weights compute something else.
 
-    A new RoPE base, attention window or causality, which training can adapt to, only logs a warning.
+    A new RoPE base, attention window or causality, which training can adapt to, is only logged.
     """
     checkpoint, config = run.start.checkpoint, run.config
     trained = checkpoint and from_checkpoint(checkpoint, config.load_ignore_options)
@@ -258,7 +258,8 @@ def _check_architecture_unchanged(run: ResolvedRun) -> Iterator[Problem]:
             "else. Set model.model_config as it was.",
         )
     if changes and not run.start.resumes_itself:
-        log.warning(f"From {trained.origin} to this run, {listed_changes(changes)}.")
+        level = logging.INFO if run.start.reset_time else logging.WARNING  # a new stage is the place for that
+        log.log(level, f"From {trained.origin} to this run, {listed_changes(changes)}.")
 
 
 def _spelled_out(model: FlexBertConfig) -> FlexBertConfig:

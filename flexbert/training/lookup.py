@@ -1,8 +1,8 @@
 """Look up the documents of any step, for `flexbert batch`."""
 
-from functools import partial
 from typing import Any
 
+from flexbert.checkpoint.format import Checkpoint
 from flexbert.checkpoint.history import data_history
 from flexbert.checkpoint.rescue import find_unseen
 from flexbert.checkpoint.start import choose_start
@@ -11,15 +11,18 @@ from flexbert.data.order.phase import DataPhase
 from flexbert.data.order.plan import Plan
 from flexbert.data.sources import Sources, open_sources
 from flexbert.errors import UserError
-from flexbert.training.pretrained import find_tokenizer
+from flexbert.training.pretrained import find_tokenizer, open_pretrained
 
 
-def describe_step(config: RunConfig, step: int, world_size: int) -> dict[str, Any]:
-    """Return a step's batch digest, token count and documents. A past step uses its checkpoint's data settings."""
+def describe_step(config: RunConfig, step: int, world_size: int, expected: Checkpoint | None = None) -> dict[str, Any]:
+    """Return a step's batch digest, token count and documents. A past step uses its checkpoint's data settings.
+
+    `expected` is as in `choose_start`.
+    """
     if config.task:
         raise UserError("This config fine-tunes, and `flexbert batch` shows the documents of pretraining.")
-    sources = open_sources(config.train_loader, partial(find_tokenizer, config))
-    start = choose_start(config, resume=True, verify=False)
+    sources = open_sources(config.train_loader, lambda: find_tokenizer(*open_pretrained(config, expected)))
+    start = choose_start(config, resume=True, verify=False, expected=expected)
     if start.continued and step <= start.step:
         phases = start.continued.saved.run.phases if start.continued.saved else []
         unseen = next((find_unseen(config, start.continued, phase) for phase in phases if phase.rest), None)

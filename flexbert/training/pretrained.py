@@ -1,6 +1,7 @@
 """Resolve the model of a run: the pretrained one that it starts from, its tokenizer and its architecture."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,15 +25,18 @@ _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads
 _VOCABULARY_PADDING = 1024  # the most rows that an embedding table has beyond its tokenizer's
 
 
-def open_pretrained(config: RunConfig) -> tuple[RunConfig, StoredModel | None]:
+def open_pretrained(config: RunConfig, expected: Checkpoint | None = None) -> tuple[RunConfig, StoredModel | None]:
     """Return the config with `model.name` resolved, and the pretrained model that it names, if any.
 
-    In fine-tuning, the name follows from the model, so that one config serves any encoder.
+    In fine-tuning, the name follows from the model, so that one config serves any encoder. `expected` is as in
+    `choose_start`.
     """
     section = config.model
     if config.task and section.use_pretrained:
         section = section.replace(pretrained_checkpoint=section.pretrained_checkpoint or section.pretrained_name)
-    stored = _read_pretrained(config, section.pretrained_source) if section.pretrained_source else None
+    stored = None
+    if section.pretrained_source:
+        stored = from_checkpoint(expected) if expected else _read_pretrained(config, section.pretrained_source)
     if config.task and stored and stored.hf_config:
         section = section.replace(name="hf_bert")
     elif config.task and stored and stored.config and section.name == "hf_bert":
@@ -87,8 +91,9 @@ def _stored_tokenizer(config: RunConfig) -> dict[str, str] | None:
     A restart then does not need the hub.
     """
     checkpoint = own_checkpoint(config)
-    if not checkpoint and config.load_path and Path(config.load_path).expanduser().exists():
-        checkpoint = open_checkpoint(Path(config.load_path).expanduser())
+    if not checkpoint and config.load_path:
+        with suppress(UserError):  # it may be a URL, or a stage still to be trained; `choose_start` reports the rest
+            checkpoint = open_checkpoint(Path(config.load_path).expanduser())
     if not (checkpoint and checkpoint.saved):
         return None
     keys = ("tokenizer_name", "pretrained_model_name")

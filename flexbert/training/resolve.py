@@ -267,10 +267,13 @@ class Clocks:
         return self._sizes[step]
 
 
-def open_inputs(config: RunConfig) -> Inputs:
-    """Open the pretrained model, the tokenizer and the data, build the task, and resolve the architecture."""
+def open_inputs(config: RunConfig, expected: Checkpoint | None = None) -> Inputs:
+    """Open the pretrained model, the tokenizer and the data, build the task, and resolve the architecture.
+
+    `expected` stands in for the pretrained model, when planning a recipe's later stage.
+    """
     config = config.replace(callbacks=config.callbacks.checked("callback"), loggers=config.loggers.checked("logger"))
-    config, pretrained = open_pretrained(config)
+    config, pretrained = open_pretrained(config, expected)
     tokenizer = find_tokenizer(config, pretrained)
     with phase("Opening the data"):
         if config.task:

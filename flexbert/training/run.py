@@ -32,6 +32,7 @@ class Run:
     tokens: int
     metrics: dict[str, Any] = field(default_factory=dict)  # of that step; what a callback adds is logged
     stop_requested: bool = False
+    is_finished: bool = False  # set at the end, unless a callback stopped the run before that
 
     def stop(self) -> None:
         """Ask for the run to save and end. Started again, it goes on."""

@@ -14,7 +14,8 @@ def stop_file() -> Path | None:
 
 def record_save(run_folder: Path) -> None:
     """Tell train.sbatch that this attempt (one start of a job that may be requeued) has saved a checkpoint."""
-    _write("saved", str(run_folder))
+    if folder := _attempt_folder():
+        _write("saved", "\n".join(sorted({*_folders_saved_to(folder), str(run_folder)})))
 
 
 def has_saved_to(run_folder: Path) -> bool:
@@ -23,7 +24,19 @@ def has_saved_to(run_folder: Path) -> bool:
     if not folder:
         return False
     earlier = (folder.with_name(f"attempt{number}") for number in range(int(os.environ.get("SLURM_RESTART_COUNT", 0))))
-    return any((each / "saved").exists() and (each / "saved").read_text() == str(run_folder) for each in earlier)
+    return any(str(run_folder) in _folders_saved_to(each) for each in earlier)
+
+
+def _folders_saved_to(attempt: Path) -> list[str]:
+    """Return the run folders that an attempt has saved to: one for each stage that it has trained."""
+    with suppress(OSError):
+        return (attempt / "saved").read_text().splitlines()
+    return []
+
+
+def is_requeued() -> bool:
+    """Return whether Slurm has started this job before."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
 
 
 def record_exit(code: int) -> None:

@@ -192,6 +192,15 @@ def run_status(folder: Path) -> dict[str, Any]:
     return status
 
 
+def stage_status(folder: Path | None) -> dict[str, Any]:
+    """Return `run_status` of the folder that a config names, or the state "waiting" if no job has started there."""
+    if folder is None:
+        return {"state": "waiting", "detail": "it has no save_folder, so it leaves no trace"}
+    with suppress(UserError):
+        return run_status(folder)
+    return {"state": "waiting", "detail": f"no job has started in {folder}"}
+
+
 def runs_in(folder: Path) -> list[Path]:
     """Return `folder` if it is a run's, and otherwise the runs' folders below it."""
     if any((folder / name).exists() for name in (FOLDER_NAME, NAME)) or any(folder.glob("*.pt")):

@@ -35,6 +35,7 @@ class StopRequests:
         self._signals, self._wakeup = os.pipe()
         os.set_blocking(self._wakeup, False)
         self._handlers: dict[int, Any] = {}
+        self._handles_signals = True
         if threading.current_thread() is threading.main_thread():
             # Python runs handlers on the main thread, which may be stuck in C. The pipe gets each signal at once.
             self._old_wakeup = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
@@ -42,6 +43,7 @@ class StopRequests:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)  # train.sbatch blocks them for the launcher
 
     def restore_signal_handlers(self) -> None:
+        self._handles_signals = False
         if self._handlers:
             signal.set_wakeup_fd(self._old_wakeup)
         for number, handler in self._handlers.items():
@@ -62,6 +64,15 @@ class StopRequests:
                     self._request(code, str(path) if code == ExitCode.PAUSED else "a signal from Slurm")
         if self._launcher and os.getppid() != self._launcher:
             self._request(ExitCode.STOPPED, "the launcher is gone")
+
+    def take_over(self, earlier: "StopRequests") -> None:
+        """Inherit a request that came too late for the job's previous stage, or between the two."""
+        if earlier._handles_signals:
+            earlier.wait(0)
+            os.close(earlier._signals)
+            os.close(earlier._wakeup)
+        if earlier.code:
+            self.code, self.since = earlier.code, time.monotonic()
 
     def wake(self) -> None:
         """Make a `wait` in another thread return at once."""

@@ -42,15 +42,18 @@ class Watchdog:
     Args:
         config: The run, whose `*_timeout` keys give the limits.
         owns_process: If False, as in a notebook, a stall is only logged, and Ctrl-C is left to the caller.
+        earlier: The watchdog of the job's previous stage, which has ended.
     """
 
-    def __init__(self, config: RunConfig, owns_process: bool = True) -> None:
+    def __init__(self, config: RunConfig, owns_process: bool = True, earlier: "Watchdog | None" = None) -> None:
         self.config = config
         self.owns_process = owns_process
         self.alarm = Alarm(config.run_folder)
         self.beat, self.board = self.alarm.beat, self.alarm.board
         signals = tuple(number for number in SIGNALS if owns_process or number != signal.SIGINT)
         self.stop = StopRequests(config.run_folder, reads_files=self.beat.rank == 0, signals=signals)
+        if earlier:
+            self.stop.take_over(earlier.stop)
         self._write, self._write_idle = (activity.writing, 0), 0.0
         self._log_file = LogFile()
         self._done = threading.Event()

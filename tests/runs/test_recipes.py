@@ -17,6 +17,7 @@ from flexbert.config.timeline import Clock, Timeline
 from flexbert.data.sources import open_sources
 from flexbert.data.tokenizer import load_tokenizer
 from flexbert.optim.schedules import Schedule
+from tests.retrieval.conftest import make_rows, write_rows
 from tests.support import faults
 from tests.support.corpus import write_dataset, write_tokenizer
 from tests.support.models import save_small_modernbert
@@ -35,9 +36,10 @@ def sizes(width, layers):
 
 def test_every_config_is_tested():
     expected = {f"modernbert/{size}-{stage}.yaml" for size in ("base", "large") for stage in STAGES}
-    expected |= {"modernbert/base-fast.yaml"}
+    expected |= {"modernbert/base-fast.yaml", "modernbert/base.yaml", "modernbert/large.yaml"}  # test_stages.py
     expected |= {"continued-pretraining.yaml", "mosaic-bert.yaml", "small.yaml"}  # the docs' test trains the last
-    assert {str(path.relative_to(YAMLS)) for path in YAMLS.rglob("*.yaml") if "retrieval" not in path.parts} == expected
+    expected |= {"retrieval/nomic-stage1.yaml", "retrieval/nomic-stage2.yaml"}  # as the template `retriever`
+    assert {str(path.relative_to(YAMLS)) for path in YAMLS.rglob("*.yaml")} == expected
 
 
 def test_three_stages_then_growing_averaging_and_export_with_a_kill_in_each_stage(project):
@@ -89,6 +91,24 @@ def test_the_fast_template_goes_from_causal_to_masked_and_exports_an_encoder(pro
     assert list(torch.load(run.folder / "latest-rank0.pt", weights_only=False)["state"]["optimizers"]) == ["Muon"]
     command("export", run.folder, "out")
     assert transformers.AutoConfig.from_pretrained("out").architectures == ["ModernBertForMaskedLM"]
+
+
+def test_the_retriever_template_goes_from_random_weights_to_an_embedder_in_one_command(project):
+    from sentence_transformers import SentenceTransformer
+
+    command("init", "--template=retriever", "--tokens=20k", "lab")
+    prompts = "--query-prompt=search_query: ", "--document-prompt=search_document: "
+    rows = write_rows("rows.jsonl", make_rows(40, negatives=7))
+    command("prepare", rows, "--pairs", *prompts, "--tokenizer=tokenizer", "--out=pairs", "--validation=0.2")
+    for name in ("title-body", "question-answer", "msmarco", "nq"):
+        shutil.copytree("pairs", f"data/{name}")
+    settings = [*sizes(16, 2), "device=cpu", "global_train_batch_size=16", "train_loader.num_workers=0"]
+    settings += ["data_local=data", "eval_data_local=data", "max_seq_len=64", "stages.config.max_seq_len=32"]
+    settings += ["eval_interval=1dur", "save_interval=1dur", "stages.embed-negatives.objective.matryoshka=[8]"]
+    run = flexbert.train("lab/recipe.yaml", *settings, "stages.decay.max_duration=3000tok")
+    command("export", run.folder, "out")
+    assert SentenceTransformer("out", device="cpu").encode_query(["w5 w6"]).shape == (1, 16)
+    assert run.model.config.rotary_emb_base == 160000 and len(list(project.folder.glob("checkpoints/*"))) == 5
 
 
 def test_mosaic_bert(project):

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.experiments.test_sweep import SWEEP, finish_the_first_of
+from tests.support import recipe
 from tests.support.jobs import processes_in, wait_until
 from tests.support.project import BIN, NO_DROPOUT, ROOT, command
 
@@ -89,6 +90,21 @@ def test_one_sbatch_survives_a_time_limit_and_a_dead_node(project):
     assert "n2" in Path(f"logs/{job.id}/attempt1/blamed-hosts").read_text()
     assert all(path.stat().st_size for path in project.folder.glob("logs/*/attempt*/rank*.log"))
     assert len(list(project.folder.glob("logs/*/attempt*/rank*.log"))) == 6 and not processes_in(project.folder)
+
+
+def test_one_sbatch_carries_a_recipe_through_kills_within_and_between_its_stages(project):
+    recipe.write(project)
+    project.train("save_folder=unbroken", config="recipe.yaml", ranks=2)
+    Path("kills.py").write_text(recipe.KILLS)
+    job = Submitted("recipe.yaml", "imports=[kills.py]", "callbacks.kills={}", nodes=2)
+    job.ended(restarts=2, phrase="The run has finished.")
+
+    attempts = job.output.split("train.sbatch: Attempt")[1:]
+    assert [re.findall(r"Stage (\d) of 4", each) for each in attempts] == [["1", "2"], ["2", "3"], ["3", "4"]]
+    assert "Resumed at step" in attempts[1] and "This run has already finished" in attempts[2]
+    for stage in recipe.STAGES:
+        project.assert_identical(f"runs/{stage}", f"unbroken/{stage}")
+    recipe.assert_no_document_is_repeated(project)
 
 
 def test_a_users_own_launch_line_saves_on_scancel_and_one_node_finishes_its_run(project):

@@ -11,6 +11,7 @@ import numpy
 import psutil
 import torch
 
+from flexbert import main
 from flexbert.training import modeling
 from flexbert.training.parallel import Parallel
 from flexbert.training.trainer import Trainer
@@ -34,6 +35,18 @@ def die_in_save(step, pause=0):
         os.kill(os.getpid(), signal.SIGKILL)
 
     torch.save = save_half
+
+
+def die_before_stage(name):
+    """A kill -9 once the stage before has finished, and before this one has read or written anything."""
+    run = main.run
+
+    def run_or_die(config, *others):
+        if config.run_folder.name == name:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return run(config, *others)
+
+    main.run = run_or_die
 
 
 def limit(name, value):

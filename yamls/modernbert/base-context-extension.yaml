@@ -1,4 +1,4 @@
-# ModernBERT-base, stage 2 of 3: 250B tokens at length 8,192, with a larger RoPE base in the global layers.
+# ModernBERT-base, stage 2 of 3: training at length 8,192, with a larger RoPE base in the global layers.
 extends: base-pretrain.yaml
 
 run_name: modernbert-base-context-extension
@@ -15,6 +15,7 @@ model:
     rotary_emb_base: 160000.0
 
 train_loader:
+  batch_size_warmup_global_min_size: null
   batch_size_warmup_tokens: null
 
 optimizer:

@@ -1,4 +1,4 @@
-# ModernBERT-base, stage 3 of 3: the learning rate decays over 50B tokens of the best data.
+# ModernBERT-base, stage 3 of 3: the learning rate decays on the best data.
 extends: base-context-extension.yaml
 
 run_name: modernbert-base-decay

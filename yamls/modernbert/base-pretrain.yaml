@@ -1,4 +1,4 @@
-# ModernBERT-base, stage 1 of 3: 1.7T tokens at length 1,024, with the published settings for 8 H100s.
+# ModernBERT-base, stage 1 of 3: pretraining at length 1,024. The published run had 1.7T tokens, on 8 H100s.
 # The other stages and sizes extend this file. Each is safe to requeue at any time.
 run_name: modernbert-base-pretrain
 data_local: data/pretrain

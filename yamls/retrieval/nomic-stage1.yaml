@@ -33,7 +33,7 @@ eval_loader:
   dataset: {local: data/question-answer, split: validation, max_seq_len: "${max_seq_len}"}
 
 optimizer: {name: adamw, lr: 2e-4, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, filter_bias_norm_wd: true}
-scheduler: {name: cosine_with_warmup, t_warmup: 700ba}
+scheduler: {name: cosine_with_warmup, t_warmup: 0.05dur}  # nomic warms up for 700 steps
 algorithms:
   gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}
 

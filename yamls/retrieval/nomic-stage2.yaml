@@ -31,7 +31,7 @@ eval_loader:
   dataset: {local: data/msmarco, split: validation, max_seq_len: "${max_seq_len}"}
 
 optimizer: {name: adamw, lr: 2e-5, betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, filter_bias_norm_wd: true}
-scheduler: {name: linear_decay_with_warmup, t_warmup: 400ba}
+scheduler: {name: linear_decay_with_warmup, t_warmup: 0.06dur}  # nomic warms up for 400 steps
 algorithms:
   gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}
 

@@ -64,9 +64,14 @@ class Line:
         order: Order,
         unseen: UnseenDocuments | None = None,
         window_blocks: int | None = None,
+        shuffle_key: str | None = None,
     ) -> None:
-        """`unseen` resumes an upstream run: its epoch holds only the documents that upstream had not used."""
+        """`unseen` resumes an upstream run: its epoch holds only the documents that upstream had not used.
+
+        `shuffle_key` seeds the shuffle in place of the source's name.
+        """
         self.source = source
+        self.shuffle_key = shuffle_key or source
         self.index = index
         self.order = order
         self.unseen = unseen
@@ -185,7 +190,7 @@ class Line:
 
     def _key(self, purpose: str, epoch: int) -> np.uint64:
         """Return the seed for shuffling this source's "blocks" or "documents" in `epoch`."""
-        return key_of(purpose, self.order.shuffle_seed, self.source, epoch)
+        return key_of(purpose, self.order.shuffle_seed, self.shuffle_key, epoch)
 
 
 def names_of(samples: np.ndarray) -> np.ndarray:

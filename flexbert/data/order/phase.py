@@ -25,6 +25,17 @@ Shares = tuple[tuple[int, dict[str, float]], ...]
 
 
 @dataclass(frozen=True)
+class Bookmark:
+    """Where a run left a dataset that it no longer reads."""
+
+    fingerprint: str
+    shuffle_key: str
+    order: Order
+    cursor: int
+    window_blocks: int | None
+
+
+@dataclass(frozen=True)
 class DataPhase:
     """The data settings of a run of steps, and where the first of them starts."""
 
@@ -39,6 +50,8 @@ class DataPhase:
     rest: dict[str, Any] | None = None  # after a rescue: the `name` of its file, and its `epoch`
     version: int = 1  # of the mixture's order: 2 is an `Interleaving`, and in 3 the sources take turns
     windows: dict[str, int] = field(default_factory=dict)  # blocks in a source's window, if fewer than usual
+    shuffle_keys: dict[str, str] = field(default_factory=dict)  # a renamed source keeps the shuffle of its old name
+    bookmarks: tuple[Bookmark, ...] = ()
 
     def position_after(self, step: int) -> int:
         """Return the run's token budget through `step`: batch size x max_seq_len, summed over all its steps."""
@@ -102,8 +115,10 @@ class DataPhase:
         return replace(self, steps_before=step, position=self.position_after(step), cursors=cursors)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the form that checkpoints store. It omits `version` and `windows` if both have their defaults."""
+        """Return the form that checkpoints store. It omits the fields that later releases added, if unused."""
         stored = asdict(self)
+        if not (self.shuffle_keys or self.bookmarks):
+            del stored["shuffle_keys"], stored["bookmarks"]
         if self.version == 1 and not self.windows:  # as the first release reads it
             del stored["version"], stored["windows"]
         return stored
@@ -111,7 +126,8 @@ class DataPhase:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "DataPhase":
         check_format("The run's data order", stored.get("version", 1), NEWEST_VERSION)
-        return cls(**{**stored, "order": Order(**stored["order"])})
+        bookmarks = tuple(Bookmark(**each | {"order": Order(**each["order"])}) for each in stored.get("bookmarks", ()))
+        return cls(**{**stored, "order": Order(**stored["order"]), "bookmarks": bookmarks})
 
 
 def _steps_by_source(weights: dict[str, float], steps: int) -> dict[str, int]:

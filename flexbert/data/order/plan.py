@@ -1,7 +1,6 @@
 """Plan the documents of every step of a run, and carry its place in the data over a change of settings."""
 
 import hashlib
-import logging
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,8 +14,6 @@ from flexbert.data.order.unseen import UnseenDocuments
 from flexbert.data.sources import Sources
 from flexbert.data.storage.index import Size
 from flexbert.errors import UserError
-
-log = logging.getLogger(__name__)
 
 FEW_SOURCES = 8  # a new mixture of more gets version 2 of the order
 _SOURCES_REPORTED = 12  # in one step
@@ -155,7 +152,7 @@ class Plan:
 def line_of(name: str, sources: Sources, phase: DataPhase, unseen: UnseenDocuments | None) -> Line:
     """Return the shuffled sample stream of the source `name`, under the settings of `phase`."""
     unseen = unseen if phase.rest and name == DEFAULT_SOURCE else None
-    return Line(name, sources[name].index, phase.order, unseen, phase.windows.get(name))
+    return Line(name, sources[name].index, phase.order, unseen, phase.windows.get(name), phase.shuffle_keys.get(name))
 
 
 def differences(stored: DataPhase, wanted: DataPhase) -> dict[str, str]:
@@ -185,17 +182,14 @@ def carry_on(
     version = version or (2 if has_outgrown else last.version)
     new_windows = {name: blocks for name, blocks in wanted.windows.items() if version == 2 and name not in last.cursors}
     wanted = replace(wanted, rest=last.rest, version=version, windows=last.windows | new_windows)
+    wanted = replace(wanted, shuffle_keys=last.shuffle_keys, bookmarks=last.bookmarks)
 
-    cursors, fingerprints = last.cursors, last.fingerprints
+    cursors = last.cursors
     if last.order != wanted.order:
-        dropped = sorted(set(cursors) - set(sources))
-        if dropped:
-            log.warning(f"Forgetting the place in {', '.join(dropped)}, which this run no longer reads.")
         cursors = {
             name: line_of(name, sources, wanted, unseen).continuing(line_of(name, sources, last, unseen), cursors[name])
             for name in sources.keys() & cursors.keys()
         }
-        fingerprints = {}
     elif version == 2 and (last.version, last.shares) != (2, wanted.shares):
         # Version 1 leaves a cursor inside a document, which the merged line would count again.
         moved = (name for name in sources if cursors.get(name))
@@ -205,5 +199,5 @@ def carry_on(
         steps_before=last.steps_before,
         position=last.position,
         cursors={**wanted.cursors, **cursors},
-        fingerprints={**fingerprints, **wanted.fingerprints},
+        fingerprints={**last.fingerprints, **wanted.fingerprints},
     )

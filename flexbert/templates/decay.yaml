@@ -1,0 +1,1 @@
+../../yamls/modernbert/base-decay.yaml

@@ -1,0 +1,1 @@
+../../yamls/retrieval/nomic-stage2.yaml

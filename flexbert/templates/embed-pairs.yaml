@@ -1,0 +1,1 @@
+../../yamls/retrieval/nomic-stage1.yaml
