@@ -36,7 +36,7 @@ class ObjectiveConfig(Choice):
     has_entry_keys = True
 
     name: str
-    """The task: `masked_lm`, `causal_lm` or a plug-in's name. The other keys are the task's own."""
+    """The task: `masked_lm`, `causal_lm`, `electra` or a plug-in's name. The other keys are the task's own."""
 
 
 class _Arguments(Section):
