@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from xopen import xopen
 
+from flexbert.data.hashing import digest_of
 from flexbert.data.storage.manifest import INDEX_NAME
 from flexbert.data.storage.remote_shards import RemoteShardFiles
 from flexbert.data.storage.shards import ShardFiles
@@ -120,6 +121,10 @@ def open_dataset(name: str, streams: bool) -> Any:
     path, config, split = [*name.removeprefix(DATASET_PREFIX).split(":", 2), "", ""][:3]
     datasets = import_extra("datasets", "data")
     load = partial(datasets.load_dataset, path, config or None, split=split or "train", streaming=streams)
+    if Path(path).is_dir():  # `datasets` would find its cache by the folder's name and card, whatever the files hold
+        files = sorted(file for file in Path(path).resolve().rglob("*") if file.is_file())
+        version = digest_of([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+        load = partial(load, cache_dir=str(Path(datasets.config.HF_DATASETS_CACHE, f"flexbert-{version}")))
     try:
         return retry(name, load)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
