@@ -110,8 +110,9 @@ def open_labelled_data(
         assert rows is not None
         if files and not resumed:
             check_inputs(task, rows)
-            check_overlap(task, train.rows, rows)
         sets[name] = task.tokenize_evaluation(rows)
+        if files and not resumed:
+            check_overlap(task, train.rows, rows)
         task.check_examples(sets[name], is_training=False)
     most_sequences = max(int(examples.sequence_counts.max()) for examples in (train, *sets.values()))
     for examples in (train, *sets.values()):

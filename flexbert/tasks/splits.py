@@ -61,17 +61,18 @@ def hold_out(task: SupervisedTask, rows: Rows) -> tuple[Rows, Rows]:
 def check_overlap(task: SupervisedTask, train: Rows, evaluation: Rows) -> None:
     """Warn of evaluation rows that are also in the training set, and raise if there are many.
 
-    The limit is 20% of them, and more where the training set repeats its own texts. One set given twice only warns.
+    The limit is 20% of them, and more where the training set repeats its own texts. Naming the same files for both
+    sets is taken as meant, as in a test of overfitting. A copy under another name is not.
     """
-    trained, scored = (_hashes(repr(task.texts(row)) for row in rows) for rows in (train, evaluation))
-    if np.array_equal(trained, scored):
+    if train.origin == evaluation.origin:
         log.warning(f"{train.origin} is scored on the rows that it trains on. Leave out --eval to hold some out.")
         return
+    trained, scored = (_hashes(repr(task.texts(row)) for row in rows) for rows in (train, evaluation))
     shared = int(np.isin(scored, trained).sum())
     problem = f"{shared:,} of the {len(scored):,} rows in {evaluation.origin} are also in {train.origin}."
     # Texts that recur within the training set, as short commands do, recur as often in any other set.
     expected = 1 - (np.unique(trained, return_counts=True)[1] == 1).sum() / len(trained)
-    if shared / len(scored) > _MOST_OVERLAP + 2 * expected:
+    if shared / len(scored) > _MOST_OVERLAP + 2 * expected or np.array_equal(trained, scored):
         refuse("overlap", task.options.allow, f"{problem} Remove them from one, or leave out --eval.")
     if shared:
         log.warning(f"{problem} The scores count them.")

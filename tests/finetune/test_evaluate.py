@@ -46,13 +46,13 @@ SCHEMAS = {
     "eurlex": lambda number: texts("text")(number) | {"labels": [number, 99]},
     "ultrafeedback": labelled(texts("prompt", "response_a", "response_b")),
     "mlmmlu_amateur_semipro": lambda number: {
-        "question": "w5",
+        "question": f"w{5 + number}",
         "options": ["w6"] * (3 + number % 8),
         "answer": "B",
         "answer_index": 1,
     },
     "mlmmlu_rookie_reserve": lambda number: {
-        "question": "w5",
+        "question": f"w{5 + number}",
         "choices": ["w6", "w7", "w8", "w9"],
         "answer": number % 4,
     },
@@ -63,7 +63,8 @@ def write_splits(folder, task):
     for split in ("train", *BENCHMARKS[task].eval_splits):
         path = folder / task / f"{split.replace(':', '/')}-00000-of-00001.parquet"
         path.parent.mkdir(parents=True, exist_ok=True)
-        pyarrow.parquet.write_table(pa.Table.from_pylist([SCHEMAS[task](number) for number in range(10)]), path)
+        numbers = range(10) if split == "train" else range(24, 34)
+        pyarrow.parquet.write_table(pa.Table.from_pylist([SCHEMAS[task](number) for number in numbers]), path)
 
 
 @pytest.fixture

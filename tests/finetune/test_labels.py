@@ -254,7 +254,7 @@ def test_a_choice_may_be_named_by_a_letter_or_counted_from_one(read, choices, la
 
 def test_labels_meet_by_name_or_not_at_all(read):
     def write(name, names):
-        table = datasets.Dataset.from_dict({"text": ["w5"] * 2, "label": [0, 1]})
+        table = datasets.Dataset.from_dict({"text": ["w5" if name == "a.parquet" else "w6"] * 2, "label": [0, 1]})
         table.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(name)
         return name
 
@@ -301,6 +301,9 @@ def test_an_evaluation_set_that_is_trained_on_is_refused(read):
     assert len(read("a.jsonl", write_rows("b.jsonl", rows[29:]))[3]) == 11
     with pytest.raises(UserError, match=r"10 of the 20 rows in b\.jsonl are also in a\.jsonl.*--allow overlap"):
         read("a.jsonl", write_rows("b.jsonl", rows[20:]))
+    write_rows("a.jsonl", rows[:4] * 9)  # its repeats would excuse any share
+    with pytest.raises(UserError, match="36 of the 36 rows"):
+        read("a.jsonl", write_rows("copy.jsonl", rows[:4] * 9))
 
 
 def test_a_hub_dataset_is_cached_for_fine_tuning(read, monkeypatch, tmp_path):
@@ -308,3 +311,12 @@ def test_a_hub_dataset_is_cached_for_fine_tuning(read, monkeypatch, tmp_path):
     Path("hub").mkdir()
     write_rows("hub/train.parquet", [{"text": "w5", "label": label} for label in "ab"])
     assert read("dataset:hub")[3] == [[0], [1]] and list(tmp_path.glob("cache/**/*-train.arrow"))
+
+
+def test_a_local_dataset_with_a_card_is_read_again_after_an_edit(read, monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("mine").mkdir()
+    Path("mine/README.md").write_text("---\nconfigs: [{config_name: all, data_files: rows.parquet}]\n---")
+    for labels in ("ab", "bab"):
+        write_rows("mine/rows.parquet", [{"text": "w5", "label": label} for label in labels])
+        assert read("dataset:mine:all")[3] == [["ab".index(label)] for label in labels]
