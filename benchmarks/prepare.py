@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import web_lengths, write_corpus
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.data.prepare.job import Job
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.tokenizer import fast_backend, load_tokenizer
@@ -37,7 +37,7 @@ def by_tokenizer(tokenizer, texts):
 
 
 def by_flexbert(tokenizer, corpus, out):
-    Job(Recipe(inputs=[str(corpus)], tokenizer=TOKENIZER, out=str(out), shard_mb=4), tokenizer).run(workers=1)
+    Job(PrepareConfig(inputs=[str(corpus)], tokenizer=TOKENIZER, out=str(out), shard_mb=4), tokenizer).run(workers=1)
 
 
 def by_datasets(tokenizer, corpus, out):

@@ -11,7 +11,7 @@ import flexbert.training.trainer  # noqa: F401  (so that every built-in entry is
 from flexbert import registry
 from flexbert.config.model import FlexBertConfig
 from flexbert.config.plugins import keys_of_entry
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.config.run import RunConfig
 from flexbert.config.section import Section
 from flexbert.tasks.supervised import SupervisedTask
@@ -23,6 +23,7 @@ A config is a YAML file with upstream's keys. `make docs` writes this page from 
 
 - `key=value` after the file's name overrides a key, as in `optimizer.lr=1e-4`.
 - `${key}` repeats another key's value, and `extends: other.yaml` starts from another file.
+- A file with `stages: [a.yaml, b.yaml]` is a [recipe](recipes.md) of several runs.
 - An unknown key is an error that suggests the nearest known one.
 - A duration is in tokens (`3_000tok`), steps (`100ba`), documents (`500sp`), epochs (`2ep`) or a share of the run
   (`0.1dur`). The unit is required, with [a few exceptions](checks.md#keys) for upstream's configs.
@@ -106,8 +107,8 @@ def entry_pages(titles):
 def markdown():
     titles = {}
     top = list(pages(RunConfig, "", "Top level", titles))
-    recipe = pages(Recipe, "", "A recipe for `flexbert prepare`", {})
-    return "\n".join([INTRODUCTION, *top, *entry_pages(titles), *recipe])
+    prepare = pages(PrepareConfig, "", "The config of `flexbert prepare`", {})
+    return "\n".join([INTRODUCTION, *top, *entry_pages(titles), *prepare])
 
 
 def schema():

@@ -47,9 +47,9 @@ def prepare(
     allow: Allow = None,
     workers: Workers = None,
 ) -> None:
-    """Tokenize text into MDS shards. INPUT may also be one recipe: a YAML file of these options."""
+    """Tokenize text into MDS shards. INPUT may also be one YAML file of these options."""
     from flexbert.config.load import read_yaml, resolve
-    from flexbert.config.recipe import Recipe
+    from flexbert.config.prepare import PrepareConfig
     from flexbert.config.section import parse
     from flexbert.data.prepare.job import Job
     from flexbert.data.tokenizer import load_tokenizer
@@ -73,12 +73,12 @@ def prepare(
         **given(format=format, text=text, columns=split_names(columns), text_unit=text_unit),
         **given(encoding=encoding, quoting=quoting, skip_bad=skip_bad),
     )
-    is_recipe = len(inputs) == 1 and is_yaml(inputs[0])
-    settings = (resolve(read_yaml(Path(inputs[0])), inputs[0]) if is_recipe else {"inputs": inputs}) | flags
+    is_a_file = len(inputs) == 1 and is_yaml(inputs[0])
+    settings = (resolve(read_yaml(Path(inputs[0])), inputs[0]) if is_a_file else {"inputs": inputs}) | flags
     if missing := [name for name in ("tokenizer", "out") if name not in settings]:
         raise UserError(f"Pass --{missing[0]}.")
-    recipe = parse(Recipe, settings, inputs[0] if is_recipe else "The command")
-    job = Job(recipe, load_tokenizer(recipe.tokenizer))
+    config = parse(PrepareConfig, settings, inputs[0] if is_a_file else "The command")
+    job = Job(config, load_tokenizer(config.tokenizer))
     if counts := job.run(workers or usable_cores(), *array_task()):
         _print_summary(job.out, counts)
         print(job.account(counts))
@@ -101,7 +101,7 @@ def tokenizer(
     skip_bad: SkipBad = False,
 ) -> None:
     """Train a byte-level BPE tokenizer, or extend a tokenizer, and show its tokens per word on each input."""
-    from flexbert.config.recipe import TextInputs
+    from flexbert.config.prepare import TextInputs
     from flexbert.config.section import parse
     from flexbert.data.prepare.vocabulary import TextSample, extend_tokenizer, train_tokenizer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from flexbert.config.data import DatasetConfig, LoaderConfig, Location
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.data.checks import RefusedData
 from flexbert.data.hashing import digest_of
 from flexbert.data.prepare.job import SUMMARY_NAME, Job
@@ -109,11 +109,11 @@ def _tokenize_once(files: ShardFiles, tokenizer: Tokenizer, workers: int, checks
         out = next(filter(is_writable, homes), homes[-1])
         with phase(f"Tokenizing {files.origin} once, into {out}"), locked(out / ".first-come.lock"):
             allow: Any = ["numbers"] if checks else ["numbers", "unknown_tokens"]
-            recipe = Recipe(
+            config = PrepareConfig(
                 inputs=[files.origin], tokenizer=tokenizer.name_or_path, out=str(out), validation=0, allow=allow
             )
             try:
-                Job(recipe, tokenizer, shard_inputs(files.origin, files)).run(workers)
+                Job(config, tokenizer, shard_inputs(files.origin, files)).run(workers)
             except RefusedData as error:
                 raise UserError(
                     f"{error.problem} If this is meant, set the dataset's check_tokenizer: false."

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from flexbert import registry
 from flexbert.config.load import read_yaml, resolve
-from flexbert.config.recipe import TextInputs
+from flexbert.config.prepare import TextInputs
 from flexbert.config.section import parse
 from flexbert.config.task import ProbeConfig
 from flexbert.convert.baseline import config_of, position_limit

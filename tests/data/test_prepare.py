@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from flexbert.config.load import read_yaml, resolve
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.data.prepare import duplicates, job
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.tokenizer import load_tokenizer
@@ -121,7 +121,7 @@ def test_a_recipe_with_flags_over_it(project):
     command(*PREPARE, "recipe.yaml", "--out", "out")
     assert documents_in(project.folder / "out/train") == [[2, 5, 6, 3]]
     for name in ("c4", "fineweb-edu"):
-        assert Recipe(**resolve(read_yaml(ROOT / f"data/{name}.yaml"), name)).out == f"data/{name}"
+        assert PrepareConfig(**resolve(read_yaml(ROOT / f"data/{name}.yaml"), name)).out == f"data/{name}"
 
 
 def test_a_trained_tokenizer_trains_and_exports_with_no_ids_typed(project):

@@ -13,7 +13,7 @@ import flexbert
 from docs.reference import entries, sections_in
 from flexbert import cli
 from flexbert.config.model import FlexBertConfig
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.config.run import RunConfig
 from flexbert.errors import ExitCode
 from tests.support.project import ROOT, command
@@ -57,7 +57,7 @@ def surface():
         yield from [f"key {path[:-1]}", *keys_of(keys, f"key {path}")]
         if getattr(entry, "reads_shards", False):
             yield from keys_of(keys, "key objective.")
-    yield from keys_of(Recipe, "recipe ")
+    yield from keys_of(PrepareConfig, "recipe ")
 
 
 def test_the_public_surface_is_what_is_promised():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.data import pairs
 from flexbert.data.checks import count_text, unknown_id
 from flexbert.data.masking import Words
@@ -33,18 +33,18 @@ class Encoded(NamedTuple):
 class Encoder:
     """Tokenizes a batch of texts, splits the long ones, and counts what it sees."""
 
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, tokenizer: Tokenizer, config: PrepareConfig) -> None:
+        self.config = config
         self.backend = fast_backend(tokenizer)
         self.vocabulary_size = len(tokenizer)
         self.unknown_id = unknown_id(self.backend)
         self.dtype = narrowest_dtype(len(tokenizer))
         self.prefix, self.suffix = (np.array(ids, self.dtype) for ids in special_ends(self.backend))
         warn_of_unused_special_tokens(tokenizer, "the documents")
-        if recipe.max_seq_len and recipe.max_seq_len <= len(self.prefix) + len(self.suffix):
-            raise UserError(f"max_seq_len is {recipe.max_seq_len}, which the special tokens alone fill. Raise it.")
+        if config.max_seq_len and config.max_seq_len <= len(self.prefix) + len(self.suffix):
+            raise UserError(f"max_seq_len is {config.max_seq_len}, which the special tokens alone fill. Raise it.")
         self.words: Words | None = None
-        if recipe.max_seq_len and recipe.long_documents == "split":
+        if config.max_seq_len and config.long_documents == "split":
             with suppress(UserError):  # a tokenizer with no decoder has no words to keep whole
                 self.words = Words.of(self.backend)
 
@@ -64,12 +64,12 @@ class Encoder:
                 ids = encode_in_pieces(self.backend, text, self.dtype)
             else:
                 ids = np.array(encoding.ids, self.dtype)
-            if len(ids) < (self.recipe.min_tokens or 1):
+            if len(ids) < (self.config.min_tokens or 1):
                 result.counts["short" if len(ids) else "empty"] += 1
                 continue
             split = self._split_of(text)
-            room = self.recipe.max_seq_len - len(prefix) - len(suffix) if self.recipe.max_seq_len else len(ids)
-            kept = ids[:room] if self.recipe.long_documents == "cut" else ids
+            room = self.config.max_seq_len - len(prefix) - len(suffix) if self.config.max_seq_len else len(ids)
+            kept = ids[:room] if self.config.long_documents == "cut" else ids
             for piece in self._pieces(kept, room):
                 sample = np.concatenate([prefix, piece, suffix])
                 result.samples[split].append(encode_sample(sample))
@@ -83,7 +83,7 @@ class Encoder:
         """Split token ids into [prefix, body, suffix]. The ends are empty unless both are the tokenizer's."""
         if len(ids) and not 0 <= ids.min() <= ids.max() < self.vocabulary_size:
             raise UserError(
-                f"The inputs hold token ids from {ids.min()} to {ids.max()}, and {self.recipe.tokenizer} has "
+                f"The inputs hold token ids from {ids.min()} to {ids.max()}, and {self.config.tokenizer} has "
                 f"{self.vocabulary_size:,} tokens. Pass the --tokenizer that made them."
             )
         parts = np.split(ids.astype(self.dtype), [len(self.prefix), max(len(self.prefix), len(ids) - len(self.suffix))])
@@ -105,29 +105,29 @@ class Encoder:
     def _split_of(self, text: str | np.ndarray) -> str:
         """Return "train" or "validation" by a hash of the text, so that all copies of it get the same split."""
         draw = int.from_bytes(hashlib.blake2b(bytes_of(text), digest_size=8).digest(), "little")
-        return "validation" if draw < self.recipe.validation * 2**64 else "train"
+        return "validation" if draw < self.config.validation * 2**64 else "train"
 
 
 class PairEncoder(Encoder):
     """Tokenizes queries with their documents, each row into one sample. A query's rows all go to one split."""
 
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
-        super().__init__(tokenizer, recipe)
+    def __init__(self, tokenizer: Tokenizer, config: PrepareConfig) -> None:
+        super().__init__(tokenizer, config)
         self.dtype = pairs.packed_dtype(len(tokenizer))
-        longest = min(recipe.max_seq_len or _PAIR_TEXT_TOKENS, pairs.LARGEST_COUNT)
+        longest = min(config.max_seq_len or _PAIR_TEXT_TOKENS, pairs.LARGEST_COUNT)
         self.room = longest - len(self.prefix) - len(self.suffix)
 
     def __call__(self, texts: list[Text]) -> Encoded:
         """Tokenize the pairs in `texts`, with prompts and truncation. Return their MDS samples by split, and counts."""
         result = super().__call__(texts)  # which counts the records, and those that are dropped
-        recipe, counts = self.recipe, result.counts
-        prompts = pairs.prompts_checksum(recipe.query_prompt, recipe.document_prompt)
+        config, counts = self.config, result.counts
+        prompts = pairs.prompts_checksum(config.query_prompt, config.document_prompt)
         for pair in (text for text in texts if isinstance(text, pairs.Pair)):
-            prompted = [recipe.query_prompt + pair.query, *(recipe.document_prompt + each for each in pair.documents)]
+            prompted = [config.query_prompt + pair.query, *(config.document_prompt + each for each in pair.documents)]
             encodings = self.backend.encode_batch_fast(prompted, add_special_tokens=False)
             bodies = [np.array(encoding.ids, self.dtype) for encoding in encodings]
-            if min(map(len, bodies)) < (recipe.min_tokens or 1):
-                counts["short" if recipe.min_tokens else "empty"] += 1
+            if min(map(len, bodies)) < (config.min_tokens or 1):
+                counts["short" if config.min_tokens else "empty"] += 1
                 continue
             framed = [np.concatenate([self.prefix, ids[: self.room], self.suffix]) for ids in bodies]
             split = self._split_of(pair.query)

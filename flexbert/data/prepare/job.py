@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from flexbert.config.recipe import Recipe
+from flexbert.config.prepare import PrepareConfig
 from flexbert.data import identity
 from flexbert.data.checks import check_texts
 from flexbert.data.hashing import digest_of
@@ -52,22 +52,22 @@ _LATER_KEYS = ("keep", "drop", "drop_duplicates", "min_tokens", "quoting", "pair
 
 
 class Job:
-    """One recipe's work. Its state is in `out`, so that any number of tasks can share it."""
+    """The work of one `flexbert prepare`. Its state is in `out`, so that any number of tasks can share it."""
 
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, files: list[InputFile] | None = None) -> None:
-        self.recipe = recipe
-        self.out = Path(recipe.out).expanduser()
+    def __init__(self, config: PrepareConfig, tokenizer: Tokenizer, files: list[InputFile] | None = None) -> None:
+        self.config = config
+        self.out = Path(config.out).expanduser()
         self.progress = self.out / PROGRESS_NAME
-        self.encoder = (PairEncoder if recipe.pairs else Encoder)(tokenizer, recipe)
+        self.encoder = (PairEncoder if config.pairs else Encoder)(tokenizer, config)
         self.tokenizer_files = portable_files(tokenizer)
-        self.shard_bytes = int(recipe.shard_mb * 2**20)
-        files = files or find_inputs(recipe.inputs, recipe.format)
+        self.shard_bytes = int(config.shard_mb * 2**20)
+        files = files or find_inputs(config.inputs, config.format)
         self.parts = list(group_by_size(files, 4 * self.shard_bytes))
-        self.filters = [Filter(key, Condition(text)) for key in ("keep", "drop") for text in getattr(recipe, key)]
-        self.duplicates = Duplicates(self.progress, len(self.parts)) if recipe.drop_duplicates else None
-        unused = {key for key in _LATER_KEYS if not getattr(recipe, key)}
+        self.filters = [Filter(key, Condition(text)) for key in ("keep", "drop") for text in getattr(config, key)]
+        self.duplicates = Duplicates(self.progress, len(self.parts)) if config.drop_duplicates else None
+        unused = {key for key in _LATER_KEYS if not getattr(config, key)}
         self.settings = {
-            **recipe.model_dump(mode="json", exclude={"out", "inputs", "tokenizer", "skip_bad", "allow", *unused}),
+            **config.model_dump(mode="json", exclude={"out", "inputs", "tokenizer", "skip_bad", "allow", *unused}),
             "tokenizer": digest_of(self.tokenizer_files["tokenizer.json"]),
             "inputs": digest_of([(Path(file.url).name, file.format, file.size, file.shard) for file in files]),
             "format_version": FORMAT_VERSION,
@@ -100,7 +100,7 @@ class Job:
         """Return a sentence that counts the records that were left out, by reason."""
         reasons = {str(each): f"by --{each.action} {shlex.quote(each.condition.text)}" for each in self.filters}
         reasons |= {"duplicates": "duplicates"} if self.duplicates else {}
-        reasons |= {"short": f"shorter than {self.recipe.min_tokens:,} tokens"} if self.recipe.min_tokens else {}
+        reasons |= {"short": f"shorter than {self.config.min_tokens:,} tokens"} if self.config.min_tokens else {}
         dropped = ", ".join(f"{counts.get(key, 0):,} {words}" for key, words in reasons.items())
         records, bad = counts.get("records", 0), counts.get("bad", 0)
         empty = records - bad - sum(counts.get(key, 0) for key in ("texts", *reasons))
@@ -130,7 +130,7 @@ class Job:
 
     def _holds_another_tokenizer(self) -> bool:
         folder = self.out / "tokenizer"
-        if not any(folder.glob("*")) or folder.resolve() == Path(self.recipe.tokenizer).expanduser().resolve():
+        if not any(folder.glob("*")) or folder.resolve() == Path(self.config.tokenizer).expanduser().resolve():
             return False
         if not (folder / "tokenizer.json").exists():
             return True
@@ -199,7 +199,7 @@ class Job:
         duplicates.compare()
 
     def _read_part_texts(self, part: int) -> Iterator[Text]:
-        return read_texts(self._local_files(part), self.recipe, self.filters, takes_ids=True, pairs=self.recipe.pairs)
+        return read_texts(self._local_files(part), self.config, self.filters, takes_ids=True, pairs=self.config.pairs)
 
     def _local_files(self, part: int) -> list[InputFile]:
         """Return the input files of group `part`. Remote ones are downloaded once, and kept until the group is done."""
@@ -240,7 +240,7 @@ class Job:
                 is_first = not (self.progress / f"part{part}.json").exists()
                 if (is_first or done) and (len(self.parts) == 1 or counts["texts"] >= _FEWEST_TEXTS_CHECKED):
                     others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
-                    check_texts(counts, files[0].url + others, self.recipe.allow)
+                    check_texts(counts, files[0].url + others, self.config.allow)
                 for writer in writers.values():
                     writer.flush()
                 shards = {split: writer.entries for split, writer in writers.items()}

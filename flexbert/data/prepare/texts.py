@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flexbert.config.recipe import TextInputs
+from flexbert.config.prepare import TextInputs
 from flexbert.data.cells import as_list
 from flexbert.data.pairs import Pair, pair_in
 from flexbert.data.records import BadRecord, InputFile, ReadOptions, Record, read_records

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from flexbert.config.recipe import TextInputs
+from flexbert.config.prepare import TextInputs
 from flexbert.data.prepare.texts import BAD, read_texts
 from flexbert.data.records import InputFile, find_inputs
 from flexbert.data.tokenizer import TOKENIZER_FILES, fast_backend, files_for, load_tokenizer, portable_files

@@ -1,4 +1,4 @@
-"""The settings of `flexbert prepare`, from its flags or from a recipe file."""
+"""The settings of `flexbert prepare`, from its flags or from a YAML file."""
 
 import codecs
 from typing import Literal
@@ -37,7 +37,7 @@ class TextInputs(Section):
             raise ValueError(f"There is no encoding {name!r}. Try cp1252, latin-1 or utf-16-le.") from None
 
 
-class Recipe(TextInputs):
+class PrepareConfig(TextInputs):
     tokenizer: str
     """A tokenizer's folder or hub name."""
     out: str
@@ -68,7 +68,7 @@ class Recipe(TextInputs):
     """Checks to turn off. `unknown_tokens` accepts text that the tokenizer lacks; `numbers`, texts of digits."""
 
     @model_validator(mode="after")
-    def _check_pairs(self) -> "Recipe":
+    def _check_pairs(self) -> "PrepareConfig":
         """Raise if prompts are set without `pairs`, or if `pairs` is combined with `long_documents: split`."""
         if not self.pairs and (self.query_prompt or self.document_prompt):
             raise ValueError("Prompts are for queries and their documents. Pass --pairs too.")
