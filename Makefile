@@ -25,8 +25,8 @@ setup: .venv/installed
 # transformers 4.
 .venv-streaming/installed: .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-streaming
-	$(INSTALL) --python .venv-streaming --editable . mosaicml-streaming==0.13.0 "transformers==4.48.*" \
-		datasets hypothesis pytest pytest-xdist torch-optimi==0.3.3
+	$(INSTALL) --python .venv-streaming --editable ".[data]" mosaicml-streaming==0.13.0 "transformers==4.48.*" \
+		hypothesis pytest pytest-xdist torch-optimi==0.3.3
 	touch $@
 
 # Building flash-attn takes a GPU and an hour, so the tests check our calls against its source.

@@ -19,6 +19,7 @@ from tests.support.project import Project
 SOURCES, LARGE, LARGE_DOCUMENTS, SMALL_DOCUMENTS = 1800, 90, 2_000_000, 5000
 REPEATS, STEPS = 3, 100
 SETTINGS = ["save_interval=0ba", "eval_interval=0", "global_train_batch_size=64", "device_train_microbatch_size=64"]
+SETTINGS += ["data_local=null"]
 
 
 def write_configs(project):
