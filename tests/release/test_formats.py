@@ -1,9 +1,13 @@
-"""v1/ holds what version 0.1.0 wrote and what its runs went on to do, and v2/ what 0.2.0 added. Never rewrite them."""
+"""v1/ holds what version 0.1.0 wrote and what its runs went on to do; v2/ and v3/ what 0.2.0 and 0.3.0 added.
+
+Never rewrite them.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -13,6 +17,7 @@ from flexbert.data.identity import Identity
 from flexbert.data.provenance import stored_identity
 from flexbert.data.storage.dataset import NoStreamingDataset
 from flexbert.data.storage.remote_shards import RemoteShardFiles
+from flexbert.inference.journal import Journal, read_entry
 from flexbert.system.remote import Remote
 from tests.support.jobs import Job
 from tests.support.project import command
@@ -28,6 +33,12 @@ def assert_as_expected(run):
     for found, expected in zip(read_lines(run / "metrics.jsonl"), read_lines(run / "expected.jsonl"), strict=True):
         expected |= {key: pytest.approx(expected[key], rel=1e-4) for key in ("loss", "lr")}
         assert {key: found[key] for key in expected} == expected
+
+
+@pytest.fixture
+def v3(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1.with_name("v3"), tmp_path / "v3"))
+    return Path.cwd()
 
 
 @pytest.fixture
@@ -115,3 +126,38 @@ def test_an_export_with_its_own_code_gives_the_answers_that_it_gave(v2):
     command("predict", "answerer", "questions.jsonl", "--out", "now.jsonl")
     for found, expected in zip(read_lines(v2 / "now.jsonl"), read_lines(v2 / "answers.jsonl"), strict=True):
         assert found == expected | {"probability": pytest.approx(expected["probability"], abs=1e-5)}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_recipe_of_electra_stages_resumes_with_a_renamed_source_and_returns_to_a_bookmarked_one(v3, ranks):
+    Job(v3, ["recipe.yaml", "stages=[first.yaml,second.yaml,third.yaml,fourth.yaml]"], ranks=ranks).succeeded()
+    assert_as_expected(v3 / "runs/third")
+    assert_as_expected(v3 / "runs/fourth")
+
+
+def test_a_run_on_stored_pairs_resumes_in_the_third_order(v3):
+    start = "model.pretrained_checkpoint=runs/fourth", "spike_guard.action=skip"
+    Job(v3, ["embed.yaml", *start, "save_folder=embedding", "device=cpu", "autoresume=true"]).succeeded()
+    assert_as_expected(v3 / "embedding")
+
+
+def test_version_2_prepared_data_is_not_prepared_again(v3):
+    arguments = "--tokenizer", "tokenizer", "--out", "web", "--validation", 0, "--max-seq-len", 24
+    assert "is already prepared" in command("prepare", "web.txt", *arguments, both=True)
+
+
+def test_an_embedder_with_qk_norm_gives_the_vectors_that_it_gave_and_that_its_journal_holds(v3):
+    command("embed", "embedder", "texts.jsonl", "--out", "now.npy")
+    expected = np.load("expected.npy")
+    np.testing.assert_allclose(np.load("now.npy"), expected, atol=1e-5)
+    (part,) = (path for path in Path(".vectors.npy.progress").iterdir() if path.is_dir())
+    entries = sorted(Journal(part).entries().values())
+    assert entries and all(entry.rows == 4 for entry in entries)
+    for number, entry in enumerate(entries):
+        stored = np.frombuffer(read_entry(entry)[-expected[:4].nbytes :], np.float32).reshape(4, -1)
+        np.testing.assert_allclose(stored, expected[4 * number : 4 * number + 4], atol=1e-5)
+
+
+def test_a_version_2_done_file_counts(v3):
+    assert "33.3" in command("evaluate", "embedder", "--tasks", "mine", "--seeds", 1, "--out", "scores")
+    assert not Path("scores/embedder/mine/seed1/log.txt").exists()

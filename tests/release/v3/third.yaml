@@ -1,0 +1,2 @@
+extends: second.yaml
+train_loader: {dataset: {local: null, streams: {renamed: {local: web}}}}
