@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar
 
 from flexbert.data.hashing import digest_of
 from flexbert.data.records import InputFile
+from flexbert.data.records.inputs import local_dataset_files, local_dataset_version
 from flexbert.system.progress import activity
 from flexbert.system.remote import filesystem_of, open_url, retry, version_of
 
@@ -19,14 +20,15 @@ HasSize = TypeVar("HasSize", bound=_Sized)
 
 
 def content_digest(files: Sequence[InputFile]) -> str:
-    """Return a digest of the files' bytes. MDS shards and Hugging Face datasets count by their names and sizes."""
+    """Return a digest of the files' bytes. MDS shards and datasets on the hub count by their names and sizes."""
     sums = []
     for file in files:
-        checksum = 0
+        urls = [file.local_copy or file.url]
         if file.format in ("mds", "dataset"):
-            checksum = zlib.crc32(repr(file).encode())
-        else:
-            with file.explaining_errors(), open_url(file.local_copy or file.url) as stored:
+            urls = [str(path) for path in local_dataset_files(file.url)] if file.format == "dataset" else []
+        checksum = 0 if urls else zlib.crc32(repr(file).encode())
+        for url in urls:
+            with file.explaining_errors(), open_url(url) as stored:
                 while chunk := stored.read(1 << 22):
                     checksum = zlib.crc32(chunk, checksum)
                     activity.ticks += 1
@@ -35,9 +37,9 @@ def content_digest(files: Sequence[InputFile]) -> str:
 
 
 def file_version(file: InputFile) -> str:
-    """Return a digest of the file's timestamps or ETag. It is empty for MDS and Hugging Face datasets."""
+    """Return a digest of the file's timestamps or ETag. It is empty for MDS, and for a dataset on the hub."""
     if file.format in ("mds", "dataset"):
-        return ""
+        return local_dataset_version(file.url) if file.format == "dataset" else ""
     filesystem, path = filesystem_of(file.url)
     with file.explaining_errors():
         details = retry(file.url, lambda: filesystem.info(path))

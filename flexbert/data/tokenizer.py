@@ -41,6 +41,8 @@ def load_tokenizer(name: str) -> Tokenizer:
     settings = folder / "tokenizer_config.json"
     if not (folder / "tokenizer.json").exists() and settings.exists() and b'"tokenizer_class"' in settings.read_bytes():
         load = partial(load, config=PretrainedConfig())  # or transformers 5 wants a ModernBERT's tokenizer.json
+    elif (folder / "modeling_flexbert.py").exists():
+        load = partial(load, config=PretrainedConfig())  # or it warns that it does not know the model's type
     try:
         tokenizer = from_the_hub("tokenizer", folder if folder.is_dir() else name, load)
     except Outage:

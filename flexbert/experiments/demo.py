@@ -39,10 +39,10 @@ def run_demo(out: Path, steps: int) -> None:
     write_files(out, {corpus.name: "".join(json.dumps({"text": text}) + "\n" for text in _library_passages())})
     train_tokenizer(TextSample(TextInputs(inputs=[str(corpus)]), 10**8), out / "tokenizer", vocab_size=2048)
     tokenizer = load_tokenizer(str(out / "tokenizer"))
-    config = PrepareConfig(
+    settings = PrepareConfig(
         inputs=[str(corpus)], tokenizer=str(out / "tokenizer"), out=str(out / "data"), max_seq_len=128
     )
-    Job(config, tokenizer).run(usable_cores())
+    Job(settings, tokenizer).run(usable_cores())
 
     overrides = [f"max_duration={steps}ba", f"save_interval={steps // 5}ba"]
     command = [sys.executable, "-m", "flexbert.main", CONFIG_NAME, *overrides]

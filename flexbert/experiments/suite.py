@@ -18,7 +18,7 @@ from flexbert.convert.read import read_model
 from flexbert.convert.stored import weights_digest
 from flexbert.data.hashing import digest_of
 from flexbert.data.parts import content_digest
-from flexbert.data.records.inputs import DATASET_PREFIX, find_inputs
+from flexbert.data.records.inputs import DATASET_PREFIX, find_inputs, local_dataset_files
 from flexbert.data.records.record import free_name
 from flexbert.errors import UserError, check_format
 from flexbert.experiments.benchmarks import BENCHMARKS, TaskPlan, TaskRun
@@ -144,7 +144,7 @@ def _data_digests(config: dict[str, Any], folder: Path) -> dict[str, str | None]
     digests: dict[str, str | None] = {}
     for what, names in ({"training data": task["train"]} | {f"set {name}": sets[name] for name in sets}).items():
         names = [names] if isinstance(names, str) else names
-        datasets = [name for name in names if name.startswith(DATASET_PREFIX)]
+        datasets = [name for name in names if name.startswith(DATASET_PREFIX) and not local_dataset_files(name)]
         files = [name for name in names if name not in datasets]
         try:
             digests[what] = digest_of([datasets, content_digest(find_inputs(files))])

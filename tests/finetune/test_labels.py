@@ -13,6 +13,7 @@ from flexbert.data.tokenizer import load_tokenizer
 from flexbert.errors import UserError
 from flexbert.tasks.build import open_labelled_data
 from tests.support.corpus import write_tokenizer
+from tests.support.project import command
 
 datasets.disable_progress_bars()
 NAMES = ["it's", 'a "b"', "x, y", "né", "back\\slash", "[odd]"]
@@ -317,6 +318,10 @@ def test_a_local_dataset_with_a_card_is_read_again_after_an_edit(read, monkeypat
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     Path("mine").mkdir()
     Path("mine/README.md").write_text("---\nconfigs: [{config_name: all, data_files: rows.parquet}]\n---")
+    write_tokenizer(Path("tokenizer"))
+    prepare = "--tokenizer=tokenizer", "--out=out", "--validation=0", "--workers=1"
     for labels in ("ab", "bab"):
         write_rows("mine/rows.parquet", [{"text": "w5", "label": label} for label in labels])
         assert read("dataset:mine:all")[3] == [["ab".index(label)] for label in labels]
+        said = command("prepare", "dataset:mine:all", *prepare, both=True, code=2 * (labels == "bab"))
+    assert "changed" in said

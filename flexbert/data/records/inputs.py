@@ -116,14 +116,27 @@ def shard_inputs(url: str, files: ShardFiles) -> list[InputFile]:
     return [InputFile(url, "mds", shard.raw.size, number) for number, shard in enumerate(files.shards)]
 
 
+def local_dataset_files(name: str) -> list[Path]:
+    """Return the files, apart from hidden ones, of a `dataset:NAME` that is a folder; nothing if it is on the hub."""
+    folder = name.removeprefix(DATASET_PREFIX).split(":")[0]
+    found = glob.glob(os.path.join(glob.escape(folder), "**"), recursive=True) if os.path.isdir(folder) else []
+    return sorted(Path(each) for each in found if os.path.isfile(each))
+
+
+def local_dataset_version(name: str) -> str:
+    """Return a digest of the sizes and times of a local dataset's files, or "" for one on the hub."""
+    stamps = [
+        (str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in local_dataset_files(name)
+    ]
+    return digest_of(stamps) if stamps else ""
+
+
 def open_dataset(name: str, streams: bool) -> Any:
     """Load `dataset:NAME[:CONFIG[:SPLIT]]` from the Hugging Face hub or a folder."""
     path, config, split = [*name.removeprefix(DATASET_PREFIX).split(":", 2), "", ""][:3]
     datasets = import_extra("datasets", "data")
     load = partial(datasets.load_dataset, path, config or None, split=split or "train", streaming=streams)
-    if Path(path).is_dir():  # `datasets` would find its cache by the folder's name and card, whatever the files hold
-        files = sorted(file for file in Path(path).resolve().rglob("*") if file.is_file())
-        version = digest_of([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    if version := local_dataset_version(name):  # `datasets` would find its cache by the folder's name and card alone
         load = partial(load, cache_dir=str(Path(datasets.config.HF_DATASETS_CACHE, f"flexbert-{version}")))
     try:
         return retry(name, load)
