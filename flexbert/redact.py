@@ -42,8 +42,8 @@ def remember_secrets(written: Any, resolved: Mapping[str, Any]) -> None:
         resolved: Its top-level keys, filled in, without those that are only variables.
     """
     _from_config.clear()
-    for key, text in _texts_in(resolved):
-        if _is_secret_key(key) and len(text) >= _MIN_LENGTH:
+    for key, text in _texts_in([resolved, written]):  # only `written` has the variables, such as a top-level api_key
+        if _is_secret_key(key) and len(text) >= _MIN_LENGTH and not text.startswith("${"):
             _from_config[text] = HIDDEN
 
     reporting = [text for _, text in _texts_in([resolved.get(key) for key in _REPORTING_KEYS])]
