@@ -65,13 +65,24 @@ def data_history(config: RunConfig, sources: Sources, start: Start, world_size: 
             unseen = find_unseen(config, checkpoint, kept)
             upcoming = carry_on(kept, wanted, sources, unseen, corpus.order_version if corpus else None)
         upcoming = take_up(upcoming, sources.keys() - kept.cursors.keys(), sources)
-    if not any(upcoming.cursors.values()):
+        _warn_of_new_pieces(last, upcoming)
+    if not any(upcoming.cursors.values()) and not config.task:
         log.info("The data starts from its beginning.")
     if upcoming != last or not start.continued:  # else restarts would leave a trace in the phase's rounding
         phases.append(upcoming)
     if not start.continued:
         phases = [replace(phases[-1], steps_before=0, position=0)]
     return History(phases, unseen)
+
+
+def _warn_of_new_pieces(last: DataPhase, upcoming: DataPhase) -> None:
+    """Warn if split documents get other boundaries. An epoch scatters their pieces, so few are wholly unseen."""
+    before, now = last.order.cut, upcoming.order.cut
+    if before.split and before != now and any(upcoming.cursors.values()):
+        log.warning(
+            f"Documents over {min(last.order.max_seq_len, upcoming.order.max_seq_len):,} tokens were split at other "
+            "places so far. In this epoch, some of their text is trained on again, and some not at all."
+        )
 
 
 def _history_from_upstream(

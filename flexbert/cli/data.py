@@ -26,7 +26,7 @@ def index(
     workers: Workers = None,
 ) -> None:
     """Build the length index and the checksums ahead of a job, so that no GPU waits for it."""
-    from flexbert.config.stages import load_stages
+    from flexbert.config.stages import load_stages, stages_left
     from flexbert.data.storage.checksums import write_checksums
     from flexbert.data.storage.dataset import NoStreamingDataset
     from flexbert.data.storage.index import Cut
@@ -36,7 +36,7 @@ def index(
 
     datasets: list[tuple[NoStreamingDataset, Cut | None]] = []
     if is_yaml(target):
-        configs = [stage.config for stage in load_stages(target, overrides or [])]
+        configs = [stage.config for stage in stages_left(load_stages(target, overrides or []))]
         if all(config.task for config in configs):
             raise UserError(f"{target} fine-tunes, and a task's examples need no index.")
         datasets = _datasets_of(configs, workers)

@@ -16,7 +16,7 @@ _HARMLESS = re.compile(
     r"(run_name|allow|imports|device|device_\w+_size|global_eval_batch_size|compile_config|fsdp_config|\w+_timeout|save_\w+"
     r"|autoresume|load_path|load_ignore_options|continue_data_from"
     r"|progress_bar|log_to_console|console_log_interval|python_log_level|callbacks|loggers"
-    r"|model\.(tokenizer_name|gradient_checkpointing|disable_train_metrics)"
+    r"|model\.(pretrained_checkpoint|tokenizer_name|gradient_checkpointing|disable_train_metrics)"
     r"|(task|probes\.[^.]+)\.(train|eval|queries|passages|qrels|format|columns|encoding)"
     r"|init_from_checkpoint\.checkpoint_\w+|objective\.teacher\.path"
     r"|\w+_loader\.(num_workers|pin_memory|prefetch_factor|persistent_workers|timeout)"

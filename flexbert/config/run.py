@@ -260,8 +260,8 @@ class RunConfig(Section):
                 for name, loader in (("train_loader", self.train_loader), ("eval_loader", self.eval_loader))
             },
             "autoresume needs a save_folder to resume from. Set one.": self.autoresume and not self.save_folder,
-            "continue_data_from cannot be combined with load_path, reset_data or a `task`. Remove it.": (
-                self.continue_data_from and (self.load_path or self.reset_data or self.task)
+            "continue_data_from cannot be combined with load_path or reset_data. Remove it.": (
+                self.continue_data_from and (self.load_path or self.reset_data)
             ),
             "algorithms.alibi and gated_linear_units are for hf_bert. Set attention_layer: alibi or mlp_layer: glu.": (
                 not is_hf and (algorithms.alibi or algorithms.gated_linear_units)
@@ -291,6 +291,10 @@ class RunConfig(Section):
         """The dotted keys that were given as `key=value`."""
         own = f"stages.{self._arguments.stage}."
         return {override.partition("=")[0].removeprefix(own) for override in self._arguments.overrides}
+
+    def override(self, setting: str) -> str:
+        """Return a `key=value` as the user must type it to change this run, which may be one stage of a recipe."""
+        return f"stages.{self._arguments.stage}.{setting}" if self._arguments.stage else setting
 
     def command(self, name: str, *options: object) -> str:
         """Return a shell line that runs another flexbert command on this config, with the same overrides."""

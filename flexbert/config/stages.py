@@ -1,19 +1,19 @@
 """A recipe: a file with `stages: [a.yaml, b.yaml]`. Each stage is an ordinary run that starts from the one before.
 
-Loading a recipe gives each stage its own folder, and fills in the keys that a user would otherwise write by hand, such
-as `load_path` and `reset_time`. So the trainer knows nothing of recipes.
+Loading a recipe gives each stage its own folder, and fills in keys such as `load_path` and `reset_time`. So the trainer
+knows nothing of recipes.
 """
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from flexbert.config.chaining import starting_from
 from flexbert.config.load import Source, is_recipe, load_config, read_source, variables_of, with_overrides
-from flexbert.config.optimization import OptimizerConfig
 from flexbert.config.run import RunConfig
 from flexbert.config.variables import KNOWN_KEYS, references_in
 from flexbert.errors import UserError
@@ -21,7 +21,7 @@ from flexbert.system.remote import Remote, is_url
 
 MAX_STAGES = 100
 _EXAMPLE = "stages: [pretrain.yaml, decay.yaml]"
-_LANGUAGE_MODELS = ("masked_lm", "causal_lm")  # their weights have the same names and shapes
+_START_KEYS = ("load_path", "load_weights_only", "reset_time", "reset_data", "restart_override", "continue_data_from")
 
 
 @dataclass(frozen=True)
@@ -69,22 +69,28 @@ def load_stages(source: Source, overrides: Sequence[str] = ()) -> list[Stage]:
     if not shared.get("save_folder", True):
         raise UserError(f"{path} is a recipe, so each stage must save for the next. Give it a folder as save_folder.")
 
+    for_all_keys = {*shared, *map(_top_key, for_all)} - {"run_name", "save_folder"}
+    if "load_path" in for_all_keys:  # then `load_weights_only` and the like go with it, to the first stage
+        for_all_keys = set()
+
     stages: list[Stage] = []
-    before: RunConfig | None = None
+    as_written: list[RunConfig] = []
     for name, file in files.items():
         settings = {key: value for key, value in shared.items() if key not in unused_by[name]} | _names(shared, name)
         changes = [each for each in for_all if _top_key(each) not in unused_by[name]] + for_one[name]
+        typed_keys = set(map(_top_key, for_one[name]))
+        own_keys = {*map(str, read_source(file)[0]), *typed_keys, *for_all_keys}
         try:
-            config = load_config(file, changes, settings)
+            written_config = _load_apart(name, file, changes, settings, stages, own_keys)
+            config = written_config.loaded_from(path, overrides, name).replace(autoresume=True)
+            if stages:
+                config = starting_from(stages[-1].config, config, as_written, own_keys)
+            if "load_path" in typed_keys:  # as in the advice after a divergence
+                config = config.replace(**{key: getattr(written_config, key) for key in _START_KEYS})
         except UserError as error:
             raise UserError(f"Stage {name}: {error}") from None
-        own_keys = {*read_source(file)[0], *map(_top_key, for_one[name])}
-        stage = Stage(name, config.loaded_from(path, overrides, name).replace(autoresume=True))
-        if before:
-            stage = _in_its_own_folder(stage, stages, own_keys)
-            stage = Stage(name, _starting_from(stages[-1].config, stage.config, before, own_keys))
-        stages.append(stage)
-        before = config
+        stages.append(Stage(name, config))
+        as_written.append(written_config)
     _check_stages(stages, [*for_all, *(each for changes in for_one.values() for each in changes)])
     return stages
 
@@ -139,74 +145,23 @@ def _names(recipe: Mapping[str, Any], stage: str) -> dict[str, str]:
     return names
 
 
-def _in_its_own_folder(stage: Stage, earlier: list[Stage], own_keys: set[Any]) -> Stage:
-    """Add the stage's name to a folder that it has only inherited from an earlier stage. Raise if it chose that one."""
+def _load_apart(
+    name: str, file: Path, changes: list[str], settings: dict[str, Any], earlier: list[Stage], own_keys: set[str]
+) -> RunConfig:
+    """Load a stage, and append its name to a `run_name` or `save_folder` that it only inherits from an earlier one."""
+    config = load_config(file, changes, settings)
+    if "run_name" not in own_keys and any(stage.config.run_name == config.run_name for stage in earlier):
+        config = load_config(file, changes, settings | {"run_name": f"{config.run_name}-{name}"})
 
-    def sharer(config: RunConfig) -> str | None:
-        folders = {each.config.run_folder.resolve(): each.name for each in earlier if each.config.run_folder}
-        return folders.get(config.run_folder.resolve()) if config.run_folder else None
-
-    config = stage.config
-    if sharer(config) and not own_keys & {"run_name", "save_folder"}:
-        folder = str(config.save_folder).rstrip("/")
-        config = config.replace(run_name=f"{config.run_name}-{stage.name}", save_folder=f"{folder}-{stage.name}")
-    if other := sharer(config):
+    taken = {stage.config.run_folder.resolve(): stage.name for stage in earlier if stage.config.run_folder}
+    if config.run_folder and config.run_folder.resolve() in taken and "save_folder" not in own_keys:
+        config = config.replace(save_folder=f"{str(config.save_folder).rstrip('/')}-{name}")
+    if config.run_folder and config.run_folder.resolve() in taken:
         raise UserError(
-            f"The stages {other} and {stage.name} both save to {config.save_folder}. Give each its own save_folder; "
-            "or set save_folder in the recipe, and each stage gets a folder inside it."
+            f"It and stage {taken[config.run_folder.resolve()]} both save to {config.save_folder}. Give each its own "
+            "save_folder; or set save_folder in the recipe, and each stage gets a folder inside it."
         )
-    return replace(stage, config=config)
-
-
-def _starting_from(previous: RunConfig, config: RunConfig, as_written: RunConfig, own_keys: set[Any]) -> RunConfig:
-    """Return the config of a run that starts from the end of the previous stage, and goes on in its data.
-
-    Args:
-        previous: The previous stage's config.
-        config: This stage's.
-        as_written: The previous stage's config as it was loaded. A starting point that this stage shares with it is
-            only inherited, and says nothing about this stage.
-        own_keys: The top-level keys that this stage sets itself.
-    """
-    end, growth, pretrained = previous.save_folder, config.init_from_checkpoint, config.model.pretrained_source
-    from_the_end = config.model.replace(pretrained_checkpoint=end)
-    config = config.replace(
-        load_path=None,
-        init_from_checkpoint=None,
-        continue_data_from=None,
-        load_weights_only=config.load_weights_only and "load_weights_only" in own_keys,
-        reset_data=config.reset_data if "reset_data" in own_keys else None,
-    )
-    data_from = None if config.task or config.reset_data else end
-
-    if growth and growth != as_written.init_from_checkpoint:
-        growth = growth.replace(checkpoint_load_path=end, checkpoint_run_name=None)
-        return config.replace(init_from_checkpoint=growth, continue_data_from=data_from)
-    if not _learn_alike(previous, config) or pretrained not in (None, as_written.model.pretrained_source):
-        return config.replace(model=from_the_end, continue_data_from=data_from)
-    lacks_architecture = pretrained or previous.model.pretrained_source or not config.model.options
-    return config.replace(
-        model=from_the_end if lacks_architecture and config.model.name != "hf_bert" else config.model,
-        load_path=end,
-        reset_time=True,
-        restart_override=True,
-        load_weights_only=config.load_weights_only or _optimizer_layout(previous) != _optimizer_layout(config),
-    )
-
-
-def _learn_alike(first: RunConfig, second: RunConfig) -> bool:
-    """Return whether two runs train the same head on a corpus, so that one can load the other's whole checkpoint."""
-    names = {config.objective.name if config.objective else "masked_lm" for config in (first, second)}
-    return not (first.task or second.task) and (len(names) == 1 or names <= set(_LANGUAGE_MODELS))
-
-
-def _optimizer_layout(config: RunConfig) -> Any:
-    """Return the settings that two runs must share for one to take over the other's optimizer state."""
-    optimizer = config.optimizer
-    if not isinstance(optimizer, OptimizerConfig):  # a plug-in's keys may mean anything
-        return {key: value for key, value in optimizer.to_dict().items() if key != "lr"}
-    frozen = [rule.to_dict() for rule in optimizer.freeze]
-    return optimizer.name, optimizer.filter_bias_norm_wd, list(optimizer.groups), optimizer.layer_decay == 1, frozen
+    return config
 
 
 def _check_stages(stages: list[Stage], overrides: list[str]) -> None:

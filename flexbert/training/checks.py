@@ -69,7 +69,7 @@ def check_run(run: ResolvedRun, may_change: bool = True) -> None:
     lines = [problem.text for problem in problems]
     if all(problem.name for problem in problems):
         names = ",".join(dict.fromkeys([*allowed, *(str(problem.name) for problem in problems)]))
-        lines.append(f"To train like this anyway, add 'allow=[{names}]'.")
+        lines.append(f"To train like this anyway, add '{run.config.override(f'allow=[{names}]')}'.")
     raise UserError("\n".join(lines))
 
 
@@ -241,24 +241,33 @@ def _check_optimizer_unchanged(run: ResolvedRun) -> Iterator[Problem]:
 
 
 def _check_architecture_unchanged(run: ResolvedRun) -> Iterator[Problem]:
-    """Yield a problem if a changed model option would make the checkpoint's weights compute something else.
+    """Yield a problem if a changed model option would make the starting weights compute something else.
 
-    A new RoPE base, attention window or causality, which training can adapt to, is only logged.
+    A new RoPE base, attention window or causality, which training can adapt to, is only logged. But a new stage that
+    lowers the RoPE base has most likely lost the setting of the stage before.
     """
     checkpoint, config = run.start.checkpoint, run.config
-    trained = checkpoint and from_checkpoint(checkpoint, config.load_ignore_options)
+    trained = from_checkpoint(checkpoint, config.load_ignore_options) if checkpoint else run.inputs.pretrained
     if not (trained and trained.config) or run.inputs.hf_config:
         return
     changes = _spelled_out(trained.config).changes_to(_spelled_out(config.model.architecture))
     breaking = [change for change in changes if not _ADAPTABLE_OPTION.match(change)]
-    if breaking:
+    if breaking := [change for change in breaking if checkpoint or not change.startswith("head_")]:  # a head may be new
         yield Problem(
             "new_architecture",
             f"From {trained.origin} to this run, {listed_changes(breaking)}, so its weights would compute something "
             "else. Set model.model_config as it was.",
         )
-    if changes and not run.start.resumes_itself:
-        level = logging.INFO if run.start.reset_time else logging.WARNING  # a new stage is the place for that
+    is_new_stage, base = run.start.reset_time or bool(run.start.data_from), trained.config.rotary_emb_base
+    if is_new_stage and config.model.architecture.rotary_emb_base < base:
+        schedule = ", and algorithms.rope_schedule to null" if config.algorithms.rope_schedule else ""
+        yield Problem(
+            "new_architecture",
+            f"{trained.origin} ends with a RoPE base of {base}, and this stage would go back to "
+            f"{config.model.architecture.rotary_emb_base}. Set model.model_config.rotary_emb_base to {base}{schedule}.",
+        )
+    if changes and not run.start.resumes_itself and (checkpoint or is_new_stage):
+        level = logging.INFO if is_new_stage else logging.WARNING
         log.log(level, f"From {trained.origin} to this run, {listed_changes(changes)}.")
 
 

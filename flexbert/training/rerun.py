@@ -111,9 +111,10 @@ def _how_to_change(run: ResolvedRun) -> str:
     if not run.is_finished and is_asked_to_resume(run.config):
         return "Undo that, or choose another --out."
     go_on = "" if run.is_finished else "To go on with the run, set autoresume: true. "
+    settings = map(run.config.override, [f"load_path={run.start.path}", "load_weights_only=true"])
     return (
         f"{go_on}To train anew, {_new_run_hint(run.config)}; to start that from these weights, "
-        f"add load_path={run.start.path} load_weights_only=true."
+        f"add {' '.join(settings)}."
     )
 
 

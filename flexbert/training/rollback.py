@@ -65,14 +65,15 @@ def _divergence_message(config: RunConfig, guard: SpikeGuard, trouble: Trouble, 
         outcome = "The final weights were not saved."
     lines = [
         f"{trouble.cause[0].upper()}{trouble.cause[1:]}. {outcome}",
-        f"To {way} at a lower learning rate, add: {' '.join(settings)}",
+        f"To {way} at a lower learning rate, add: {' '.join(map(config.override, settings))}",
     ]
     if not config.task:
         other_way = "a higher spike_guard.max_rollbacks" if guard.rolls_back else "spike_guard.action=rollback"
+        skip = config.override(f"skip_steps=[{trouble.began}-{trouble.clock.step}]")
         lines.append(
             f"If the data is at fault (see `{guard.batch_command(trouble.began)}`), pass over it with "
-            f"skip_steps=[{trouble.began}-{trouble.clock.step}], or with {other_way}."
+            f"{skip}, or with {other_way}."
         )
     if guard.diverged_at and not trouble.may_roll_back:
-        lines.append("If the loss is meant to rise, add 'allow=[divergence]'.")
+        lines.append(f"If the loss is meant to rise, add '{config.override('allow=[divergence]')}'.")
     return "\n".join(lines)

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 from flexbert.checkpoint.format import Checkpoint, RunDescription, SavedState
+from flexbert.checkpoint.remote import fetch
 from flexbert.checkpoint.start import choose_start
+from flexbert.config.run import RunConfig
 from flexbert.config.stages import Stage, stages_left
 from flexbert.convert.read import from_checkpoint, read_model
 from flexbert.convert.stored import check_weights, weights_digest
@@ -16,12 +18,13 @@ from flexbert.convert.warm_start import adopt_weights, grow
 from flexbert.errors import UserError
 from flexbert.system.progress import only_warnings_and_progress
 from flexbert.system.ranks import gather
+from flexbert.system.remote import Remote, is_url
 from flexbert.training.checks import check_run
 from flexbert.training.modeling import new_model
 from flexbert.training.resolve import ResolvedRun, open_inputs, resolve_run
 from flexbert.training.step import Stopped
 from flexbert.training.trackers import check_trackers_are_installed
-from flexbert.watch.metrics_file import read_backwards
+from flexbert.watch import metrics_file
 from flexbert.watch.stop import StopRequests
 
 log = logging.getLogger(__name__)
@@ -35,16 +38,19 @@ def resolve_stages(stages: list[Stage], world_size: int) -> Iterator[tuple[Stage
         with _checking(stage):
             inputs = open_inputs(stage.config, expected)
             run = resolve_run(inputs, choose_start(inputs.config, verify=False, expected=expected), world_size)
-            check_run(run)
             check_weights_fit(run, expected)
+            check_run(run)
         yield stage, run
         expected = expected_end(run) if stage is not stages[-1] else None
 
 
 def check_stages(stages: list[Stage], world_size: int) -> None:
     """Raise a `UserError` if any stage would be refused when its turn came."""
-    for stage, _ in resolve_stages(stages, world_size):
+    for stage, run in resolve_stages(stages, world_size):
         check_trackers_are_installed(stage.config)
+        if not run.start.resumes_itself:
+            with _naming_in_errors(stage):
+                run.inputs.task.setup(_model_without_weights(run), run.config)  # which opens a teacher, say
 
 
 def finished_stages(stages: list[Stage], world_size: int) -> Iterator[tuple[Stage, ResolvedRun]]:
@@ -55,14 +61,13 @@ def finished_stages(stages: list[Stage], world_size: int) -> Iterator[tuple[Stag
     for stage in done:
         with _checking(stage):
             run = _resolve_finished(stage, world_size)
-            last_step = next(read_backwards(stage.config.run_folder or Path()), {})
-            if not (run.is_finished if run else last_step.get("done", 0) >= 1):
+            if not (run.is_finished if run else _has_logged_its_end(stage.config)):
                 raise UserError(f"It has not reached its max_duration, but stage {current.name} has begun. {fix}")
             if run:
                 check_run(run)
         if run:
             yield stage, run
-    if done and done[-1].has_begun:
+    if done and done[-1].has_begun and current.config.load_path in (None, done[-1].config.save_folder):
         checkpoint = choose_start(current.config, verify=False).checkpoint
         began_from = checkpoint and checkpoint.saved and checkpoint.saved.run.input_digests.get("weights")
         if began_from and began_from != weights_digest(read_model(str(done[-1].config.save_folder)).weights):
@@ -85,13 +90,25 @@ def _resolve_finished(stage: Stage, world_size: int) -> ResolvedRun | None:
     return resolve_run(inputs, choose_start(inputs.config, verify=False), world_size)
 
 
+def _has_logged_its_end(config: RunConfig) -> bool:
+    """Return whether the run's metrics.jsonl, fetched first if it is remote, reaches `max_duration`."""
+    folder, url = config.run_folder, config.save_folder
+    if folder and url and is_url(url) and metrics_file.NAME in (entries := Remote(url).listing()):
+        fetch(Remote(url), entries, metrics_file.NAME, folder)
+    return bool(folder and next(metrics_file.read_backwards(folder), {}).get("done", 0) >= 1)
+
+
+def _model_without_weights(run: ResolvedRun) -> torch.nn.Module:
+    with torch.device("meta"):
+        return new_model(run.inputs)
+
+
 def expected_end(run: ResolvedRun) -> Checkpoint | None:
     """Return the checkpoint that the run will end with, holding its weights' shapes only. None if it exists already."""
     if run.is_finished:
         return None
     inputs, end = run.inputs, run.clocks.end
-    with torch.device("meta"):
-        weights = new_model(inputs).state_dict()
+    weights = _model_without_weights(run).state_dict(prefix="model.")
     model = inputs.stored_model().description()
     description = RunDescription(run.config.to_dict(), model, inputs.tokenizer_files, run.phases, {})
     saved = SavedState(description, finished=True, cursors=run.plan.cursors_after(end.step))
@@ -112,8 +129,7 @@ def check_weights_fit(run: ResolvedRun, expected: Checkpoint | None) -> None:
     inputs, start, growth = run.inputs, run.start, run.config.init_from_checkpoint
     if not (start.checkpoint or expected):
         return
-    with torch.device("meta"):
-        model = new_model(inputs)
+    model = _model_without_weights(run)
     if start.checkpoint:
         check_weights(model, start.checkpoint.weights, start.path)
     elif expected and growth:
@@ -131,13 +147,18 @@ def stop_if_asked(stage: Stage, stop: StopRequests) -> None:
 
 @contextmanager
 def _checking(stage: Stage) -> Iterator[None]:
-    """Name the stage in the log, and in any `UserError`. An ordinary config is a stage with no name."""
+    """Log the stage's name and then only warnings, since the rest is logged when it starts. A lone run logs all."""
     if not stage.name:
         yield
         return
     log.info(f"Checking stage {stage.name}")
+    with _naming_in_errors(stage), only_warnings_and_progress():
+        yield
+
+
+@contextmanager
+def _naming_in_errors(stage: Stage) -> Iterator[None]:
     try:
-        with only_warnings_and_progress():  # the rest is logged when the stage starts
-            yield
+        yield
     except UserError as error:
         raise UserError(f"Stage {stage.name}: {error}") from error

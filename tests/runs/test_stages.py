@@ -19,6 +19,7 @@ from flexbert.config.stages import load_stages
 from flexbert.errors import UserError
 from flexbert.training.trainer import Trainer
 from tests.support import faults, recipe
+from tests.support.models import save_small_modernbert
 from tests.support.project import ROOT, Project, command, contents_of
 
 TWO = "stages=[pretrain.yaml,extend.yaml]"
@@ -130,7 +131,10 @@ def test_plan_and_batch_foresee_every_stage_exactly(project):
         ("stages.decay.model.model_config.intermediate_size=8", "does not fit the model"),
         ("stages.embed.model.model_config.hidden_size=16", "does not fit the model"),
         ("stages.decay.model.model_config.num_attention_heads=4", "compute something else"),
+        ("stages.embed.model.model_config.num_attention_heads=4", "compute something else"),
+        ("stages.decay.model.model_config.rotary_emb_base=10000", "would go back to 10000"),
         ("stages.decay.max_seq_len=256", "longest document"),
+        ("stages.decay.objective={name: masked_lm, teacher: {path: gone.pt}}", "gone.pt"),
     ],
 )
 def test_a_mistake_in_a_later_stage_shows_before_the_first_begins(project, override, phrase):
@@ -138,7 +142,7 @@ def test_a_mistake_in_a_later_stage_shows_before_the_first_begins(project, overr
     with pytest.raises(UserError) as error:
         flexbert.train(*arguments)
     for said in (str(error.value), *(command(name, *arguments, code=2, both=True) for name in ("plan", "doctor"))):
-        assert phrase in said and f"Stage {override.split('.')[1]}" in said
+        assert phrase in said and (f"Stage {override.split('.')[1]}" in said or "teacher" in override)
     assert not list(Path("new").rglob("*.pt"))
 
 
@@ -158,6 +162,50 @@ def test_a_change_to_a_past_stage_is_refused(project, override, phrase):
     assert contents_of("runs") == before
 
 
+def test_a_finished_recipe_may_be_moved_or_kept_remotely_without_its_old_checkpoints(project):
+    shutil.move("runs", "moved")
+    assert flexbert.train("recipe.yaml", "save_folder=moved").is_finished
+
+    remote = "recipe.yaml", TWO, f"save_folder=file://{project.folder}/store", "max_duration=2ba"
+    flexbert.train(*remote)
+    shutil.rmtree("checkpoints")
+    for path in Path("store/pretrain").glob("*.pt"):
+        path.unlink()
+    assert flexbert.train(*remote).is_finished
+
+
+def test_the_advice_after_a_divergence_changes_only_that_stage(project):
+    settings = [TWO, "save_folder=new", "stages.extend.max_duration=12ba"]
+    shutil.copytree("runs/pretrain", "new/pretrain", symlinks=True)
+    log = project.start(*settings, config="recipe.yaml", fault=partial(faults.plant, nans={10})).failed(6).log
+    project.train(*settings, *log.split("learning rate, add: ")[1].splitlines()[0].split(), config="recipe.yaml")
+    assert project.column("lr", "new/extend-lower-lr") == [2.5e-4] * 4 and project.step("new/extend-lower-lr") == 12
+    project.assert_identical("new/pretrain", "runs/pretrain")
+
+
+def test_a_stage_that_names_only_its_changes_to_the_model_inherits_the_rest(project):
+    text = Path("config.yaml").read_text()
+    rest = text[text.index("train_loader:") :] + "max_seq_len: 32\ndata_local: long\n"
+    Path("bare.yaml").write_text(rest + "model: {model_config: {rotary_emb_base: 20000}}")
+    run = flexbert.train("recipe.yaml", "stages=[pretrain.yaml,bare.yaml]", "stages.bare.max_duration=2ba")
+    assert (run.model.config.hidden_size, run.model.config.rotary_emb_base) == (32, 20000)
+
+    save_small_modernbert(project.folder / "published")
+    shutil.copytree("tokenizer", "published", dirs_exist_ok=True)
+    Path("theirs.yaml").write_text(
+        rest + "model: {name: hf_bert, pretrained_model_name: published, use_pretrained: true}"
+    )
+    Path("bare.yaml").write_text(rest)
+    run = flexbert.train("recipe.yaml", "stages=[theirs.yaml,bare.yaml]", "save_folder=new", "max_duration=2ba")
+    assert type(run.model).__name__ == "ModernBertForMaskedLM"
+
+
+def test_a_secret_in_a_variable_is_stored_nowhere(project):
+    Path("recipe.yaml").write_text("stages: [pretrain.yaml]\napi_key: swordfish42\nrun_name: a\nsave_folder: new")
+    flexbert.train("recipe.yaml", "loggers.tensorboard.log_dir=tb-${api_key}", "max_duration=2ba")
+    assert not any(b"swordfish42" in content for content in contents_of("new").values())
+
+
 def test_a_stage_that_was_deleted_is_not_passed_over(project):
     shutil.rmtree("runs/extend")
     with pytest.raises(UserError, match="Stage extend: It has not reached"):
@@ -173,6 +221,7 @@ def test_other_optimizers_sizes_objectives_and_tasks_follow_each_other_and_the_d
         "electra": "extends: more.yaml\nobjective: {name: electra}",
         "tune": "task: {train: labels.jsonl, max_seq_len: 16}\noptimizer: {name: adamw, lr: 1e-3}\n"
         "scheduler: {name: constant_with_warmup, t_warmup: 0ba}\nglobal_train_batch_size: 8\nmax_duration: 1ep",
+        "again": "extends: more.yaml",
     }
     for name, text in files.items():
         Path(f"{name}.yaml").write_text(text)
@@ -181,10 +230,11 @@ def test_other_optimizers_sizes_objectives_and_tasks_follow_each_other_and_the_d
     settings = [f"stages=[pretrain.yaml,{'.yaml,'.join(files)}.yaml]", "save_folder=new", "max_duration=2ba"]
     run = flexbert.train("recipe.yaml", *settings)
 
-    assert run.model.config.hidden_size == 48 and run.folder.name == "tune"
+    assert run.model.config.hidden_size == 48 and run.folder.name == "again"
     digests = [each for name in ["pretrain", *files][:4] for each in project.column("batch_digest", f"new/{name}")]
     assert digests == project.column("batch_digest", "runs/pretrain")
     assert project.column("batch_digest", "new/electra")[0] == recipe.batch("pretrain", 9)["batch_digest"]
+    assert project.column("batch_digest", "new/again")[0] == recipe.batch("pretrain", 11)["batch_digest"]
     steps = {
         name: next(iter(open_checkpoint(Path("new", name)).state["optimizers"].values()))["param_groups"][0]["step"]
         for name in ("muon", "wide", "more")
@@ -215,6 +265,7 @@ def test_each_stage_has_its_own_folder_and_settings(project):
     assert folders("run_name=a") == [("a-pretrain", "a-pretrain"), ("a-extend", "a-extend")]
     assert folders("run_name=a", "save_folder=x/{run_name}/")[1] == ("a-extend", "x/a/extend")
     assert folders(text="stages: [pretrain.yaml]\nroot: /r\nsave_folder: ${root}/s") == [("run", "/r/s/pretrain")]
+    assert folders("save_folder=s") == [("run", "s/pretrain"), ("run-extend", "s/extend")]  # trackers go by the name
 
     Path("recipe.yaml").write_text("stages: [pretrain.yaml, embed.yaml]\nseed: 1\noptimizer: {eps: 1e-3}")
     changes = ["stages.embed.seed=3", "seed=2", "data_local=elsewhere", "load_path=first", "reset_data=true"]
@@ -222,6 +273,7 @@ def test_each_stage_has_its_own_folder_and_settings(project):
     assert (first.seed, second.seed, first.optimizer.eps, second.optimizer.eps) == (2, 3, 1e-3, 1e-3)
     assert (first.train_loader.dataset.local, second.train_loader.dataset.local) == ("elsewhere", "pairs")
     assert (first.load_path, second.load_path, second.reset_data) == ("first", None, None)
+    assert all(each.config.reset_data for each in load_stages("recipe.yaml", ["reset_data=true"]))
     assert second.command("batch").startswith("flexbert batch recipe.yaml --stage embed stages.embed.seed=3")
 
 
@@ -240,6 +292,11 @@ def test_each_stage_has_its_own_folder_and_settings(project):
         ("stages: [pretrain.yaml, extend.yaml]", ["stages.extend.save_folder=./run"], "both save to"),
         ("stages: [pretrain.yaml, extend.yaml]", ["save_folder=null"], "Give it a folder"),
         ("stages: [pretrain.yaml, extend.yaml]", ["learning_rate=1"], "uses 'learning_rate'"),
+        (
+            "stages: [pretrain.yaml, extend.yaml]",
+            ["stages.extend.objective={name: masked_lm, teacher: {path: x, copy_layers: true}}"],
+            "not from teacher.copy_layers",
+        ),
         ("stages: [pretrain.yaml, extend.yaml]", ["autoresume=false"], "always goes on"),
         ("stages: [pretrain.yaml, extend.yaml]", ["stages.extend.device=gpu"], "different devices"),
     ],
