@@ -1,5 +1,6 @@
 # ModernBERT-base in one stage, for a budget of 100B tokens. The whole recipe has not run at this size.
-# "Measured" is on a model of two layers; docs/methods.md has the evidence.
+# "Measured" is at equal FLOPs, on 2 layers of width 64 and about 2M tokens; docs/methods.md has the evidence.
+# There, QK-norm, ELECTRA and short documents first brought no clear gain, so they are left out.
 run_name: modernbert-base-fast
 data_local: data/pretrain
 data_remote:
@@ -60,10 +61,10 @@ eval_loader:
 
 objective:
   name: masked_lm
-  causal_until: 0.25dur # Measured, and from Gisserot-Boukhlef et al., 2025.
+  causal_until: 0.25dur # From Gisserot-Boukhlef et al., 2025. Measured: no gain beyond the seeds' range.
 
 optimizer:
-  name: muon # Measured. The rate and decay are ModernBERT's, which carry over by Liu et al., 2025.
+  name: muon # Measured: a lower loss. The rate and decay are ModernBERT's, which carry over by Liu et al., 2025.
   lr: 8e-4
   betas: [0.9, 0.98]
   eps: 1e-6
