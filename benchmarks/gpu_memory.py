@@ -1,6 +1,6 @@
 """The peak memory of base and large on each simulated GPU, against what `flexbert plan` says.
 
-Usage: python -m benchmarks.gpu_memory [STEPS]. It prints the table of docs/gpus.md.
+Usage: python -m benchmarks.gpu_memory [STEPS]. It prints the figures of the table in docs/gpus.md.
 """
 
 import sys
