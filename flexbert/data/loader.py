@@ -97,7 +97,7 @@ class Loader(Iterator[StepBatch]):
                 self._workers = set(multiprocessing.active_children()) - others
                 _defer_worker_errors()
             _check_alive(self._workers)
-            batch = next(self._pass, None)
+            batch = self._receive(self._pass)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # or they would keep the workers from `close`
             raise
@@ -108,6 +108,18 @@ class Loader(Iterator[StepBatch]):
         if isinstance(batch, FlexBertError):
             raise batch
         return batch
+
+    def _receive(self, batches: Iterator[StepBatch]) -> StepBatch | FlexBertError | None:
+        """Return the next batch, or None at the end. A broken connection to a worker is reported as its death."""
+        try:
+            return next(batches, None)
+        except (ConnectionError, EOFError, FileNotFoundError) as error:  # as when it dies while handing a batch over
+            broken = error
+        # Outside the `except`, or the death would have a connection's error as its cause, and pass for an outage.
+        for worker in self._workers:
+            worker.join(timeout=1 / len(self._workers))
+        _check_alive(self._workers)
+        raise broken
 
     def seek(self, steps: Iterable[int]) -> None:
         """Discard the prefetched batches, and continue with `steps`."""

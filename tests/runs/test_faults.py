@@ -35,6 +35,11 @@ FAULTS = {
     ),
     "a crashed rank": (on_rank_1(faults.crash), 1, [WAITING_FOR_1, "something unforeseen", "failed in step 6"]),
     "a killed loader worker": (on_rank_1(faults.kill_a_worker), 1, [WAITING_FOR_1, "a loader worker died"]),
+    "a loader worker killed in a handover": (
+        on_rank_1(faults.kill_a_worker_in_a_handover),
+        1,
+        [WAITING_FOR_1, "a loader worker died"],
+    ),
     "a read that blocks for ever": (
         {"fault": partial(faults.in_batch, 6, 1, faults.block_for_ever)},
         5,

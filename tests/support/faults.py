@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from multiprocessing import resource_sharer
 from pathlib import Path
 
 import numpy
@@ -90,6 +91,17 @@ def send_to_self(number, trainer=None):
 
 def kill_a_worker(trainer):
     psutil.Process().children()[0].kill()
+
+
+def kill_a_worker_in_a_handover(trainer):
+    """The rank finds the connection broken before any signal tells it why."""
+
+    def detach(self):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        kill_a_worker(trainer)
+        raise ConnectionResetError(104, "Connection reset by peer")
+
+    resource_sharer.DupFd.detach = detach
 
 
 def block_for_ever(*unused):
