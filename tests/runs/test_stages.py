@@ -20,7 +20,7 @@ from flexbert.errors import UserError
 from flexbert.training.trainer import Trainer
 from tests.support import faults, recipe
 from tests.support.models import save_small_modernbert
-from tests.support.project import ROOT, Project, command, contents_of
+from tests.support.project import NO_DROPOUT, ROOT, Project, command, contents_of
 
 TWO = "stages=[pretrain.yaml,extend.yaml]"
 
@@ -67,6 +67,18 @@ def test_kills_within_and_between_stages_change_nothing(project):
     assert "Resumed at step 4" in start(None).succeeded().log
     for stage in ("extend", "decay", "embed"):
         project.assert_identical(f"broken/{stage}", f"runs/{stage}")
+
+
+@pytest.mark.gpu
+def test_a_recipe_on_gpus_trains_on_the_batches_of_a_cpu_to_nearly_its_losses(project):
+    stages = "stages=[pretrain.yaml,extend.yaml,embed.yaml]", "max_duration=2ba", NO_DROPOUT
+    project.train(*stages, "save_folder=cpu", config="recipe.yaml")
+    project.train(
+        *stages, "save_folder=gpu", "device=gpu", config="recipe.yaml", ranks=min(2, torch.cuda.device_count())
+    )
+    for stage in ("pretrain", "extend", "embed"):
+        assert project.column("batch_digest", f"gpu/{stage}") == project.column("batch_digest", f"cpu/{stage}")
+        assert project.column("loss", f"gpu/{stage}") == pytest.approx(project.column("loss", f"cpu/{stage}"), rel=0.03)
 
 
 def signal_after_the_last_save():
