@@ -14,6 +14,7 @@ LIMIT = 5
 
 def main(count=1000, seed=0):
     os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ["FLEXBERT_LOG_LEVEL"] = "debug"  # a kill in start-up waits for a phase to be named
     with tempfile.TemporaryDirectory() as name:
         seen, steps, longest = soak(Project(Path(name)), count, LIMIT, seed, say=partial(print, file=sys.stderr))
     print(f"{seen.total()} faults in {steps} steps: " + ", ".join(f"{kind} {n}" for kind, n in seen.most_common()))
