@@ -90,7 +90,7 @@ def _device_of_this_rank(config: RunConfig) -> torch.device:
                 "set device: cpu."
             )
     except UserError as error:
-        if not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        if not slurm.is_requeued():
             raise
         # The job has run before, so it is this node that is broken, and a requeue can leave it out.
         slurm.blame([int(os.environ.get("RANK", 0))])
